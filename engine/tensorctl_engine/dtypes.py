@@ -1,0 +1,121 @@
+"""The element types, one table row each. Importing this does not import NumPy."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorctl_engine.errors import UsageError, suggestion
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class DType(NamedTuple):
+    name: str
+    kind: str  # bool, int, uint, float or complex
+    itemsize: int  # in bytes
+    precision: int  # significant bits: every integer from 0 to 2**precision - 1 is exact
+    safetensors: str | None
+
+    @classmethod
+    def parse(cls, spelling: object) -> DType:
+        """Read a dtype from a name, an alias, or a NumPy or framework dtype."""
+        if isinstance(spelling, DType):
+            return spelling
+        text = str(getattr(spelling, "__name__", None) or getattr(spelling, "name", spelling))
+        word = re.sub(r"^(?:\w+\.)+", "", text.strip().strip("'\"").lower())
+        if found := DTYPES.get(_ALIASES.get(word, word)):
+            return found
+        raise UsageError(f"unknown dtype '{text}'; {suggestion(word, DTYPES)}")
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _numpy_dtype(self.name)
+
+    @property
+    def inexact(self) -> bool:
+        """Whether this is a float or complex type, which rounds and can hold NaN."""
+        return self.kind in ("float", "complex")
+
+    @property
+    def from_ml_dtypes(self) -> bool:
+        """Whether NumPy itself, and therefore the .npy format, has no name for it."""
+        return self.name.startswith(("bfloat", "float8"))
+
+    @property
+    def real(self) -> DType:
+        """The type of each part of a complex number; any other type is its own."""
+        return DTYPES[f"float{self.itemsize * 4}"] if self.kind == "complex" else self
+
+    @property
+    def bits(self) -> DType:
+        """The unsigned integer of the same width; complex128 is two of them."""
+        return DTYPES[f"uint{min(self.itemsize, 8) * 8}"]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bool", "bool", 1, 1, "BOOL"),
+        DType("int8", "int", 1, 7, "I8"),
+        DType("int16", "int", 2, 15, "I16"),
+        DType("int32", "int", 4, 31, "I32"),
+        DType("int64", "int", 8, 63, "I64"),
+        DType("uint8", "uint", 1, 8, "U8"),
+        DType("uint16", "uint", 2, 16, "U16"),
+        DType("uint32", "uint", 4, 32, "U32"),
+        DType("uint64", "uint", 8, 64, "U64"),
+        DType("float16", "float", 2, 11, "F16"),
+        DType("bfloat16", "float", 2, 8, "BF16"),
+        DType("float32", "float", 4, 24, "F32"),
+        DType("float64", "float", 8, 53, "F64"),
+        DType("complex64", "complex", 8, 24, "C64"),
+        DType("complex128", "complex", 16, 53, None),
+        DType("float8_e4m3fn", "float", 1, 4, "F8_E4M3"),
+        DType("float8_e5m2", "float", 1, 3, "F8_E5M2"),
+    )
+}
+
+_ALIASES = {
+    **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "short": "int16",
+    "long": "int64",
+    "bool_": "bool",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+    "e4m3": "float8_e4m3fn",
+    "f8_e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "f8_e5m2": "float8_e5m2",
+}
+
+BOOL = DTYPES["bool"]
+UINT8 = DTYPES["uint8"]
+INT64 = DTYPES["int64"]
+UINT64 = DTYPES["uint64"]
+FLOAT16 = DTYPES["float16"]
+BFLOAT16 = DTYPES["bfloat16"]
+FLOAT32 = DTYPES["float32"]
+FLOAT64 = DTYPES["float64"]
+COMPLEX64 = DTYPES["complex64"]
+COMPLEX128 = DTYPES["complex128"]
+
+
+@cache
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    import numpy as np
+
+    if DTYPES[name].from_ml_dtypes:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)

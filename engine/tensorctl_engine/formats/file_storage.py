@@ -1,0 +1,89 @@
+"""A storage whose bytes stay in their file, and are read a block at a time."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+
+from tensorctl_engine.blocks import memory_boxes
+from tensorctl_engine.dtypes import DType
+from tensorctl_engine.layout import Layout
+from tensorctl_engine.named_layouts import cells_of
+from tensorctl_engine.place import CPU
+from tensorctl_engine.scratch import Array, scratch
+from tensorctl_engine.storage import Storage, view_of
+
+# Reading across a gap this small is cheaper than another system call.
+_CHEAP_GAP_BYTES = 4096
+# Gaps may swell a read to this size; past it, the read is made in parts.
+_MAX_GAPPED_BYTES = 1 << 22
+
+
+class ByteSource(Protocol):
+    def read_runs(self, offsets: list[int], length: int, target: memoryview) -> None: ...
+
+
+class FileStorage(Storage):
+    """`nbytes` of a source from byte `start` on. Reads give the values, in native byte order."""
+
+    place = CPU
+    run_weight = 256
+
+    def __init__(
+        self, source: ByteSource, start: int, nbytes: int, *, swapped: bool = False
+    ) -> None:
+        self.source = source
+        self.start = start
+        self.nbytes = nbytes
+        self.swapped = swapped
+
+    def read(self, layout: Layout, dtype: DType, slot: str) -> Array:
+        if not layout.size:
+            return np.empty(layout.shape, dtype.numpy)
+        size = dtype.itemsize
+        runs, run_cells, gathered = _plan_runs(layout, _CHEAP_GAP_BYTES // size)
+        nbytes = runs.size * run_cells * size
+        if nbytes > max(_MAX_GAPPED_BYTES, layout.size * size):
+            return self._read_in_parts(layout, dtype, slot, -(-nbytes // _MAX_GAPPED_BYTES))
+        buffer = scratch(slot, (nbytes,), np.uint8)
+        offsets = [self.start + cell * size for cell in cells_of(runs)]
+        self.source.read_runs(offsets, run_cells * size, buffer.data)
+        self.decode(buffer, dtype)
+        return view_of(buffer, gathered, dtype.numpy)
+
+    def decode(self, buffer: Array, dtype: DType) -> None:
+        """Turn stored bytes into values, in place."""
+        if self.swapped:
+            words = buffer.view(dtype.real.bits.numpy)
+            np.copyto(words, words.view(words.dtype.newbyteorder()))
+
+    def _read_in_parts(self, layout: Layout, dtype: DType, slot: str, parts: int) -> Array:
+        buffer = scratch(slot, (layout.size * dtype.itemsize,), np.uint8)
+        values = view_of(buffer, Layout.dense(layout.shape, layout.memory_order), dtype.numpy)
+        for box in memory_boxes(layout, max(1, layout.size // parts)):
+            values[box] = self.read(layout.window(box), dtype, f"{slot}-part")
+        return values
+
+
+def _plan_runs(layout: Layout, cheap_gap: int) -> tuple[Layout, int, Layout]:
+    """Where each run starts, the cells in a run, and the layout once the runs lie end to end."""
+    if layout.contiguous:
+        return Layout((), (), layout.offset), layout.size, layout._replace(offset=0)
+    run_cells = 1
+    outer: list[int] = []
+    for axis in reversed(layout.memory_order):
+        length, step = layout.shape[axis], abs(layout.strides[axis])
+        if length > 1 and step:
+            if outer or step - run_cells > cheap_gap:
+                outer.append(axis)
+            else:
+                run_cells += (length - 1) * step
+    strides = list(layout.strides)
+    packed = run_cells
+    for axis in outer:
+        strides[axis] = packed if strides[axis] > 0 else -packed
+        packed *= layout.shape[axis]
+    runs = layout.permuted(outer[::-1])
+    runs = Layout(runs.shape, tuple(map(abs, runs.strides)), layout.span.start)
+    return runs, run_cells, Layout(layout.shape, tuple(strides)).rebased()

@@ -1,0 +1,37 @@
+"""How many cores and how much memory this process may use, container limits included."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import cache
+
+
+def _cgroup(name: str) -> list[str]:
+    try:
+        with open(f"/sys/fs/cgroup/{name}", encoding="ascii") as limits:
+            return limits.read().split()
+    except OSError:
+        return ["max"]
+
+
+@cache
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota = _cgroup("cpu.max")
+    if quota[0] == "max":
+        return cores or 1
+    return min(cores or 1, math.ceil(int(quota[0]) / int(quota[1])))
+
+
+def host_memory() -> tuple[int, int]:
+    """Free and total bytes."""
+    import psutil
+
+    memory = psutil.virtual_memory()
+    limit = _cgroup("memory.max")[0]
+    if limit == "max":
+        return memory.available, memory.total
+    # A container's own usage figure counts its page cache, which would give way.
+    left = int(limit) - psutil.Process().memory_info().rss
+    return min(memory.available, left), min(memory.total, int(limit))

@@ -1,0 +1,106 @@
+"""Moving blocks of host values between dtypes: widening exactly, and rounding once."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from tensorctl_engine.dtypes import BFLOAT16, BOOL, FLOAT16, DType
+from tensorctl_engine.errors import UsageError
+from tensorctl_engine.scratch import Array, scratch_like
+
+
+@cache
+def float32_table(dtype: DType) -> Array:
+    """The value of every bit pattern of an 8-bit or 16-bit float."""
+    patterns = np.arange(1 << (8 * dtype.itemsize), dtype=dtype.bits.numpy)
+    with np.errstate(invalid="ignore"):
+        return patterns.view(dtype.numpy).astype(np.float32)
+
+
+def widen(block: Array, dtype: DType, slot: str) -> Array:
+    """The same values in a dtype that NumPy computes on quickly and correctly.
+
+    Floats narrower than 32 bits become float32, and bool becomes uint8 0 or 1, in the scratch
+    `slot`. Any other block is returned as it is.
+    """
+    if dtype == BOOL:
+        truth = scratch_like(slot, block, np.bool_)
+        np.not_equal(block.view(np.uint8), 0, out=truth)
+        return truth.view(np.uint8)
+    if dtype.kind != "float" or dtype.itemsize > 2:
+        return block
+    bits = block.view(dtype.bits.numpy)
+    wide = scratch_like(slot, block, np.float32)
+    wide_bits = wide.view(np.uint32)
+    if dtype == BFLOAT16:
+        np.copyto(wide_bits, bits)
+        wide_bits <<= 16
+    elif dtype == FLOAT16 and _all_finite_halves(bits):
+        # Sign-extend, move the fields into place, then mend the exponent's bias by multiplying.
+        np.copyto(wide.view(np.int32), bits.view(np.int16))
+        wide_bits <<= 13
+        wide_bits &= 0x8FFFFFFF
+        wide *= np.float32(2.0**112)
+    else:
+        np.take(float32_table(dtype), bits, out=wide, mode="wrap")
+    return wide
+
+
+def _all_finite_halves(bits: Array) -> bool:
+    return bool(bits.view(np.int16).max(initial=0) < 0x7C00 and bits.max(initial=0) < 0xFC00)
+
+
+def round_to(values: Array, dtype: DType) -> Array:
+    """Values of a NumPy dtype, rounded once, to nearest, to a float or complex `dtype`."""
+    with np.errstate(all="ignore"):
+        if dtype.from_ml_dtypes and values.dtype != np.float32:
+            # ml_dtypes goes by way of float32, which would round twice.
+            values = _float32_rounded_to_odd(values)
+        return values.astype(dtype.numpy, copy=False)
+
+
+def _float32_rounded_to_odd(values: Array) -> Array:
+    """Keep a sticky last bit wherever precision is lost, so that a second rounding is exact."""
+    if values.dtype.kind in "iu" and values.itemsize == 8:
+        sticky = np.where(values & 0x7FF, values >> 11 << 11 | 0x800, values)
+        values = np.where(np.abs(values.astype(np.float64)) < 2.0**53, values, sticky)
+    wide = values.astype(np.float64, copy=False)
+    narrow = wide.astype(np.float32)
+    inexact, rounded_up = narrow != wide, np.abs(narrow) > np.abs(wide)
+    bits = narrow.view(np.uint32)
+    bits -= rounded_up
+    bits |= inexact
+    return narrow
+
+
+def convert(block: Array, source: DType, target: DType) -> Array:
+    """A block as another dtype. Floats may round; a value that does not fit is an error."""
+    if source == target:
+        return block
+    values = widen(block, source, "convert")
+    if source.kind == "complex" and target.kind != "complex":
+        _refuse(values, values.imag != 0, target, "has an imaginary part")
+        values = values.real
+    if target.inexact:
+        result = round_to(values, target)
+        wide = widen(result, target, "converted")
+        if not np.isfinite(wide).all():
+            lost = np.isfinite(values.real) & ~np.isfinite(wide.real)
+            lost |= np.isfinite(values.imag) & ~np.isfinite(wide.imag)
+            _refuse(values, lost | (np.isinf(values) & ~np.isinf(wide)), target, "is too large")
+        return result
+    low = -(2**target.precision) if target.kind == "int" else 0
+    if source.inexact:
+        with np.errstate(invalid="ignore"):
+            _refuse(values, values != np.trunc(values), target, "is not a whole number")
+    # The bounds are powers of two, which every float type here holds exactly.
+    _refuse(values, (values < low) | (values >= 2**target.precision), target, "is out of range")
+    return values.astype(target.numpy)
+
+
+def _refuse(values: Array, offending: Array, target: DType, why: str) -> None:
+    if offending.any():
+        value = values[offending].flat[0]
+        raise UsageError(f"{target} cannot hold {value!s}, which {why}; choose another dtype")

@@ -1,0 +1,3 @@
+from tensorctl.main import main
+
+main()

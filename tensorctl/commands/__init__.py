@@ -1,0 +1,1 @@
+"""One module for each command. Each defines `app`, and imports NumPy only when it runs."""

@@ -1,0 +1,94 @@
+"""The process: its streams, its signals, and how errors become exit codes."""
+
+from __future__ import annotations
+
+import gc
+import io
+import itertools
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from tensorctl_engine.errors import TensorctlError
+
+NO_ANSWER, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+def main() -> NoReturn:
+    # The engine runs its own threads, and a BLAS pool would only compete with them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and file headers make many objects and little garbage.
+    gc.set_threshold(100_000)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Unwinding removes a half-written file and stops workers.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    code = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError:
+        # Already dealt with; the flush at exit would report it again and change the code.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    gc.freeze()
+    sys.exit(code)
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line, and return its exit code."""
+    try:
+        from tensorctl.app import dispatch
+
+        return dispatch(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        return PIPE_CLOSED
+    except Exception as error:
+        _report(error, arguments)
+        return NO_ANSWER
+
+
+def _report(error: Exception, arguments: list[str]) -> None:
+    import contextlib
+
+    from tensorctl.output.text import printable
+
+    kind, message = _describe(error)
+    wants_json = "--json" in arguments or _given(arguments, ("--format",), "json")
+    stdout_is_data = _given(arguments, ("-o", "--output"), "-")
+    with contextlib.suppress(OSError):
+        if "--debug" in arguments:
+            import traceback
+
+            traceback.print_exception(error)
+        if not (wants_json and stdout_is_data):
+            print(f"tensorctl: {printable(message)}", file=sys.stderr)
+        if wants_json:
+            import json
+
+            body = json.dumps({"ok": False, "error": {"kind": kind, "message": message}})
+            print(body, file=sys.stderr if stdout_is_data else sys.stdout)
+
+
+def _given(arguments: list[str], names: tuple[str, ...], value: str) -> bool:
+    """Whether an option has this value. The command line may be one that did not parse."""
+    pairs = [*itertools.pairwise(arguments), *(word.partition("=")[::2] for word in arguments)]
+    return any(name in names and given.strip().lower() == value for name, given in pairs)
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    import typer
+
+    if isinstance(error, TensorctlError):
+        return error.kind, str(error)
+    # Typer keeps its usage errors in a private module.
+    if type(error).__module__.startswith(typer.__name__) and hasattr(error, "format_message"):
+        command = getattr(getattr(error, "ctx", None), "command_path", "tensorctl")
+        return "usage", f"{error.format_message()} (see '{command} --help')"
+    if isinstance(error, MemoryError):
+        return "memory", f"out of memory: {error}".removesuffix(": ")
+    if isinstance(error, OSError):
+        return "file", f"{error.filename or 'input or output failed'}: {error.strerror or error}"
+    return "internal", f"internal error: {error!r}; run again with --debug, and please report it"

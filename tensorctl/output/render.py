@@ -1,0 +1,124 @@
+"""The four output formats."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
+from tensorctl.output.text import bare, csv_text, markdown_text, printable, strict_json
+
+_COLOURS = {"good": "32", "bad": "31", "warn": "33"}
+_SHORTEST_CELL = 16
+
+
+def as_json(whole: Fields) -> str:
+    import json
+
+    return json.dumps(strict_json(whole), allow_nan=False) + "\n"
+
+
+def as_csv(report: Report) -> str:
+    """The JSON's rows, or its input and result, with nested fields under dotted names."""
+    import csv
+
+    rows = report.rows
+    if report.subject == "result":
+        roles = [role for role in ("input", "result") if role in report.fields]
+        rest = {key: value for key, value in report.fields.items() if key not in roles}
+        rows = [{"tensor": role, **report.fields[role]} for role in roles]
+        rows[-1].update(rest)
+    flat = [_flattened(strict_json(row)) for row in rows]
+    named = flat or [_flattened(strict_json(row)) for row in (report.all_rows or ())[:1]]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, {key: None for row in named for key in row}, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(flat)
+    return text.getvalue()
+
+
+def _flattened(fields: Fields, prefix: str = "") -> dict[str, str]:
+    flat: dict[str, str] = {}
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            flat.update(_flattened(value, f"{prefix}{key}."))
+        else:
+            flat[prefix + key] = "" if value is None else csv_text(bare(value))
+    return flat
+
+
+def as_markdown(sections: Iterable[Section]) -> str:
+    blocks = []
+    for section in sections:
+        if isinstance(section, Table):
+            rows = [[markdown_text(cell) for cell in row] for row in section.rows]
+            blocks.append(_tabulated(section, map(markdown_text, section.headers), rows, "pipe"))
+        elif isinstance(section, Drawing):
+            blocks.append("\n".join(f"    {printable(line)}" for line in section.lines))
+        else:
+            blocks.append(markdown_text(section.text.strip()))
+    return "\n\n".join(blocks) + "\n"
+
+
+def as_text(sections: Iterable[Section], stream: TextIO) -> str:
+    width = terminal_width(stream)
+    coloured = width is not None and not os.environ.get("NO_COLOR")
+    paragraphs = []
+    for are_lines, group in itertools.groupby(sections, lambda each: isinstance(each, Line)):
+        blocks = [
+            "\n".join(
+                f"\x1b[{_COLOURS[tone]}m{line}\x1b[0m" if tone and coloured else line
+                for line, tone in _toned_lines(section, width)
+            )
+            for section in group
+        ]
+        paragraphs.append(("\n" if are_lines else "\n\n").join(blocks))
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def terminal_width(stream: TextIO) -> int | None:
+    """None where the stream is no terminal, so that nothing is shortened, wrapped or coloured."""
+    return (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else None
+
+
+def _toned_lines(section: Section, width: int | None) -> Iterable[tuple[str, str | None]]:
+    if isinstance(section, Drawing):
+        return [(printable(line), None) for line in section.lines]
+    if isinstance(section, Line):
+        text = printable(section.text)
+        if width is None or len(text) <= width:
+            return [(text, section.tone)]
+        import textwrap
+
+        indent = " " * (len(text) - len(text.lstrip()) + 2)
+        lines = textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
+        return [(line, section.tone) for line in lines]
+    rows = [[printable(cell) for cell in row] for row in section.rows]
+    if width is not None and section.shortenable and rows:
+        _shorten(section.headers, rows, section.headers.index(section.shortenable), width)
+    lines = _tabulated(section, map(printable, section.headers), rows, "simple").split("\n")
+    return zip(lines, itertools.chain([None, None], section.tones, itertools.repeat(None)))  # noqa: B905
+
+
+def _shorten(headers: Sequence[str], rows: list[list[str]], column: int, width: int) -> None:
+    # tabulate pads a header by two, and puts two spaces between columns.
+    widths = [
+        max(len(header) + 2, *(len(row[at]) for row in rows)) for at, header in enumerate(headers)
+    ]
+    room = max(_SHORTEST_CELL, width - (sum(widths) - widths[column]) - 2 * (len(headers) - 1))
+    head = (room - 2) // 3
+    for row in rows:
+        if len(row[column]) > room:
+            row[column] = f"{row[column][:head]}..{row[column][head + 2 - room :]}"
+
+
+def _tabulated(table: Table, headers: Iterable[str], rows: list[list[str]], style: str) -> str:
+    from tabulate import tabulate
+
+    align = ["right" if header in table.right_aligned else "left" for header in table.headers]
+    return tabulate(
+        rows, list(headers), style, disable_numparse=True, colalign=align if rows else None
+    )

@@ -1,0 +1,144 @@
+"""Reading option values as people type and paste them."""
+
+from __future__ import annotations
+
+import ast
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorctl_engine.dtypes import DType
+from tensorctl_engine.errors import UsageError
+from tensorctl_engine.layout import Shape, checked_shape
+
+if TYPE_CHECKING:
+    from tensorctl_engine.named_layouts import LayoutSpec
+
+_CONSTANTS = {
+    "nan": math.nan,
+    "inf": math.inf,
+    "infinity": math.inf,
+    "nanj": complex(0, math.nan),
+    "infj": complex(0, math.inf),
+    "true": True,
+    "false": False,
+}
+_SYNTAX_ERRORS = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, OverflowError)
+
+
+def _tidy(text: str) -> str:
+    """Text pasted from a document can have a typographic minus or times sign."""
+    return text.strip().replace("\N{MINUS SIGN}", "-").replace("\N{MULTIPLICATION SIGN}", "x")
+
+
+def parse_integers(text: str, option: str) -> tuple[int, ...]:
+    """`2,3`, `2x3`, `2 3`, `[2, 3]`, `(2, 3,)` or `torch.Size([2, 3])`."""
+    inner = re.sub(r"^[\w.]*[(\[]+(.*?)[)\]]+$", r"\1", _tidy(text)).strip()
+    if not inner and text.strip():
+        return ()
+    words = re.split(r"\s*[,xX]\s*|\s+", inner.removesuffix(",").strip())
+    # A leading zero is refused because `1,024` would otherwise be read as 1 and 24.
+    if not all(re.fullmatch(r"[+-]?(0|[1-9](_?[0-9]){0,30})", word) for word in words):
+        raise UsageError(
+            f"{option} takes whole numbers with commas between them, and no thousands "
+            f"separators, as in 2,1024; got '{text}'"
+        )
+    return tuple(map(int, words))
+
+
+def parse_axes(texts: Sequence[str], option: str) -> tuple[int, ...]:
+    return tuple(axis for text in texts for axis in parse_integers(text, option))
+
+
+def parse_shape(text: str, option: str = "--shape") -> Shape:
+    return checked_shape(parse_integers(text, option))
+
+
+def parse_layout(text: str | None, option: str) -> LayoutSpec | None:
+    if text is None or not re.search(r"[0-9(\[]", text):
+        return text
+    return parse_integers(text, option)
+
+
+def parse_raw(text: str | None) -> tuple[DType, Shape | None] | None:
+    if text is None:
+        return None
+    dtype, colon, shape = text.partition(":")
+    return DType.parse(dtype), parse_shape(shape, "--raw") if colon else None
+
+
+def parse_tolerance(text: str | None, option: str) -> float | None:
+    if text is None:
+        return None
+    try:
+        value = float(_tidy(text))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise UsageError(f"{option} takes a finite number, 0 or more, such as 1e-5; got '{text}'")
+    return value
+
+
+def parse_literal(text: str, option: str) -> Any:
+    """A number or nested lists of numbers, in Python's or JSON's notation. Nothing is evaluated."""
+    try:
+        return _literal(ast.parse(_tidy(text), mode="eval").body)
+    except _SYNTAX_ERRORS as error:
+        shown = text if len(text) < 60 else f"{text[:57]}..."
+        if isinstance(error, OverflowError):
+            raise UsageError(f"{option} has a number too large for any dtype: '{shown}'") from None
+        raise UsageError(
+            f"{option} takes a number, or lists of numbers with commas between them, "
+            f"as in [[1, 2.5], [nan, 1+2j]]; got '{shown}'"
+        ) from None
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.List(items) | ast.Tuple(items):
+            return [_literal(item) for item in items]
+        case ast.Constant(int() | float() | complex() as number):
+            if abs(number) == math.inf:
+                raise OverflowError
+            return number
+        case ast.Constant(str() as word):
+            # This is how our own JSON writes NaN, infinity and complex numbers.
+            return complex(word) if "j" in word else _named_constant(word)
+        case ast.Name(word) | ast.Attribute(ast.Name("np" | "numpy" | "math" | "torch"), word):
+            return _named_constant(word)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_literal(operand)
+        case ast.UnaryOp(ast.UAdd(), operand):
+            return +_literal(operand)
+        case ast.BinOp(left, ast.Add() | ast.Sub() as sign, right):
+            real, imaginary = _literal(left), _literal(right)
+            if isinstance(imaginary, complex) and not isinstance(real, complex):
+                return complex(real, -imaginary.imag if type(sign) is ast.Sub else imaginary.imag)
+    raise ValueError
+
+
+def _named_constant(word: str) -> Any:
+    if word.lower() == "-inf":
+        return -math.inf
+    if word.lower() not in _CONSTANTS:
+        raise ValueError
+    return _CONSTANTS[word.lower()]
+
+
+def parse_slice(text: str) -> tuple[Any, ...]:
+    """`5, :8` or `[5, :8]`, as the key that Python would make of it."""
+    inner = re.sub(r"^\[(.*)\]$", r"\1", _tidy(text))
+    try:
+        match ast.parse(f"_[{inner}]", mode="eval").body:
+            case ast.Subscript(ast.Name(), key):
+                return tuple(map(_index, key.elts if isinstance(key, ast.Tuple) else [key]))
+    except _SYNTAX_ERRORS:
+        pass
+    raise UsageError(f"--slice takes NumPy's basic indexing, as in '5, :8, ::-1'; got '{text}'")
+
+
+def _index(node: ast.expr | None) -> Any:
+    if isinstance(node, ast.Slice):
+        return slice(_index(node.lower), _index(node.upper), _index(node.step))
+    return None if node is None else ast.literal_eval(node)

@@ -1,0 +1,1 @@
+"""What each command shows: its JSON fields, and the tables that people read."""
