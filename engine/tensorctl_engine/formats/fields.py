@@ -1,0 +1,28 @@
+"""Checks on the numbers that a file states, made before anything is computed from them."""
+
+from __future__ import annotations
+
+from typing import TypeGuard
+
+from tensorctl_engine.errors import LimitError
+from tensorctl_engine.formats.damage import damaged
+from tensorctl_engine.formats.limits import MAX_TENSORS
+from tensorctl_engine.layout import Shape, checked_shape
+
+
+def is_count(value: object) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < 1 << 64
+
+
+def stated_shape(value: object, file: str, owner: str) -> Shape:
+    if not isinstance(value, list | tuple) or not all(map(is_count, value)):
+        raise damaged(file, f"the shape of {owner} is not a list of sizes")
+    try:
+        return checked_shape(value)
+    except LimitError as error:
+        raise LimitError(f"{file}: {error}") from None
+
+
+def check_tensor_count(count: int, file: str) -> None:
+    if count > MAX_TENSORS:
+        raise LimitError(f"{file} is past the limit of {MAX_TENSORS:,} tensors; split it")

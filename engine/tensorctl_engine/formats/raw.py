@@ -1,0 +1,27 @@
+"""A dump with no header, whose dtype and shape the user gives."""
+
+from __future__ import annotations
+
+from tensorctl_engine.dtypes import DType
+from tensorctl_engine.errors import FileError
+from tensorctl_engine.formats.file_storage import FileStorage
+from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.layout import Layout, Shape, checked_shape
+from tensorctl_engine.tensor import Tensor
+
+Raw = tuple[DType, Shape | None]
+
+
+def read_raw(source: SourceFile, dtype: DType, shape: Shape | None) -> SavedTensor:
+    layout = Layout.dense(
+        checked_shape([source.size // dtype.itemsize] if shape is None else shape)
+    )
+    if (needed := layout.size * dtype.itemsize) != source.size:
+        fault = (
+            f"which is no whole number of {dtype} elements"
+            if shape is None
+            else f"but {dtype} of shape {list(shape)} takes {needed:,}"
+        )
+        raise FileError(f"{source.name} has {source.size:,} bytes, {fault}; check --raw")
+    return SavedTensor(source.name, None, Tensor(FileStorage(source, 0, needed), layout, dtype))

@@ -1,0 +1,83 @@
+"""safetensors: an 8-byte length, a JSON header, then the tensors' bytes with no gaps."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from tensorctl_engine.dtypes import DTYPES
+from tensorctl_engine.errors import LimitError
+from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
+from tensorctl_engine.formats.fields import check_tensor_count, is_count, stated_shape
+from tensorctl_engine.formats.file_storage import FileStorage
+from tensorctl_engine.formats.json_object import parse_json
+from tensorctl_engine.formats.limits import MAX_HEADER_BYTES
+from tensorctl_engine.formats.saved import SavedTensor, Undecodable
+from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.layout import Layout, Shape
+from tensorctl_engine.tensor import Tensor
+
+_BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values()}
+
+
+class _Entry(NamedTuple):
+    begin: int  # in bytes from the end of the header
+    end: int
+    name: str
+    code: str
+    shape: Shape
+
+
+def read(source: SourceFile) -> list[SavedTensor]:
+    file = source.name
+    length = int.from_bytes(source.read(0, 8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise LimitError(f"the header of {file} claims {length:,} bytes, past the limit of 100 MB")
+    if (start := 8 + length) > source.size:
+        raise cut_off(file, None, "inside its header")
+    header = parse_json(source.read(8, length), file, "its header")
+    header.pop("__metadata__", None)
+    check_tensor_count(len(header), file)
+    entries = [_entry(file, name, fields) for name, fields in header.items()]
+    entries.sort(key=lambda entry: entry[:2])
+    tensors = [SavedTensor(file, entry.name, _content(source, start, entry)) for entry in entries]
+    _check_coverage(file, entries, source.size - start)
+    return tensors
+
+
+def _entry(file: str, name: str, fields: Any) -> _Entry:
+    try:
+        code, sizes, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        raise damaged(file, f"'{name}' lacks a dtype, a shape or its two offsets") from None
+    if not (isinstance(code, str) and is_count(begin) and is_count(end) and begin <= end):
+        raise damaged(file, f"the dtype or the offsets of '{name}' make no sense")
+    return _Entry(begin, end, name, code, stated_shape(sizes, file, f"'{name}'"))
+
+
+def _content(source: SourceFile, start: int, entry: _Entry) -> Tensor | Undecodable:
+    if not (dtype := _BY_CODE.get(entry.code)):
+        return Undecodable(f"the dtype {entry.code} is not supported", entry.code, entry.shape)
+    layout = Layout.dense(entry.shape)
+    nbytes = layout.size * dtype.itemsize
+    if (given := entry.end - entry.begin) != nbytes:
+        cause = f"'{entry.name}' needs {nbytes:,} bytes, but its offsets give it {given:,}"
+        raise damaged(source.name, cause)
+    storage = FileStorage(source, start + entry.begin, nbytes, swapped=sys.byteorder == "big")
+    return Tensor(storage, layout, dtype)
+
+
+def _check_coverage(file: str, entries: list[_Entry], available: int) -> None:
+    covered = 0
+    for entry in entries:
+        if entry.begin != covered:
+            fault = "overlap another tensor's" if entry.begin < covered else "leave a gap"
+            if entry.begin > max(covered, available):
+                fault = "lie outside the file"
+            raise damaged(file, f"the offsets of '{entry.name}' {fault}")
+        covered = entry.end
+    if covered > available:
+        first = next(entry.name for entry in entries if entry.end > available)
+        raise cut_off(file, covered - available, f"from '{first}' on")
+    if covered < available:
+        raise spare_bytes(file, available - covered)
