@@ -1,0 +1,64 @@
+"""A case is a short script. The text that runs is the text that is printed as its repro."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from textwrap import indent
+
+# A verdict compares the script's `got` with its `expected`. None uses `assert`, which -O removes,
+# and those for arrays compare shapes first, because NumPy's own assertions broadcast.
+EQUAL = ("np.testing.assert_equal(got, expected)",)
+SAME_ARRAY = (
+    "np.testing.assert_equal((got.shape, got.dtype), (expected.shape, expected.dtype))",
+    "np.testing.assert_array_equal(got, expected)",
+)
+
+
+def close(rtol: float, atol: float = 0) -> tuple[str, ...]:
+    tolerances = f"rtol={rtol:g}" + (f", atol={atol:g}" if atol else "")
+    return (
+        "np.testing.assert_equal(got.shape, np.shape(expected))",
+        f"np.testing.assert_allclose(got, expected, {tolerances})",
+    )
+
+
+def raises(call: str) -> tuple[str, ...]:
+    """Any exception will do, so the steps should first show that a valid call works."""
+    return (
+        'expected = "an error"',
+        "with np.testing.assert_raises(Exception):",
+        f"    got = {call}",
+    )
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    """FAMILY/OPERATION-DETAILS. Baselines are keyed by it, so it never changes meaning."""
+    steps: Sequence[str] = ()
+    verdict: Sequence[str] = SAME_ARRAY
+    preamble: Sequence[str] = ()
+    """Imports and definitions, beyond the framework's own import."""
+    alone: bool = False
+    """It starts processes, or depends on what its process has done, so it gets a new one."""
+    cards: int = 0
+    """How many cards it is about. Such a case is listed, as skipped, where they are missing."""
+    skip: str | None = None
+    """Why it cannot run here."""
+    may_refuse: str | None = None
+    """Why an error is a fair answer."""
+    left_open: str | None = None
+    """Why a wrong result is only a warning."""
+
+    def script(self, header: Sequence[str]) -> str:
+        body = "\n".join([*self.steps, *self.verdict])
+        if self.alone:  # a spawned child imports the script again
+            body = 'if __name__ == "__main__":\n' + indent(body, "    ")
+        return "\n".join([*header, *self.preamble, "", body, ""])
+
+    def verdict_starts(self, script: str) -> int:
+        """The line of the script from which an AssertionError is ours, not the framework's."""
+        return script.count("\n") - len(self.verdict) + 1
+
+
+def case_id(family: str, *parts: object) -> str:
+    return f"{family}/" + "-".join(str(part) for part in parts if part is not None)

@@ -1,0 +1,24 @@
+"""CuPy."""
+
+from tensorctl_engine.conformance.framework import Difference, Framework
+from tensorctl_engine.conformance.frameworks.numpy import NUMPY_DTYPES, mutable_numpy_like
+
+CUPY = Framework(
+    name="cupy",
+    module="cupy",
+    imports="import cupy",
+    places={"gpu": "cupy.cuda.Device({index})"},
+    dtypes=NUMPY_DTYPES,
+    calls={
+        **mutable_numpy_like("cupy"),
+        "places": '[f"gpu:{{i}}" for i in range(cupy.is_available() and cupy.cuda.runtime.getDeviceCount())]',  # noqa: E501
+        "enter": "{place}.use()",
+        "read": "{x}.get()",
+        "upload:set": "{x}.set({source})",
+    },
+    differences=[
+        Difference("place/hash-*", "a Device is not hashable", "unhashable"),
+        Difference("create/*-float32-subnormal", "CuPy flushes float32 subnormals to zero"),
+        Difference("copy/set-*", "set takes contiguous arrays only", "(?i)contiguous"),
+    ],
+)

@@ -1,0 +1,88 @@
+"""Which results fail a run: by their status, and against an earlier run's."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tensorctl_engine.conformance.result import Check
+from tensorctl_engine.conformance.selection import Selection
+from tensorctl_engine.conformance.status import DEFECTS, Status
+from tensorctl_engine.errors import FileError, UsageError
+
+HOW_TO_SAVE = "save one with 'tensorctl check --json > FILE'"
+Change = Literal["excused", "regressed", "new", "mended"]
+
+
+class Key(NamedTuple):
+    framework: str
+    place: str
+    id: str
+
+
+Baseline = Mapping[Key, Status]
+
+
+class Row(NamedTuple):
+    check: Check
+    blocks: bool
+    was: Status | None = None
+    change: Change | None = None
+
+
+@dataclass(frozen=True)
+class Gate:
+    rows: Sequence[Row]
+    lost: Sequence[Key] = ()
+    """Cases that passed in the baseline and were selected now, but were not there to run."""
+
+
+def read_baseline(path: str) -> Baseline:
+    try:
+        rows = json.loads(Path(path).read_bytes())["checks"]
+        entries = [
+            (Key(*map(str, (row[key] for key in Key._fields))), Status(row["status"]))
+            for row in rows
+        ]
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FileError(f"the baseline {path} is not JSON ({error}); {HOW_TO_SAVE}") from error
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise FileError(f"{path} is not a report of check ({cause}); {HOW_TO_SAVE}") from error
+    baseline = dict(entries)
+    for key, status in entries:
+        if baseline[key] != status:
+            raise FileError(f"the baseline {path} gives {key.id} two statuses; {HOW_TO_SAVE}")
+    return baseline
+
+
+def judge_run(
+    checks: Sequence[Check],
+    selection: Selection,
+    fail_on: Collection[Status] = (),
+    baseline: Baseline | None = None,
+) -> Gate:
+    failing = {*DEFECTS, *fail_on}
+    if baseline is None:
+        return Gate([Row(check, check.status in failing) for check in checks])
+    now = {Key(check.framework, check.place, check.id): check for check in checks}
+    if not now.keys() & baseline.keys():
+        raise UsageError(
+            "the baseline shares no case with this run; use one of the same framework and place"
+        )
+    rows = []
+    for key, check in now.items():
+        change = _change(baseline.get(key), check.status, check.status in failing)
+        rows.append(Row(check, change in ("regressed", "new"), baseline.get(key), change))
+    passed = (key for key, status in baseline.items() if status == Status.PASS)
+    return Gate(rows, [key for key in passed if key not in now and selection.covers(*key)])
+
+
+def _change(was: Status | None, now: Status, failing: bool) -> Change | None:
+    if was == Status.PASS and now != Status.PASS:
+        return "regressed"
+    if failing:
+        no_worse = was == now or (was in DEFECTS and now in (*DEFECTS, Status.WARN))
+        return "excused" if no_worse else "new"
+    return "mended" if was in DEFECTS and now == Status.PASS else None

@@ -1,0 +1,150 @@
+"""tensorctl check: search installed frameworks for tensor bugs."""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tensorctl.options import Only
+from tensorctl.output.report import Report
+from tensorctl.wiring import OptionGroup, command, new_app
+from tensorctl_engine.errors import UsageError, choose
+from tensorctl_engine.place import Place
+
+if TYPE_CHECKING:
+    from tensorctl_engine.conformance.selection import Selection
+
+app = new_app()
+FAILABLE = ("warn", "unsupported", "skipped")
+LONGEST_TIMEOUT = 86_400
+
+
+class Scope(OptionGroup):
+    python: Annotated[
+        str | None,
+        Option(
+            "--python",
+            metavar="PATH",
+            help="Probe this interpreter. It needs only the framework and NumPy.",
+        ),
+    ] = None
+    place: Annotated[
+        list[str] | None,
+        Option("--place", metavar="PLACE", help="Run on this place only. Repeatable."),
+    ] = None
+    only: Only = None
+    cases: Annotated[
+        str | None,
+        Option("--cases", metavar="FILE", help="Also run the lines of a PaddleAPITest config."),
+    ] = None
+    timeout: Annotated[
+        int,
+        Option(
+            "--timeout",
+            metavar="SECONDS",
+            min=1,
+            max=LONGEST_TIMEOUT,
+            help="How long a case may take before it counts as hung.",
+        ),
+    ] = 30
+
+
+class Results(OptionGroup):
+    baseline: Annotated[
+        str | None,
+        Option(
+            "--baseline",
+            metavar="FILE",
+            help="An earlier --json report: fail only on what has got worse.",
+        ),
+    ] = None
+    fail_on: Annotated[
+        list[str] | None,
+        Option("--fail-on", metavar="|".join(FAILABLE), help="Fail on these statuses too."),
+    ] = None
+    junit: Annotated[
+        str | None, Option("--junit", metavar="FILE", help="Write a JUnit XML report.")
+    ] = None
+    repro: Annotated[
+        str | None,
+        Option("--repro", metavar="DIR", help="Write a stand-alone script for each defect."),
+    ] = None
+
+
+@command(app, "check")
+def check(
+    scope: Scope,
+    results: Results,
+    frameworks: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[FRAMEWORK...]",
+            help="paddle, torch, jax, cupy, numpy or self. Default: all that are installed.",
+        ),
+    ] = None,
+    list_cases: Annotated[bool, Option("--list", help="List the cases, and run none.")] = False,
+) -> Report:
+    """Search installed frameworks for tensor bugs. Exit 1 if a case fails or crashes.
+
+    \b
+    Examples:
+      tensorctl check torch --repro repros
+      tensorctl check paddle --python .venv/bin/python --only 'empty/*'
+      tensorctl check paddle --baseline before-upgrade.json
+    """
+    for name, value in {**vars(scope), **vars(results)}.items():
+        if value == "":  # an unset shell variable must not switch a gate off
+            raise UsageError(f"--{name} was given an empty value; give it a path")
+    selection = _selection(frameworks or [], scope)
+    if not list_cases:
+        return _run(selection, results, [path for path in (scope.cases, results.baseline) if path])
+    if any(vars(results).values()):
+        raise UsageError("--list runs nothing, so it has no results to judge or write; drop it")
+    from tensorctl.views.checks import listing
+    from tensorctl_engine.conformance.run import list_jobs
+
+    return listing(list_jobs(selection))
+
+
+def _words(texts: list[str] | None) -> list[str]:
+    return [word for text in texts or () for word in text.strip(" ,").split(",")]
+
+
+def _selection(names: list[str], scope: Scope) -> "Selection":
+    from tensorctl_engine.conformance.api_config import read_config
+    from tensorctl_engine.conformance.selection import Selection, named_framework
+
+    frameworks = {each.name: each for each in map(named_framework, _words(names))}
+    return Selection(
+        frameworks=list(frameworks.values()),
+        places=[Place.parse(text) for text in scope.place or ()],
+        only=_words(scope.only),
+        python=scope.python and os.path.expanduser(scope.python),
+        config=read_config(scope.cases) if scope.cases else (),
+        timeout=scope.timeout,
+    )
+
+
+def _run(selection: "Selection", results: Results, inputs: list[str]) -> Report:
+    from tensorctl.views.checks import report
+    from tensorctl.views.junit import write_junit
+    from tensorctl.views.repros import write_repros
+    from tensorctl_engine.atomic import refuse_overwriting
+    from tensorctl_engine.conformance.gate import judge_run, read_baseline
+    from tensorctl_engine.conformance.run import run_checks
+    from tensorctl_engine.conformance.status import Status
+
+    statuses = (*FAILABLE, "fail", "crash")
+    fail_on = [Status(choose(word, statuses, "status")) for word in _words(results.fail_on)]
+    baseline = read_baseline(results.baseline) if results.baseline else None
+    if results.junit:
+        refuse_overwriting(results.junit, inputs)
+    gate = judge_run(run_checks(selection), selection, fail_on, baseline)
+
+    def write_files(ok: bool) -> None:
+        if results.repro:
+            write_repros(results.repro, gate)
+        if results.junit:
+            write_junit(results.junit, gate)
+
+    return report(gate, baseline is not None, results.repro)._replace(finish=write_files)

@@ -1,0 +1,21 @@
+"""The repro scripts of a check, as files."""
+
+import os
+import re
+
+from tensorctl_engine.atomic import atomic_write
+from tensorctl_engine.conformance.gate import Gate
+from tensorctl_engine.conformance.result import Check
+
+
+def file_name(check: Check) -> str:
+    """Safe on any file system, and never importable, so that it cannot shadow a module."""
+    return re.sub(r"[^a-z0-9_]", "-", f"{check.framework}-{check.place}-{check.id}") + ".py"
+
+
+def write_repros(folder: str, gate: Gate) -> None:
+    os.makedirs(folder, exist_ok=True)
+    for check in (row.check for row in gate.rows):
+        if check.repro:
+            with atomic_write(os.path.join(folder, file_name(check))) as stream:
+                stream.write(check.repro.encode())
