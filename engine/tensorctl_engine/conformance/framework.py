@@ -44,9 +44,11 @@ class Framework:
     """
     differences: Sequence[Difference] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
-    """Variables for its workers, where the user has not set them."""
+    """Variables for its workers."""
     own_cases: Callable[["Target"], Iterable[Case]] = field(default=lambda target: ())
     """Cases for what this framework alone promises."""
+    exacting: bool = False
+    """It leaves nothing open: only its own differences excuse an error or a wrong result."""
 
 
 @dataclass(frozen=True)

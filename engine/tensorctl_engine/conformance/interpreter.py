@@ -110,7 +110,7 @@ class Interpreter:
         mode = "fork" if CAN_FORK else "inline"
         command = [self.python, str(WORKER), self.framework.module, self._scratch.name, mode]
         # The frameworks' own temporary files go where `close` removes them.
-        environment = {**self.framework.environment, **os.environ, "TMPDIR": self._scratch.name}
+        environment = {**os.environ, **self.framework.environment, "TMPDIR": self._scratch.name}
         with self._lock:
             if self._closed:
                 raise FrameworkError("the check was stopped")

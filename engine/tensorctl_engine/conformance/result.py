@@ -75,6 +75,8 @@ class Job:
         for difference in (*self.target.framework.differences, *ORACLE_LIMITS):
             if difference.covers(self.case.id, error):
                 return difference.status, difference.reason
+        if self.target.framework.exacting:
+            return Status.FAIL, None
         if error and self.case.may_refuse and not error.startswith(SLIPS):
             return Status.UNSUPPORTED, self.case.may_refuse
         if not error and self.case.left_open:

@@ -89,7 +89,7 @@ def _candidates(selection: Selection) -> Iterator[Framework]:
 def _places(worker: Interpreter) -> list[Place]:
     """Asked in a fork, since counting cards starts CUDA."""
     framework = worker.framework
-    script = f"{framework.imports}\ngot = ' '.join({framework.calls['places'].format()})\n"
+    script = f"{framework.imports}\n{framework.calls['places']}\ngot = ' '.join(places)\n"
     (outcome,) = worker.run([script], PROBE_SECONDS)
     if problem := outcome.died or outcome.error:
         raise FrameworkError(f"{framework.name} cannot list its places: {problem[:300]}")

@@ -3,6 +3,10 @@
 from tensorctl_engine.conformance.framework import Difference, Framework
 from tensorctl_engine.conformance.frameworks.numpy import NUMPY_DTYPES, mutable_numpy_like
 
+PLACES = """\
+cards = cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 0
+places = [f"gpu:{index}" for index in range(cards)]"""
+
 CUPY = Framework(
     name="cupy",
     module="cupy",
@@ -11,7 +15,7 @@ CUPY = Framework(
     dtypes=NUMPY_DTYPES,
     calls={
         **mutable_numpy_like("cupy"),
-        "places": '[f"gpu:{{i}}" for i in range(cupy.is_available() and cupy.cuda.runtime.getDeviceCount())]',  # noqa: E501
+        "places": PLACES,
         "enter": "{place}.use()",
         "read": "{x}.get()",
         "upload:set": "{x}.set({source})",

@@ -54,7 +54,7 @@ NUMPY = Framework(
     dtypes=NUMPY_DTYPES,
     calls={
         **mutable_numpy_like("np"),
-        "places": '["cpu"]',
+        "places": 'places = ["cpu"]',
         "read": "np.asarray({x})",
         "fork": "",
         "dlpack:from": "np.from_dlpack({x})",

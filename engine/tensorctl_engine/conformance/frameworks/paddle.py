@@ -19,7 +19,7 @@ PADDLE = Framework(
     },
     dtypes=[dtype for dtype in ALL_DTYPES if dtype not in ("uint16", "uint32", "uint64")],
     calls={
-        "places": '["cpu", *(f"gpu:{{i}}" for i in range(paddle.device.cuda.device_count()))]',
+        "places": 'places = ["cpu", *(f"gpu:{i}" for i in range(paddle.device.cuda.device_count()))]',
         "tensor": "paddle.to_tensor({data}, place={place})",
         "to_bfloat16": 'paddle.to_tensor({data}, place={place}).astype("bfloat16")',
         "to_float32": '{x}.astype("float32")',
@@ -82,6 +82,11 @@ PADDLE = Framework(
         ),
         Difference(
             "process/pickle-*", "these tensors do not offer pickle", "cannot pickle 'Tensor'"
+        ),
+        Difference(
+            "copy/copy_-*-from-* copy/copy_-*-to-*",
+            "across places, the destination has to be contiguous",
+            "(?i)contiguous",
         ),
         Difference("create/full-complex*", "full takes real numbers", "convert complex to float"),
         Difference("dlpack/*", "from_dlpack takes capsules only", "must be PyCapsule"),
