@@ -3,6 +3,10 @@
 from tensorctl_engine.errors import FileError
 
 
+class UnknownFormatError(FileError):
+    """A file that is not damaged as far as we can tell, but is in no format that we read."""
+
+
 def damaged(file: str, cause: str) -> FileError:
     return FileError(f"{file} is damaged: {cause}; download or save it again")
 

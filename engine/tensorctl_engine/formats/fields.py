@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 from tensorctl_engine.errors import LimitError
 from tensorctl_engine.formats.damage import damaged
-from tensorctl_engine.formats.limits import MAX_TENSORS
+from tensorctl_engine.formats.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION_RATIO, MAX_TENSORS
 from tensorctl_engine.layout import Shape, checked_shape
 
 
@@ -26,3 +26,11 @@ def stated_shape(value: object, file: str, owner: str) -> Shape:
 def check_tensor_count(count: int, file: str) -> None:
     if count > MAX_TENSORS:
         raise LimitError(f"{file} is past the limit of {MAX_TENSORS:,} tensors; split it")
+
+
+def check_expansion(expanded: int, stored: int, file: str) -> None:
+    if expanded > max(FREE_EXPANSION_BYTES, MAX_EXPANSION_RATIO * stored):
+        raise LimitError(
+            f"{file} expands from {stored:,} bytes to {expanded:,}, past the limit of "
+            f"{FREE_EXPANSION_BYTES >> 30} GiB or {MAX_EXPANSION_RATIO} times its size"
+        )

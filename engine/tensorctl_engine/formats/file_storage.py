@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 import numpy as np
 
 from tensorctl_engine.blocks import memory_boxes
 from tensorctl_engine.dtypes import DType
+from tensorctl_engine.formats.byte_source import ByteSource
 from tensorctl_engine.layout import Layout
 from tensorctl_engine.named_layouts import cells_of
 from tensorctl_engine.place import CPU
@@ -18,10 +17,6 @@ from tensorctl_engine.storage import Storage, view_of
 _CHEAP_GAP_BYTES = 4096
 # Gaps may swell a read to this size; past it, the read is made in parts.
 _MAX_GAPPED_BYTES = 1 << 22
-
-
-class ByteSource(Protocol):
-    def read_runs(self, offsets: list[int], length: int, target: memoryview) -> None: ...
 
 
 class FileStorage(Storage):
@@ -37,6 +32,7 @@ class FileStorage(Storage):
         self.start = start
         self.nbytes = nbytes
         self.swapped = swapped
+        self.sequential = source.sequential
 
     def read(self, layout: Layout, dtype: DType, slot: str) -> Array:
         if not layout.size:
@@ -51,6 +47,9 @@ class FileStorage(Storage):
         self.source.read_runs(offsets, run_cells * size, buffer.data)
         self.decode(buffer, dtype)
         return view_of(buffer, gathered, dtype.numpy)
+
+    def release(self) -> None:
+        self.source.release()
 
     def decode(self, buffer: Array, dtype: DType) -> None:
         """Turn stored bytes into values, in place."""

@@ -10,47 +10,58 @@ import re
 import warnings
 from functools import lru_cache
 
-from tensorctl_engine.errors import FileError, LimitError
+from tensorctl_engine.errors import LimitError
+from tensorctl_engine.formats.byte_source import ByteSource
 from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
 from tensorctl_engine.formats.fields import stated_shape
 from tensorctl_engine.formats.file_storage import FileStorage
 from tensorctl_engine.formats.limits import MAX_NPY_HEADER_BYTES
 from tensorctl_engine.formats.numpy_types import stored_type
 from tensorctl_engine.formats.saved import SavedTensor, Undecodable
-from tensorctl_engine.formats.source import SourceFile
 from tensorctl_engine.layout import Layout
 from tensorctl_engine.tensor import Tensor
 
-_HEADER_STARTS = {b"\1\0": 10, b"\2\0": 12, b"\3\0": 12}
+_HEADER_STARTS = {b"\x93NUMPY\1\0": 10, b"\x93NUMPY\2\0": 12, b"\x93NUMPY\3\0": 12}
+_USUAL_HEADER_BYTES = 128
 
 
-def read(source: SourceFile) -> list[SavedTensor]:
-    file = source.name
-    prefix = source.read(0, 12)
-    if len(prefix) < 12:
-        raise cut_off(file, None, "inside its header")
-    if not (header_start := _HEADER_STARTS.get(prefix[6:8])):
-        raise FileError(f"{file} is .npy version {prefix[6]}.{prefix[7]}; versions 1 to 3 are read")
-    length = int.from_bytes(prefix[8:header_start], "little")
-    if header_start + length > source.size:
-        raise cut_off(file, None, "inside its header")
-    if length > MAX_NPY_HEADER_BYTES:
-        raise LimitError(f"the header of {file} is past the limit of 64 KiB")
-    if not (header := _parse(source.read(header_start, length))):
-        raise damaged(file, "its .npy header cannot be parsed")
-    code, fortran_order, sizes = header
-    shape = stated_shape(sizes, file, "its array")
+def read(source: ByteSource) -> list[SavedTensor]:
+    return [read_array(source, source.name, None)]
+
+
+def read_array(source: ByteSource, file: str, name: str | None) -> SavedTensor:
+    """The array in `source`, which is `file` itself or its member `name`."""
+    header, start = _header(source)
+    if not (fields := _parse(header)):
+        raise damaged(source.name, "its .npy header cannot be parsed")
+    code, fortran_order, sizes = fields
+    shape = stated_shape(sizes, source.name, "its array")
     stored = stored_type(code, shape)
     if isinstance(stored, Undecodable):
-        return [SavedTensor(file, None, stored)]
+        return SavedTensor(file, name, stored)
     layout = Layout.dense(shape, range(len(shape))[::-1] if fortran_order else None)
-    start, nbytes = header_start + length, layout.size * stored.dtype.itemsize
+    nbytes = layout.size * stored.dtype.itemsize
     if (spare := source.size - start - nbytes) < 0:
-        raise cut_off(file, -spare, "from its array")
+        raise cut_off(source.name, -spare, "from its array")
     if spare:
-        raise spare_bytes(file, spare)
+        raise spare_bytes(source.name, spare)
     storage = FileStorage(source, start, nbytes, swapped=stored.swapped)
-    return [SavedTensor(file, None, Tensor(storage, layout, stored.dtype), note=stored.note)]
+    return SavedTensor(file, name, Tensor(storage, layout, stored.dtype), note=stored.note)
+
+
+def _header(source: ByteSource) -> tuple[bytes, int]:
+    """The header's text, and where the data starts."""
+    head = source.head(_USUAL_HEADER_BYTES)
+    if len(head) < 12:
+        raise cut_off(source.name, None, "inside its header")
+    if not (start := _HEADER_STARTS.get(head[:8])):
+        raise damaged(source.name, "it does not start as .npy of version 1, 2 or 3")
+    end = start + int.from_bytes(head[8:start], "little")
+    if end > source.size:
+        raise cut_off(source.name, None, "inside its header")
+    if end > MAX_NPY_HEADER_BYTES:
+        raise LimitError(f"the header of {source.name} is past the limit of 1 MiB")
+    return (head if end <= len(head) else source.head(end))[start:end], end
 
 
 @lru_cache(maxsize=1024)

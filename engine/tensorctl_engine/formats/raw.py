@@ -14,9 +14,8 @@ Raw = tuple[DType, Shape | None]
 
 
 def read_raw(source: SourceFile, dtype: DType, shape: Shape | None) -> SavedTensor:
-    layout = Layout.dense(
-        checked_shape([source.size // dtype.itemsize] if shape is None else shape)
-    )
+    sizes = [source.size // dtype.itemsize] if shape is None else shape
+    layout = Layout.dense(checked_shape(sizes))
     if (needed := layout.size * dtype.itemsize) != source.size:
         fault = (
             f"which is no whole number of {dtype} elements"

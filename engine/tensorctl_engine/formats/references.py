@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 
 from tensorctl_engine.errors import FileError, UsageError, suggestion
+from tensorctl_engine.formats.fields import check_tensor_count
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
 from tensorctl_engine.formats.signatures import read_file
 from tensorctl_engine.formats.source import SourceFile
 
@@ -14,9 +16,10 @@ from tensorctl_engine.formats.source import SourceFile
 def open_tensors(reference: str, raw: Raw | None = None) -> list[SavedTensor]:
     """At least one tensor, each under its own name, in the order in which they were saved."""
     path, name = _split(reference)
-    tensors = read_file(SourceFile(path), raw)
+    tensors = _read(path, raw)
     if not tensors:
         raise FileError(f"{path} holds no tensors; check the step that wrote it")
+    _check_names(tensors, path)
     if name is None:
         return tensors
     if chosen := [saved for saved in tensors if saved.name == name]:
@@ -40,7 +43,39 @@ def open_one(reference: str, raw: Raw | None = None) -> SavedTensor:
 
 def files_behind(reference: str) -> list[str]:
     """Every path that opening `reference` reads. No pipe is consumed."""
-    return [_split(reference)[0]]
+    path, _ = _split(reference)
+    if _is_folder(path):
+        from tensorctl_engine.formats.folder import files_in_folder
+
+        return files_in_folder(path)
+    if path != "-" and os.path.isfile(path) and is_json(source := SourceFile(path)):
+        return [path, *indexed_shards(source)]
+    return [path]
+
+
+def _read(path: str, raw: Raw | None) -> list[SavedTensor]:
+    if _is_folder(path):
+        from tensorctl_engine.formats.folder import read_folder
+
+        return read_folder(path, raw)
+    source = SourceFile(path)
+    return read_shards(indexed_shards(source)) if is_json(source) else read_file(source, raw)
+
+
+def _is_folder(path: str) -> bool:
+    return path != "-" and os.path.isdir(path)
+
+
+def _check_names(tensors: list[SavedTensor], path: str) -> None:
+    check_tensor_count(len(tensors), path)
+    files: dict[str | None, str] = {}
+    for saved in tensors:
+        if saved.name in files:
+            where = " and ".join(dict.fromkeys([files[saved.name], saved.file]))
+            raise FileError(
+                f"two tensors in {where} end up with the name '{saved.name}'; rename one of them"
+            )
+        files[saved.name] = saved.file
 
 
 def _split(reference: str) -> tuple[str, str | None]:

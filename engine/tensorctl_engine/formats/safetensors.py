@@ -11,7 +11,7 @@ from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
 from tensorctl_engine.formats.fields import check_tensor_count, is_count, stated_shape
 from tensorctl_engine.formats.file_storage import FileStorage
 from tensorctl_engine.formats.json_object import parse_json
-from tensorctl_engine.formats.limits import MAX_HEADER_BYTES
+from tensorctl_engine.formats.limits import MAX_JSON_BYTES
 from tensorctl_engine.formats.saved import SavedTensor, Undecodable
 from tensorctl_engine.formats.source import SourceFile
 from tensorctl_engine.layout import Layout, Shape
@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
 def read(source: SourceFile) -> list[SavedTensor]:
     file = source.name
     length = int.from_bytes(source.read(0, 8), "little")
-    if length > MAX_HEADER_BYTES:
+    if length > MAX_JSON_BYTES:
         raise LimitError(f"the header of {file} claims {length:,} bytes, past the limit of 100 MB")
     if (start := 8 + length) > source.size:
         raise cut_off(file, None, "inside its header")

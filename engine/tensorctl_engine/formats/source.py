@@ -7,15 +7,15 @@ that shrinks kills the process instead of raising an error.
 from __future__ import annotations
 
 import os
-import shutil
 import stat
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import IO
 
 from tensorctl_engine.errors import FileError
+from tensorctl_engine.formats.byte_source import ByteSource
 
 # A folder can hold more files than a process may keep open.
 _MAX_OPEN_FILES = 64
@@ -42,13 +42,12 @@ class _Descriptor:
         return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-class SourceFile:
-    """`name` is the file as the user gave it, for messages; `size` is its length in bytes."""
-
+class SourceFile(ByteSource):
     def __init__(self, name: str, stream: IO[bytes] | None = None) -> None:
         """Open a path, or `-` for standard input, or adopt a flushed temporary file as `name`."""
         self.name = name
-        self._path = os.path.abspath(name)
+        # Not abspath, which would cancel "link/.." without following the link.
+        self._path = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
         self._descriptor: _Descriptor | None = _Descriptor(stream) if stream else None
         self._state = self._open().state()
         self.size = self._state[0]
@@ -71,6 +70,7 @@ class SourceFile:
         return descriptor
 
     def _spool(self, stream: IO[bytes]) -> _Descriptor:
+        import shutil
         import tempfile
 
         if stat.S_ISCHR(os.fstat(stream.fileno()).st_mode):
@@ -81,14 +81,7 @@ class SourceFile:
             spool.flush()
             return _Descriptor(spool)
 
-    def read(self, offset: int, count: int) -> bytes:
-        """Up to `count` bytes; fewer only where the file ends."""
-        target = bytearray(max(0, min(count, self.size - offset)))
-        self.read_runs([offset], len(target), memoryview(target))
-        return bytes(target)
-
-    def read_runs(self, offsets: Iterable[int], length: int, target: memoryview) -> None:
-        """Fill `target` with `length` bytes from each offset in turn."""
+    def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
         descriptor = self._open()
         filled = 0
         try:

@@ -1,0 +1,70 @@
+"""PyTorch's older format: five pickles, then each storage as an 8-byte count and its data."""
+
+from __future__ import annotations
+
+import sys
+
+from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
+from tensorctl_engine.formats.file_storage import FileStorage
+from tensorctl_engine.formats.pickle_walk import find_tensors
+from tensorctl_engine.formats.pickled_torch import (
+    StorageBytes,
+    StorageRecord,
+    TorchDecoder,
+    storage_record,
+)
+from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.formats.unpickler import Unpickler
+from tensorctl_engine.tensor import Tensor
+
+_PROTOCOL = 1001
+_COUNT_BYTES = 8
+
+
+def read(source: SourceFile) -> list[SavedTensor]:
+    file = source.name
+    unpickler = Unpickler(source)
+    _magic, protocol, _system, root, keys = (unpickler.load() for _ in range(5))
+    if protocol != _PROTOCOL:
+        raise damaged(file, f"its protocol is not {_PROTOCOL}")
+    records = [storage_record(reference, file) for reference in unpickler.references]
+    by_key = {record.key: record for record in records}
+    listed = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
+    if not listed or sorted(keys) != sorted(by_key):
+        raise damaged(file, "its list of storages does not match its tensors")
+
+    starts, end = {}, unpickler.stream.tell()
+    for key in keys:
+        record = by_key[key]
+        count = source.read(end, _COUNT_BYTES)
+        stated = int.from_bytes(count, "little") * record.dtype.itemsize
+        if len(count) == _COUNT_BYTES and stated != record.nbytes:
+            raise damaged(file, f"a storage has {stated:,} bytes, not {record.nbytes:,}")
+        starts[key] = end + _COUNT_BYTES
+        end = starts[key] + record.nbytes
+
+    def locate(record: StorageRecord) -> StorageBytes:
+        if record.nbytes != by_key[record.key].nbytes:
+            raise damaged(file, "it gives one storage two sizes")
+        # This format is little-endian, whichever machine wrote it.
+        return StorageBytes(source, starts[record.key], swapped=sys.byteorder == "big")
+
+    tensors = find_tensors(root, file, TorchDecoder(file, locate))
+    if end > source.size:
+        raise cut_off(file, end - source.size, f"from {_first_lost(tensors, source.size)} on")
+    if end < source.size:
+        raise spare_bytes(file, source.size - end)
+    return tensors
+
+
+def _first_lost(tensors: list[SavedTensor], size: int) -> str:
+    lost = [
+        (storage.start, saved.name)
+        for saved in tensors
+        if saved.name is not None
+        and isinstance(saved.content, Tensor)
+        and isinstance(storage := saved.content.storage, FileStorage)
+        and storage.start + storage.nbytes > size
+    ]
+    return f"'{min(lost)[1]}'" if lost else "its last storage"
