@@ -21,7 +21,7 @@ from tensorctl_engine.formats.streamed import StreamedSource
 from tensorctl_engine.parallel import imap
 from tensorctl_engine.scratch import scratch
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of name and extra field
+_LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # signature, flags, lengths of name and extra field
 _END_RECORD = struct.Struct("<10xH8xH")  # the number of members, and the comment's length
 _END_SIGNATURE = b"PK\5\6"
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
@@ -34,11 +34,15 @@ class Archive:
     def __init__(self, source: SourceFile) -> None:
         self.source = source
         self.members: dict[str, zipfile.ZipInfo] = {}
+        self._starts: dict[str, int] = {}
         end = 0
         for info in sorted(_directory(source), key=lambda info: info.header_offset):
-            if info.header_offset < end or info.filename in self.members:
+            if info.filename in self.members:
+                raise damaged(source.name, f"it has two members named '{info.filename}'")
+            if info.header_offset < end:
                 raise damaged(source.name, f"its member '{info.filename}' overlaps another")
-            end = info.header_offset + _LOCAL_HEADER.size + info.compress_size
+            self._starts[info.filename] = start = _data_start(source, info)
+            end = start + info.compress_size
             # Folders, and what macOS adds, when someone has zipped the files up again.
             is_folder = info.filename.endswith("/") and not info.file_size
             if not is_folder and not info.filename.startswith("__MACOSX/"):
@@ -48,9 +52,8 @@ class Archive:
 
     def open(self, member: str, *, verify: bool = True, sequential: bool = False) -> ByteSource:
         """A deflated member's checksum is always checked; a stored one's only with `verify`."""
-        info = self.members[member]
+        info, start = self.members[member], self._starts[member]
         name = f"{self.source.name} (member '{member}')"
-        start = self._data_start(info, name)
         if info.flag_bits & _ENCRYPTED:
             raise FileError(f"{name} is encrypted; save it again without a password")
         if info.compress_type == zipfile.ZIP_DEFLATED:
@@ -62,16 +65,19 @@ class Archive:
             raise damaged(name, "it states two different sizes")
         return _StoredMember(self.source, start, info.file_size, name, info.CRC if verify else None)
 
-    def _data_start(self, info: zipfile.ZipInfo, name: str) -> int:
-        encoded = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
-        header = self.source.read(info.header_offset, _LOCAL_HEADER.size + len(encoded))
-        if len(header) >= _LOCAL_HEADER.size and header[_LOCAL_HEADER.size :] == encoded:
-            signature, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
-            start: int = info.header_offset + len(header) + extra_length
-            inside = start + info.compress_size <= self.source.size
-            if signature == b"PK\3\4" and name_length == len(encoded) and inside:
-                return start
-        raise damaged(name, "it is not where the zip directory says")
+
+def _data_start(source: SourceFile, info: zipfile.ZipInfo) -> int:
+    """Names have no checksum, so each is compared with its copy in front of the data."""
+    name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+    header = source.read(info.header_offset, _LOCAL_HEADER.size + len(name))
+    if len(header) >= _LOCAL_HEADER.size and header[_LOCAL_HEADER.size :] == name:
+        signature, flags, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
+        start: int = info.header_offset + len(header) + extra_length
+        same_encoding = name.isascii() or not (flags ^ info.flag_bits) & _UTF8_NAME
+        inside = start + info.compress_size <= source.size
+        if signature == b"PK\3\4" and name_length == len(name) and same_encoding and inside:
+            return start
+    raise damaged(source.name, f"'{info.filename}' is not where its zip directory says")
 
 
 def _directory(source: SourceFile) -> list[zipfile.ZipInfo]:

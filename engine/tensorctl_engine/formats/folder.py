@@ -105,7 +105,9 @@ def _entries(folder: str, names: list[str]) -> list[_Entry]:
             series = NUMBERED_SHARD.sub(r"/\2", name, count=1)
             entries.setdefault(series, _Entry(path, stem, {}, False)).shards[path] = []
         else:
-            entries[name] = _Entry(path, _TENSOR_FILE.sub("", name), {}, False)
+            # Paddle saves model.pdopt beside model.pdparams.
+            stem = name if name.endswith(".pdopt") else _TENSOR_FILE.sub("", name)
+            entries[name] = _Entry(path, stem, {}, False)
     return list(entries.values())
 
 

@@ -23,6 +23,7 @@ from tensorctl_engine.tensor import Tensor
 
 _HEADER_STARTS = {b"\x93NUMPY\1\0": 10, b"\x93NUMPY\2\0": 12, b"\x93NUMPY\3\0": 12}
 _USUAL_HEADER_BYTES = 128
+_SMALL_FILE_BYTES = 512
 
 
 def read(source: ByteSource) -> list[SavedTensor]:
@@ -51,7 +52,9 @@ def read_array(source: ByteSource, file: str, name: str | None) -> SavedTensor:
 
 def _header(source: ByteSource) -> tuple[bytes, int]:
     """The header's text, and where the data starts."""
-    head = source.head(_USUAL_HEADER_BYTES)
+    # Only `read` checks a member's CRC, and an empty array gets no later read.
+    small = source.size <= _SMALL_FILE_BYTES
+    head = source.read(0, source.size) if small else source.head(_USUAL_HEADER_BYTES)
     if len(head) < 12:
         raise cut_off(source.name, None, "inside its header")
     if not (start := _HEADER_STARTS.get(head[:8])):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
-
+from tensorctl_engine.dtypes import BFLOAT16
 from tensorctl_engine.formats.damage import damaged
 from tensorctl_engine.formats.pickle_walk import Decoded, find_tensors
 from tensorctl_engine.formats.pickled import Call
@@ -13,31 +11,47 @@ from tensorctl_engine.formats.pickled_torch import TorchDecoder
 from tensorctl_engine.formats.saved import SavedTensor
 from tensorctl_engine.formats.source import SourceFile
 from tensorctl_engine.formats.unpickler import load_only_pickle
+from tensorctl_engine.tensor import Tensor
 
+_NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_ARRAYS = "UnpackBigParamInfor@@"
 
 
 def read(source: SourceFile) -> list[SavedTensor]:
+    file = source.name
     root = load_only_pickle(source)
+    # Anyone's pickle arrives here. Only its name can say that it is not Paddle's, and PyTorch
+    # tensors in it must at least be listed.
+    from_paddle = not file.lower().endswith((".pkl", ".pickle"))
+    other_tensor = TorchDecoder(file, lambda storage: None)
     if isinstance(root, Call):
-        _join_split_arrays(root, source.name)
-    # Anyone's pickle arrives here, and PyTorch tensors in it must at least be listed.
-    others = TorchDecoder(source.name, lambda storage: None)
-    return find_tensors(root, source.name, partial(_decode, source.name, others))
+        from_paddle |= _NAME_TABLE in root.fields()
+        _join_split_arrays(root, file)
+
+    def decode(node: object) -> Decoded | None:
+        if array := _paddle_tensor(node) or (from_paddle and as_array(node)):
+            return _with_paddle_dtype(decode_array(array, file)), []
+        return other_tensor(node)
+
+    return find_tensors(root, file, decode)
 
 
-def _decode(file: str, others: TorchDecoder, node: Any) -> Decoded | None:
-    inner = node
+def _paddle_tensor(node: object) -> PickledArray | None:
     match node:
         case PickledArray():
-            return decode_array(node, file, paddle=True), []
-        case Call("builtins.tuple", ((str(), inner),)):  # a tensor's own name, and its values
-            pass
-        case Call("builtins.eval", ("data", Call(pairs=[("data", inner)]))):
-            pass
-    if array := as_array(inner):
-        return decode_array(array, file, paddle=True), []
-    return others(node)
+            return node
+        case Call("builtins.tuple", ((str(), values),)):  # its name in the program, and its values
+            return as_array(values)
+        case Call("builtins.eval", ("data", Call(pairs=[("data", values)]))):
+            return as_array(values)
+    return None
+
+
+def _with_paddle_dtype(saved: SavedTensor) -> SavedTensor:
+    if isinstance(tensor := saved.content, Tensor) and tensor.dtype.name == "uint16":
+        note = "uint16 is read as bfloat16, as Paddle does"
+        return saved._replace(content=tensor.view(tensor.layout, BFLOAT16), note=note)
+    return saved
 
 
 def _join_split_arrays(root: Call, file: str) -> None:

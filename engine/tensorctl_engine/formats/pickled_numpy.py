@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorctl_engine.dtypes import BFLOAT16, DTYPES
+from tensorctl_engine.dtypes import DTYPES
 from tensorctl_engine.formats.damage import damaged
 from tensorctl_engine.formats.fields import stated_shape
 from tensorctl_engine.formats.file_storage import FileStorage
@@ -43,13 +43,11 @@ def as_array(node: object) -> PickledArray | None:
     return None
 
 
-def decode_array(array: PickledArray, file: str, *, paddle: bool = False) -> SavedTensor:
+def decode_array(array: PickledArray, file: str) -> SavedTensor:
     shape = stated_shape(array.shape, file, "an array")
     stored = _stored_type(array.dtype, shape)
     if isinstance(stored, Undecodable):
         return SavedTensor(file, None, stored)
-    if paddle and stored.dtype.name == "uint16":
-        stored = stored._replace(dtype=BFLOAT16, note="uint16 is read as bfloat16, as Paddle does")
     layout = Layout.dense(shape, range(len(shape))[::-1] if array.fortran else None)
     if (axes := array.axes) is not None:
         if stated_shape(axes, file, "an array's axes") and sorted(axes) != [*range(len(shape))]:

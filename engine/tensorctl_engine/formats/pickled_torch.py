@@ -90,7 +90,8 @@ class TorchDecoder:
 
     def __call__(self, node: Any) -> Decoded | None:
         if isinstance(node, Reference):
-            return self._undecodable("it is a bare storage, or an unknown class's tensor"), []
+            reason = "it is a bare storage, or a tensor of an unknown class"
+            return self._undecodable(reason, location=storage_record(node, self._file).location), []
         if isinstance(node, Call) and node.name.startswith("torch."):
             return self._rebuild(node.name, node.args)
         if array := as_array(node):
@@ -112,9 +113,8 @@ class TorchDecoder:
                 return self._wrapped(inner, attributes)
             case "_rebuild_from_type" | "_rebuild_from_type_v2", (call, _, tuple(rest), attributes):
                 return self._wrapped(Call(call, rest), attributes)
-            case _, (inner, Global(), str(location), _) if function.startswith("_rebuild_device_"):
-                # A device without storages, such as XLA, saves a copy that was made on the CPU.
-                return self._wrapped(inner)[0]._replace(saved_place=_place(location)), []
+            case _, (inner, Global() as dtype, str(device), _) if "_rebuild_device_" in function:
+                return self._host_copy(inner, dtype, device), []
         if function.startswith("_rebuild") or function == "_load_from_bytes":
             return self._unsupported(function, args), []
         return None
@@ -127,6 +127,14 @@ class TorchDecoder:
         saved, holders = decoded or (self._undecodable("an unknown function rebuilds it"), [])
         return saved, [*holders, *attributes]
 
+    def _host_copy(self, inner: object, dtype: Global, device: str) -> SavedTensor:
+        """A device without storages, such as XLA, saves a copy, which may have been widened."""
+        saved = self._wrapped(inner)[0]._replace(saved_place=_place(device))
+        name = _dtype_name(dtype)
+        if isinstance(saved.content, Tensor) and saved.content.dtype.name != name:
+            return saved._replace(note=f"it was {name} on its device, and is read as it was saved")
+        return saved
+
     def _view(
         self, storage: Any, offset: Any, shape: Any, strides: Any, named: Any, flags: list[Any]
     ) -> SavedTensor:
@@ -136,7 +144,7 @@ class TorchDecoder:
         if not record or not (located := self._locate(record)):
             reason = "it was pickled without torch.save; save it with that"
             return self._undecodable(reason, None, layout.shape)
-        name = named.name.removeprefix("torch.") if isinstance(named, Global) else None
+        name = _dtype_name(named)
         dtype = record.dtype if named is None else DTYPES.get(name or "")
         raised = _raised_flags(flags)
         content: Tensor | Undecodable
@@ -181,9 +189,8 @@ class TorchDecoder:
                     match part:
                         case Call("torch.Size", (sizes,)):
                             pass
-        name = dtype.name.removeprefix("torch.") if isinstance(dtype, Global) else None
         shape = None if sizes is None else stated_shape(sizes, self._file, "a tensor")
-        return self._undecodable(reason, name, shape, location)
+        return self._undecodable(reason, _dtype_name(dtype), shape, location)
 
     def _undecodable(
         self,
@@ -193,6 +200,10 @@ class TorchDecoder:
         location: str = "unknown",
     ) -> SavedTensor:
         return SavedTensor(self._file, None, Undecodable(reason, dtype, shape), _place(location))
+
+
+def _dtype_name(dtype: object) -> str | None:
+    return dtype.name.removeprefix("torch.") if isinstance(dtype, Global) else None
 
 
 def _raised_flags(flags: list[Any]) -> set[str]:

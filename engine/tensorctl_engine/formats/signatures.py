@@ -45,7 +45,8 @@ def read_file(source: SourceFile, raw: Raw | None = None) -> list[SavedTensor]:
         tensors: list[SavedTensor] = import_module(f"{__package__}.{module}").read(source)
         return tensors
     if not head:
-        raise UnknownFormatError(f"{source.name} is empty; check the step that wrote it")
+        name = "standard input" if source.name == "-" else source.name
+        raise UnknownFormatError(f"{name} is empty; check the step that wrote it")
     what = _first_match(_STAND_INS, head)
     if raw and not what:
         return [read_raw(source, *raw)]
