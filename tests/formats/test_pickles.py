@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tensorctl_engine.errors import FileError, LimitError
-from tensorctl_engine.formats import fields, open_tensors, unpickler
+from tensorctl_engine.formats import fields, open_tensors, pickle_walk, unpickler
 from tests.formats.samples import FIXTURES, by_name, values, write_zip, written, zip_members
 
 ONE, TWO = np.array([1.0]), np.array([2.0])
@@ -142,6 +142,19 @@ def test_a_fan_without_tensors_is_walked_once(tmp_path):
 def test_a_fan_of_tensors_is_refused(tmp_path):
     with pytest.raises(LimitError, match="repeats its objects"):
         values(dumped(tmp_path, fan(ONE)))
+
+
+def test_many_objects_that_share_one_large_state(tmp_path):
+    state = dict.fromkeys(range(20_000))
+    with pytest.raises(LimitError, match="repeats its objects"):
+        values(dumped(tmp_path, [Reduced(range, (), state) for _ in range(20_000)]))
+
+
+@pytest.mark.parametrize(("module", "kind"), [(unpickler, dict), (pickle_walk, list)])
+def test_too_many_objects(tmp_path, monkeypatch, module, kind):
+    monkeypatch.setattr(module, "MAX_PICKLE_OBJECTS", 50)
+    with pytest.raises(LimitError, match="50 objects"):
+        values(dumped(tmp_path, [kind() for _ in range(51)]))
 
 
 def test_nesting_too_deep_to_hash_or_walk(tmp_path):

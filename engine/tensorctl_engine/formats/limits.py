@@ -5,6 +5,7 @@ MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit; also for an
 MAX_NPY_HEADER_BYTES = 1 << 20
 
 MAX_PICKLE_STEPS = 10_000_000  # a tensor takes about 30
+MAX_PICKLE_OBJECTS = 2_000_000  # dicts, lists and instances, each of which costs memory
 MAX_NESTING = 200
 MAX_NAME_LENGTH = 1024
 # An object that is reached by many paths is listed under each, which can grow exponentially.

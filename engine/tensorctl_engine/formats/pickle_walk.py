@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from tensorctl_engine.errors import LimitError
 from tensorctl_engine.formats.fields import check_expansion, check_tensor_count
-from tensorctl_engine.formats.limits import MAX_NAME_LENGTH, MAX_NESTING, MAX_REVISITED_ENTRIES
+from tensorctl_engine.formats.limits import (
+    MAX_NAME_LENGTH,
+    MAX_NESTING,
+    MAX_PICKLE_OBJECTS,
+    MAX_REVISITED_ENTRIES,
+)
 from tensorctl_engine.formats.pickled import DICT, Call, Reference
 from tensorctl_engine.formats.saved import SavedTensor
 from tensorctl_engine.tensor import Tensor
@@ -19,6 +25,7 @@ Decoder = Callable[[Any], Decoded | None]
 # A label of None adds nothing to the name.
 _Child = tuple[str | None, Any]
 
+_FEW_ENTRIES = 16
 _CONTAINERS = (Call, list, tuple, Reference)
 # Left out of names, so that a whole module reads like its state_dict.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -55,6 +62,8 @@ class _Walk:
         # By id, which is safe since the root keeps every object alive.
         self._seen: dict[int, tuple[SavedTensor | None, list[_Child]]] = {}
         self._revisited = 0
+        self._objects = 0
+        self._absorbed: set[int] = set()
 
     def visit(self, node: object, name: str | None) -> bool:
         """Whether the object leads to a tensor, or back to an ancestor that might."""
@@ -67,7 +76,9 @@ class _Walk:
         elif decoded := self._decode(node):
             saved, children = decoded[0], [(None, holder) for holder in decoded[1]]
         else:
-            saved, children = None, list(_children(node))
+            saved, children = None, list(islice(_children(node), MAX_PICKLE_OBJECTS + 1))
+            self._objects += len(children)
+            self._count_shared_parts(node)
         self._seen[key] = saved, children
         if saved:
             self.found.append((name, saved))
@@ -82,10 +93,23 @@ class _Walk:
         self._seen[key] = saved, fruitful
         return bool(saved or fruitful)
 
+    def _count_shared_parts(self, node: object) -> None:
+        """A call's arguments and state are searched as part of it, so once for each user."""
+        if not isinstance(node, Call):
+            return
+        inner = node.state[:2] if isinstance(node.state, list | tuple) else ()
+        for part in (node.args, node.state, *inner, *node.args[:1]):
+            entries = part.pairs if isinstance(part, Call) else part
+            if isinstance(entries, list | tuple) and len(entries) > _FEW_ENTRIES:
+                self._revisited += len(entries) * (id(entries) in self._absorbed)
+                self._absorbed.add(id(entries))
+
     def _check_limits(self, name: str | None) -> None:
         check_tensor_count(len(self.found), self._file)
         if len(self._ancestors) > MAX_NESTING:
             fault = f"nests its objects past the limit of {MAX_NESTING} levels"
+        elif self._objects > MAX_PICKLE_OBJECTS:
+            fault = f"is past the limit of {MAX_PICKLE_OBJECTS:,} objects"
         elif self._revisited > MAX_REVISITED_ENTRIES:
             fault = f"repeats its objects past the limit of {MAX_REVISITED_ENTRIES:,} entries"
         elif name and len(name) > MAX_NAME_LENGTH:
@@ -162,6 +186,8 @@ def _label(key: object, position: int) -> str | None:
             return key.decode("utf-8", "backslashreplace")
         case Call(_, (str() | int() as value,)) | Call("_codecs.encode", (str(value), _)):
             return str(value)  # a member of an enum, or bytes under protocol 2
-        case tuple() if len(key) <= 8 and all(isinstance(part, str | int | float) for part in key):
+        case tuple() if len(key) <= _FEW_ENTRIES and all(
+            isinstance(part, str | int | float) for part in key
+        ):
             return ".".join(map(str, key))
     return str(position)

@@ -36,8 +36,8 @@ def as_array(node: object) -> PickledArray | None:
         case (1, shape, Call("numpy.dtype") as dtype, int() as fortran, data):
             return PickledArray(shape, dtype, [data], bool(fortran))
     match node:
-        case Call("numpy._core.numeric._frombuffer", (data, dtype, shape, order, *axes)):
-            return PickledArray(shape, dtype, [data], order == "F", axes[0] if axes else None)
+        case Call("numpy._core.numeric._frombuffer", (data, dtype, shape, order, *_) as args):
+            return PickledArray(shape, dtype, [data], order == "F", *args[4:5])
         case Call("numpy._core.multiarray._reconstruct" | "numpy.ma.core._mareconstruct"):
             return PickledArray((), None, [])
     return None

@@ -70,9 +70,9 @@ class StorageBytes(NamedTuple):
 
 def storage_record(reference: Reference, file: str) -> StorageRecord:
     match reference.target:
-        case ("storage", Global() as kind, str(key), str(location), count, *view):
+        case ("storage", Global() as kind, str(key), str(location), count, *_) as fields:
             offset: object = 0
-            match view:
+            match fields[5:6]:
                 case [(_, offset, _)]:
                     pass
             dtype = _STORAGE_DTYPES.get(kind.name.rpartition(".")[2])
@@ -99,7 +99,8 @@ class TorchDecoder:
         return None
 
     def _rebuild(self, maker: str, args: tuple[Any, ...]) -> Decoded | None:
-        function = maker.rpartition(".")[2]
+        # No rebuilder takes more, and many calls can share one enormous tuple.
+        function, args = maker.rpartition(".")[2], args[:9]
         match function, args:
             case "_rebuild_tensor", (storage, offset, shape, strides):
                 return self._view(storage, offset, shape, strides, None, []), []
@@ -183,9 +184,9 @@ class TorchDecoder:
                 location = ":".join(str(part) for part in device[:2] if isinstance(part, str | int))
             case "_rebuild_qtensor", (Reference() as storage, _, sizes, *_):
                 location = storage_record(storage, self._file).location
-            case "_rebuild_sparse_tensor", (_, (indices, *rest)):
+            case "_rebuild_sparse_tensor", (_, (indices, *_) as parts):
                 location = str(self._wrapped(indices)[0].saved_place)
-                for part in rest[:3]:
+                for part in parts[1:4]:
                     match part:
                         case Call("torch.Size", (sizes,)):
                             pass
@@ -210,7 +211,7 @@ def _raised_flags(flags: list[Any]) -> set[str]:
     match flags:
         case [] | [None]:
             return set()
-        case [Call() as table]:
+        case [Call() as table] if len(table.pairs) <= 2:
             return {flag for flag, value in table.fields().items() if value}
     return {"unknown"}
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from tensorctl_engine.errors import LimitError
 from tensorctl_engine.formats.byte_source import ByteSource
 from tensorctl_engine.formats.cursor import open_stream
 from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.formats.limits import MAX_PICKLE_STEPS
+from tensorctl_engine.formats.limits import MAX_PICKLE_OBJECTS, MAX_PICKLE_STEPS
 from tensorctl_engine.formats.pickled import DICT, Call, Global, Payload, Reference
 
 # Longer bytes and text stay in the file.
@@ -39,6 +39,7 @@ class Unpickler(pickle._Unpickler):
         self.read = self.stream.read
         self.readline = partial(self.stream.readline, _MAX_LOADED_BYTES)
         self.references: list[Reference] = []
+        self._calls = 0
 
     def load(self) -> Any:
         self.memo: dict[int, Any] = {}
@@ -56,10 +57,7 @@ class Unpickler(pickle._Unpickler):
                 raise cut_off(self.source.name, None, "inside its pickle") from None
             cause = f"its pickle makes no sense at byte {position:,}"
             raise damaged(self.source.name, cause) from None
-        raise LimitError(
-            f"the pickle in {self.source.name} is past the limit of {MAX_PICKLE_STEPS:,} steps; "
-            "save the tensors without the other objects"
-        )
+        raise self._too_large(f"{MAX_PICKLE_STEPS:,} steps")
 
     def find_class(self, module: str, name: str, /) -> Global:
         # Python 2 and NumPy 1 have other names for the same modules.
@@ -78,14 +76,23 @@ class Unpickler(pickle._Unpickler):
             raise damaged(self.source.name, "its pickle stops with objects left over")
         return self.stack[0]
 
-    def _instantiate(self, maker: object, args: list[Any]) -> None:
+    def _too_large(self, limit: str) -> LimitError:
+        return LimitError(
+            f"the pickle in {self.source.name} is past the limit of {limit}; "
+            "save the tensors without the other objects"
+        )
+
+    def _instantiate(self, maker: object, args: Sequence[Any] = ()) -> None:
+        self._calls += 1
+        if self._calls > MAX_PICKLE_OBJECTS:
+            raise self._too_large(f"{MAX_PICKLE_OBJECTS:,} objects")
         self.append(Call(maker, tuple(args)))
 
     def _call(self) -> None:
         args = self.stack.pop()
         if not isinstance(args, tuple):
             raise TypeError
-        self.stack[-1] = Call(self.stack[-1], args)
+        self._instantiate(self.stack.pop(), args)
 
     def _call_with_keywords(self) -> None:
         keywords = self.stack.pop()
@@ -95,9 +102,6 @@ class Unpickler(pickle._Unpickler):
     def _set_state(self) -> None:
         state = self.stack.pop()
         self.stack[-1].state = state  # only a Call has this slot
-
-    def _empty_dict(self) -> None:
-        self.append(Call(DICT))
 
     def _skip_frame_length(self) -> None:
         self.read(8)
@@ -132,7 +136,7 @@ class Unpickler(pickle._Unpickler):
         pickle.EMPTY_SET: _STANDARD_STEPS[pickle.EMPTY_LIST[0]],
         pickle.ADDITEMS: _STANDARD_STEPS[pickle.APPENDS[0]],
         pickle.FROZENSET: _STANDARD_STEPS[pickle.LIST[0]],
-        pickle.EMPTY_DICT: _empty_dict,
+        pickle.EMPTY_DICT: lambda self: self._instantiate(DICT),
         pickle.REDUCE: _call,
         pickle.NEWOBJ: _call,
         pickle.NEWOBJ_EX: _call_with_keywords,
