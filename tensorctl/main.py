@@ -31,6 +31,8 @@ def main() -> NoReturn:
     except OSError:
         # Already dealt with; the flush at exit would report it again and change the code.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if code == INTERRUPTED:
+        os._exit(code)  # without waiting for threads that are in the middle of a block
     gc.freeze()
     sys.exit(code)
 

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from tensorctl_engine.layout import Box, Layout, Shape
+from tensorctl_engine.layout import Box, Layout, Shape, inverse
 
-# Small enough for a core's cache in float64, large enough that Python's share does not show.
-BLOCK_ELEMENTS = 1 << 17
+# Small enough to stay in cache, large enough that Python's share does not show.
+BLOCK_ELEMENTS = 1 << 18
 
 
 def block_shape(layouts: Sequence[Layout], elements: int, weights: Sequence[int] = ()) -> Shape:
@@ -45,7 +45,7 @@ def boxes(shape: Shape, block: Shape, order: Sequence[int] | None = None) -> Ite
     if 0 in shape:
         return
     axes = range(len(shape)) if order is None else order
-    position = sorted(range(len(shape)), key=axes.__getitem__)
+    position = inverse(axes)
     cuts = [
         [slice(at, min(at + block[a], shape[a])) for at in range(0, shape[a], block[a])]
         for a in axes

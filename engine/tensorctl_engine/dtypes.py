@@ -54,6 +54,11 @@ class DType(NamedTuple):
         """The unsigned integer of the same width; complex128 is two of them."""
         return DTYPES[f"uint{min(self.itemsize, 8) * 8}"]
 
+    @property
+    def integer_range(self) -> range:
+        """The values of an integer or bool type."""
+        return range(-(2**self.precision) if self.kind == "int" else 0, 2**self.precision)
+
     def __str__(self) -> str:
         return self.name
 
@@ -114,8 +119,10 @@ COMPLEX128 = DTYPES["complex128"]
 def _numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
+    scalar_type: type[Any] | str = name
     if DTYPES[name].from_ml_dtypes:
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
-    return np.dtype(name)
+        scalar_type = getattr(ml_dtypes, name)
+    dtype: np.dtype[Any] = np.dtype(scalar_type)
+    return dtype

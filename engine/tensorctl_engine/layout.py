@@ -165,3 +165,8 @@ def checked_axes(axes: int | Sequence[int], rank: int) -> tuple[int, ...]:
             raise UsageError(f"axis {axis % rank} is named twice in {list(given)}; name it once")
         result.append(axis % rank)
     return tuple(result)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -35,8 +36,7 @@ def widen(block: Array, dtype: DType, slot: str) -> Array:
     wide = scratch_like(slot, block, np.float32)
     wide_bits = wide.view(np.uint32)
     if dtype == BFLOAT16:
-        np.copyto(wide_bits, bits)
-        wide_bits <<= 16
+        np.copyto(wide, block)
     elif dtype == FLOAT16 and _all_finite_halves(bits):
         # Sign-extend, move the fields into place, then mend the exponent's bias by multiplying.
         np.copyto(wide.view(np.int32), bits.view(np.int16))
@@ -52,27 +52,32 @@ def _all_finite_halves(bits: Array) -> bool:
     return bool(bits.view(np.int16).max(initial=0) < 0x7C00 and bits.max(initial=0) < 0xFC00)
 
 
+def python_number(scalar: Any) -> Any:
+    """An element, or a 0-d array, of any of our dtypes as a bool, int, float or complex."""
+    return scalar.item() if scalar.dtype.kind in "biuc" else float(scalar)
+
+
 def round_to(values: Array, dtype: DType) -> Array:
     """Values of a NumPy dtype, rounded once, to nearest, to a float or complex `dtype`."""
     with np.errstate(all="ignore"):
         if dtype.from_ml_dtypes and values.dtype != np.float32:
             # ml_dtypes goes by way of float32, which would round twice.
-            values = _float32_rounded_to_odd(values)
+            values = _float32_without_false_ties(values)
         return values.astype(dtype.numpy, copy=False)
 
 
-def _float32_rounded_to_odd(values: Array) -> Array:
-    """Keep a sticky last bit wherever precision is lost, so that a second rounding is exact."""
+def _float32_without_false_ties(values: Array) -> Array:
+    """Round to float32, but step off any value that a second rounding could take for a tie."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
         sticky = np.where(values & 0x7FF, values >> 11 << 11 | 0x800, values)
         values = np.where(np.abs(values.astype(np.float64)) < 2.0**53, values, sticky)
-    wide = values.astype(np.float64, copy=False)
+    wide = values.astype(np.float64, copy=False).reshape(-1)
     narrow = wide.astype(np.float32)
-    inexact, rounded_up = narrow != wide, np.abs(narrow) > np.abs(wide)
     bits = narrow.view(np.uint32)
-    bits -= rounded_up
-    bits |= inexact
-    return narrow
+    suspects = np.flatnonzero((narrow != wide) & (bits << 17 == 0))
+    exact, rounded = np.abs(wide[suspects]), np.abs(narrow[suspects])
+    bits[suspects] = bits[suspects] + (exact > rounded) - (exact < rounded)
+    return narrow.reshape(values.shape)
 
 
 def convert(block: Array, source: DType, target: DType) -> Array:
@@ -91,12 +96,12 @@ def convert(block: Array, source: DType, target: DType) -> Array:
             lost |= np.isfinite(values.imag) & ~np.isfinite(wide.imag)
             _refuse(values, lost | (np.isinf(values) & ~np.isinf(wide)), target, "is too large")
         return result
-    low = -(2**target.precision) if target.kind == "int" else 0
+    low, stop = target.integer_range.start, target.integer_range.stop
     if source.inexact:
         with np.errstate(invalid="ignore"):
             _refuse(values, values != np.trunc(values), target, "is not a whole number")
     # The bounds are powers of two, which every float type here holds exactly.
-    _refuse(values, (values < low) | (values >= 2**target.precision), target, "is out of range")
+    _refuse(values, (values < low) | (values >= stop), target, "is out of range")
     return values.astype(target.numpy)
 
 

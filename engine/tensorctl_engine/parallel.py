@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -54,7 +55,8 @@ def imap(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        interrupted = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
+        pool.shutdown(wait=not interrupted, cancel_futures=True)
 
 
 def batched(items: Iterable[Item], count: int) -> Iterator[list[Item]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Advance = Callable[[int], None]
@@ -25,3 +25,22 @@ def task(label: str, total: int, unit: str = "B") -> Iterator[Advance]:
             yield advance
     finally:
         listener.reset(token)
+
+
+@contextmanager
+def part_of(advance: Advance, amount: int) -> Iterator[None]:
+    """Let the tasks in the block move an outer task on, by `amount` in all."""
+    left = amount
+
+    def forward(done: int) -> None:
+        nonlocal left
+        step = min(done, left)
+        left -= step
+        advance(step)
+
+    token = listener.set(lambda label, total, unit: nullcontext(forward))
+    try:
+        yield
+    finally:
+        listener.reset(token)
+    forward(amount)

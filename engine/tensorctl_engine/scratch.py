@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from tensorctl_engine.layout import inverse
+
 Array = npt.NDArray[Any]
 
 _CACHE_LINE = 64
@@ -39,4 +41,4 @@ def scratch_like(slot: str, block: Array, dtype: npt.DTypeLike) -> Array:
         return scratch(slot, block.shape, dtype)
     order = sorted(range(block.ndim), key=lambda axis: -abs(block.strides[axis]))
     buffer = scratch(slot, [block.shape[axis] for axis in order], dtype)
-    return buffer.transpose(sorted(range(block.ndim), key=order.__getitem__))
+    return buffer.transpose(inverse(order))

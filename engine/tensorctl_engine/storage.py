@@ -21,6 +21,8 @@ class Storage(ABC):
     # Whether it is a stream, such as a compressed member, that is cheapest read once from start
     # to end by one thread. Any order still gives the right values.
     sequential = False
+    # The address of its first byte, on the host or on a card; None for bytes in a file.
+    address: int | None = None
 
     @abstractmethod
     def read(self, layout: Layout, dtype: DType, slot: str) -> Array:
@@ -31,7 +33,10 @@ class Storage(ABC):
 
     def array(self, layout: Layout, dtype: DType) -> Any:
         """A NumPy or CuPy array that shares this memory, for DLPack."""
-        raise BufferError(f"this storage on {self.place} has no memory that others can address")
+        raise BufferError(
+            f"this tensor is in a file or on a simulated card ({self.place}), where nothing else "
+            "can address it; share new_tensor(this, place='cpu')"
+        )
 
     def release(self) -> None:  # noqa: B027
         """Give back what reading has taken, such as a temporary file. It can be read again."""
@@ -44,6 +49,10 @@ class HostStorage(Storage):
         self.buffer = buffer
         self.place = place
         self.nbytes = buffer.nbytes
+        self.address = buffer.__array_interface__["data"][0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HostStorage, (self.buffer, self.place)
 
     def read(self, layout: Layout, dtype: DType, slot: str) -> Array:
         return self.array(layout, dtype)

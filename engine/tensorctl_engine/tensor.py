@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tensorctl_engine.blocks import memory_boxes
 from tensorctl_engine.dtypes import DType
 from tensorctl_engine.errors import LimitError, UsageError
-from tensorctl_engine.layout import Box, Layout, Shape
+from tensorctl_engine.layout import Box, Layout, Shape, checked_shape
 from tensorctl_engine.place import CPU, Place
 from tensorctl_engine.scratch import Array
 from tensorctl_engine.storage import HostStorage, Storage
@@ -80,6 +82,15 @@ class Tensor:
         span = self.layout.span
         return self.view(Layout((len(span),), (1,), span.start))
 
+    def permuted(self, order: Sequence[int]) -> Tensor:
+        return self.view(self.layout.permuted(order))
+
+    def split_into(self, part: DType) -> Tensor:
+        """Each element as several of a narrower dtype, along a new last axis."""
+        count = self.dtype.itemsize // part.itemsize
+        strides = (*(stride * count for stride in self.strides), 1)
+        return self.view(Layout((*self.shape, count), strides, self.offset * count), part)
+
     def __getitem__(self, key: Any) -> Tensor:
         return self.view(self.layout.sliced(key))
 
@@ -112,7 +123,7 @@ class Tensor:
         if self.place != CPU:
             raise TypeError(
                 f"only cpu tensors can be pickled, and this one is on {self.place}; "
-                "pickle tensor(this, place='cpu')"
+                "pickle new_tensor(this, place='cpu')"
             )
         cells = self.flat_span().numpy().view(np.uint8)
         return Tensor, (HostStorage(cells), self.layout.rebased(), self.dtype)
@@ -122,3 +133,20 @@ class Tensor:
             f"Tensor({self.dtype}, shape={self.shape}, strides={self.strides}, "
             f"offset={self.offset}, place={self.place})"
         )
+
+
+def share_array(array: Array, place: Place = CPU) -> Tensor:
+    """A tensor over a NumPy array's own memory, or over a copy where no layout can describe it."""
+    dtype = DType.parse(array.dtype)
+    if not array.dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
+        array = array.astype(dtype.numpy, order="C")
+    shape = checked_shape(array.shape)
+    if array.flags.c_contiguous:
+        return Tensor(
+            HostStorage(array.reshape(-1).view(np.uint8), place), Layout.dense(shape), dtype
+        )
+    layout = Layout(shape, tuple(stride // dtype.itemsize for stride in array.strides)).rebased()
+    ascending = array[tuple(slice(None, None, -1 if step < 0 else 1) for step in array.strides)]
+    first_byte = ascending[..., np.newaxis].view(np.uint8)
+    cells = as_strided(first_byte, (len(layout.span) * dtype.itemsize,), (1,))
+    return Tensor(HostStorage(cells, place), layout, dtype)

@@ -93,7 +93,5 @@ def _sections(statuses: "Sequence[PlaceStatus]") -> Iterator[Section]:
         for status in statuses
     ]
     tones = [None if status.available else "warn" for status in statuses]
-    yield Table(
-        ["place", "available", "name", "free", "total"], rows, ["free", "total"], None, tones
-    )
+    yield Table(["place", "available", "name", "free", "total"], rows, ["free", "total"], tones)
     yield from (Line(status.reason) for status in statuses if status.reason)

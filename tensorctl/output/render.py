@@ -5,14 +5,14 @@ from __future__ import annotations
 import io
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
 from tensorctl.output.text import bare, csv_text, markdown_text, printable, strict_json
 
 _COLOURS = {"good": "32", "bad": "31", "warn": "33"}
-_SHORTEST_CELL = 16
+_NARROWEST_FIRST_COLUMN = 12
 
 
 def as_json(whole: Fields) -> str:
@@ -67,7 +67,9 @@ def as_text(sections: Iterable[Section], stream: TextIO) -> str:
     width = terminal_width(stream)
     coloured = width is not None and not os.environ.get("NO_COLOR")
     paragraphs = []
-    for are_lines, group in itertools.groupby(sections, lambda each: isinstance(each, Line)):
+    for are_lines, group in itertools.groupby(
+        _fitted(sections, width), lambda each: isinstance(each, Line)
+    ):
         blocks = [
             "\n".join(
                 f"\x1b[{_COLOURS[tone]}m{line}\x1b[0m" if tone and coloured else line
@@ -96,23 +98,41 @@ def _toned_lines(section: Section, width: int | None) -> Iterable[tuple[str, str
         indent = " " * (len(text) - len(text.lstrip()) + 2)
         lines = textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
         return [(line, section.tone) for line in lines]
-    rows = [[printable(cell) for cell in row] for row in section.rows]
-    if width is not None and section.shortenable and rows:
-        _shorten(section.headers, rows, section.headers.index(section.shortenable), width)
-    lines = _tabulated(section, map(printable, section.headers), rows, "simple").split("\n")
-    return zip(lines, itertools.chain([None, None], section.tones, itertools.repeat(None)))  # noqa: B905
+    return _table_lines(section, width)
 
 
-def _shorten(headers: Sequence[str], rows: list[list[str]], column: int, width: int) -> None:
-    # tabulate pads a header by two, and puts two spaces between columns.
-    widths = [
-        max(len(header) + 2, *(len(row[at]) for row in rows)) for at, header in enumerate(headers)
+def _column_widths(table: Table) -> list[int]:
+    """With the two spaces that tabulate adds to a header, and the two between columns."""
+    return [
+        max([len(header) + 2, *(len(printable(row[at])) for row in table.rows)]) + 2 * bool(at)
+        for at, header in enumerate(table.headers)
     ]
-    room = max(_SHORTEST_CELL, width - (sum(widths) - widths[column]) - 2 * (len(headers) - 1))
-    head = (room - 2) // 3
-    for row in rows:
-        if len(row[column]) > room:
-            row[column] = f"{row[column][:head]}..{row[column][head + 2 - room :]}"
+
+
+def _fitted(sections: Iterable[Section], width: int | None) -> Iterator[Section]:
+    for section in sections:
+        if width and isinstance(section, Table) and section.narrow:
+            if sum(_column_widths(section)) > width:
+                yield from _fitted(section.narrow(), width)
+                continue
+        yield section
+
+
+def _table_lines(table: Table, width: int | None) -> Iterator[tuple[str, str | None]]:
+    rows = [[printable(cell) for cell in row] for row in table.rows]
+    set_apart = {}
+    if width is not None:
+        room = max(_NARROWEST_FIRST_COLUMN, width - sum(_column_widths(table)[1:]))
+        for at, row in enumerate(rows):
+            if len(row[0]) > room:
+                set_apart[at], row[0] = row[0], ""
+    header, rule, *lines = _tabulated(table, map(printable, table.headers), rows, "simple").split(
+        "\n"
+    )
+    yield from ((header, None), (rule, None))
+    for at, line in enumerate(lines):
+        tone = table.tones[at] if table.tones else None
+        yield from ((text, tone) for text in (set_apart.get(at), line) if text)
 
 
 def _tabulated(table: Table, headers: Iterable[str], rows: list[list[str]], style: str) -> str:

@@ -20,9 +20,10 @@ class Table(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     right_aligned: Sequence[str] = ()  # headers
-    # The header of a column whose cells are shortened in the middle to fit a terminal.
-    shortenable: str | None = None
     tones: Sequence[str | None] = ()  # for each row: good, bad, warn or None
+    # What to show instead in a terminal that is too narrow. Without it, a first cell that does
+    # not fit gets a line of its own.
+    narrow: Callable[[], Iterable[Section]] | None = None
 
 
 class Line(NamedTuple):

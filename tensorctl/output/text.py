@@ -70,3 +70,10 @@ def counted(count: int, noun: str) -> str:
 def byte_size(count: int) -> str:
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
+
+
+def number(value: complex | None, digits: int = 4) -> str:
+    """For a table: integers whole, floats to a few significant digits, and a dash for nothing."""
+    if value is None:
+        return "-"
+    return str(int(value)) if isinstance(value, int) else f"{value:.{digits}g}"

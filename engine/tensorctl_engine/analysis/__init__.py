@@ -1,0 +1,1 @@
+"""Statistics, comparison and explanations, streamed over blocks."""

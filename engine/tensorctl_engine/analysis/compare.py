@@ -1,0 +1,169 @@
+"""The verdict on one pair of tensors."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl_engine.analysis.hypothesis import Why
+from tensorctl_engine.analysis.judge import ACTUAL, EXPECTED, Judge, Pairs, same_bits, sweep_pairs
+from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
+from tensorctl_engine.analysis.statistics import statistics
+from tensorctl_engine.analysis.tally import Tally, tally
+from tensorctl_engine.analysis.tolerance import EXACT, Tolerance, default_tolerance, has_default
+from tensorctl_engine.dtypes import DType
+from tensorctl_engine.numerics import widen
+from tensorctl_engine.scratch import Array, scratch_like
+from tensorctl_engine.sweep import Blocks, sweep
+from tensorctl_engine.tensor import Tensor
+
+PASSING = ("identical", "close", "rounded")
+
+
+class Comparison(NamedTuple):
+    verdict: str
+    finite: bool | None  # whether ACTUAL is
+    tally: Tally | None = None  # None where the elements were not paired
+    judge: Judge | None = None
+    why: Why | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in PASSING
+
+
+class _Magnitude(NamedTuple):
+    """Of the finite elements. The sum is scaled down by the tensor's size, so it cannot overflow."""
+
+    scaled_sum: float = 0.0
+    finite: int = 0
+
+    def plus(self, other: _Magnitude) -> _Magnitude:
+        return _Magnitude(self.scaled_sum + other.scaled_sum, self.finite + other.finite)
+
+    def mean(self, size: int) -> float:
+        return self.scaled_sum * (size / self.finite) if self.finite else 0.0
+
+
+def compare(
+    actual: Tensor,
+    expected: Tensor,
+    tolerance: Tolerance | None = None,
+    *,
+    exact: bool = False,
+    cast: bool = False,
+) -> Comparison:
+    """Compare logical values. Without a tolerance, the dtype's default applies."""
+    dtypes = actual.dtype, expected.dtype
+    if actual.shape != expected.shape:
+        why = None
+        if actual.size == expected.size > 0:
+            judge = _judges(expected, dtypes, tolerance, exact=exact, cast=True)[0]
+            why = _explain(actual, expected, judge, None)
+        return Comparison("shape", is_finite(actual), why=why)
+    if dtypes[0] != dtypes[1] and not cast:
+        return Comparison("dtype", is_finite(actual))
+    uses_default = dtypes[0] == dtypes[1] and tolerance is None and not exact
+    if uses_default and has_default(dtypes[0]) and (same := _if_identical(actual, expected)):
+        return same
+    judges = _judges(expected, dtypes, tolerance, exact=exact, cast=cast)
+    attempts = ((tally(actual, expected, judge), judge) for judge in judges)
+    found, judge = min(attempts, key=lambda attempt: attempt[0].mismatches)
+    if found.mismatches:
+        why = _explain(actual, expected, judge, found)
+        return Comparison("different", found.actual_finite, found, judge, why)
+    verdict = "identical" if found.identical else "close"
+    if dtypes[0] != dtypes[1] and tolerance is None:
+        verdict = "rounded"
+    return Comparison(verdict, found.actual_finite, found, judge)
+
+
+def _explain(actual: Tensor, expected: Tensor, judge: Judge, found: Tally | None) -> Why | None:
+    from tensorctl_engine.analysis.explain import explain
+
+    return explain(actual, expected, judge, found)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not tensor.dtype.inexact or statistics(tensor).finite
+
+
+def _judges(
+    expected: Tensor,
+    dtypes: tuple[DType, DType],
+    tolerance: Tolerance | None,
+    *,
+    exact: bool,
+    cast: bool,
+) -> list[Judge]:
+    """The ways in which the pair may pass: two where either dtype could be the rounded one."""
+    if dtypes[0] == dtypes[1]:
+        if exact:
+            return [Judge(dtypes, bitwise=not cast)]
+        if tolerance is None and has_default(dtypes[0]):
+            tolerance = default_tolerance(dtypes[0], min(1.0, mean_magnitude(expected)))
+        return [Judge(dtypes, tolerance or EXACT)]
+    sides = [side for side in (ACTUAL, EXPECTED) if dtypes[side].inexact]
+    sides.sort(key=lambda side: dtypes[side].precision)
+    if not sides:
+        return [Judge(dtypes, tolerance or EXACT)]
+    if exact or tolerance is not None:
+        return [Judge(dtypes, tolerance or EXACT, coarser=sides[0])]
+    # Floats of one width trade precision for range, so neither holds all of the other's values.
+    either = dtypes[0].real.itemsize == dtypes[1].real.itemsize < 4
+    return [Judge(dtypes, coarser=side, by_rounding=True) for side in sides[: 1 + either]]
+
+
+def _if_identical(actual: Tensor, expected: Tensor) -> Comparison | None:
+    """Identical tensors are read once: the same pass finds what the default atol would be."""
+
+    def survey(pairs: Pairs) -> _Magnitude | None:
+        total = _Magnitude()
+        for _, block, other in pairs:
+            if not same_bits(block, other):
+                return None
+            total = total.plus(_magnitude_of(other, expected))
+        return total
+
+    total = _Magnitude()
+    for part in sweep_pairs(actual, expected, survey, "comparing"):
+        if part is None:
+            return None
+        total = total.plus(part)
+    tolerance = default_tolerance(actual.dtype, min(1.0, total.mean(expected.size)))
+    judge = Judge((actual.dtype, expected.dtype), tolerance)
+    found = Tally(judge, ())
+    found.matched_nonfinite = expected.size - total.finite
+    return Comparison("identical", not found.matched_nonfinite, found, judge)
+
+
+def mean_magnitude(tensor: Tensor) -> float:
+    """The mean absolute value of the finite elements, or 0."""
+
+    def add_up(blocks: Blocks) -> _Magnitude:
+        with np.errstate(all="ignore"):
+            parts = (_magnitude_of(block, tensor) for _, (block,) in blocks)
+            return reduce(_Magnitude.plus, parts)
+
+    elements = (1 << 20) // max(4, tensor.dtype.itemsize)
+    parts = sweep(
+        [tensor], add_up, label="measuring", elements=elements, max_threads=ANALYSIS_THREADS
+    )
+    return reduce(_Magnitude.plus, parts, _Magnitude()).mean(tensor.size)
+
+
+def _magnitude_of(block: Array, tensor: Tensor) -> _Magnitude:
+    values = widen(block, tensor.dtype, "expected")
+    if not tensor.dtype.inexact:
+        values = values.astype(np.float64)
+    sizes = np.abs(values, out=scratch_like("size", values, values.real.dtype))
+    # Small blocks are summed in float64, so that the atol in their reports has no stray digits.
+    total = float(np.add.reduce(sizes, None, np.float64 if sizes.size < 1 << 12 else None))
+    if math.isfinite(total):
+        return _Magnitude(total / tensor.size, sizes.size)
+    finite = np.flatnonzero(np.isfinite(values.reshape(-1)))
+    shares = np.abs(values.reshape(-1).take(finite) / np.float64(tensor.size))
+    return _Magnitude(float(shares.sum()), finite.size)

@@ -1,0 +1,112 @@
+"""Deciding which elements of two blocks match: by bits, by tolerance, or as a rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorctl_engine.analysis.gaps import Gaps, beyond, measure
+from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
+from tensorctl_engine.analysis.tolerance import EXACT, Tolerance
+from tensorctl_engine.dtypes import DType
+from tensorctl_engine.layout import Box
+from tensorctl_engine.numerics import round_to, widen
+from tensorctl_engine.rearrange import packed
+from tensorctl_engine.scratch import Array, scratch
+from tensorctl_engine.sweep import Blocks, sweep
+from tensorctl_engine.tensor import Tensor
+
+Result = TypeVar("Result")
+Pairs = Iterator[tuple[Box, Array, Array]]
+
+ACTUAL, EXPECTED = 0, 1
+_BLOCK_BYTES = 1 << 19
+_MAX_BLOCK_ELEMENTS = 1 << 18
+
+
+class Judged(NamedTuple):
+    mismatches: Array | None  # None where there is plainly none
+    gaps: Gaps
+    # Both sides in the one dtype in which steps are counted, where there is one.
+    on_one_grid: tuple[Array, Array] | None
+
+
+class Judge(NamedTuple):
+    dtypes: tuple[DType, DType]
+    tolerance: Tolerance = EXACT
+    bitwise: bool = False
+    # The side with the coarser float dtype, where the dtypes differ.
+    coarser: int | None = None
+    # Whether that side must be the other one rounded, instead of within the tolerance.
+    by_rounding: bool = False
+
+    def __call__(self, actual: Array, expected: Array) -> Judged:
+        """For flat blocks in their own dtypes, under `np.errstate(all="ignore")`."""
+        blocks = actual, expected
+        wide = widen(actual, self.dtypes[0], "actual"), widen(expected, self.dtypes[1], "expected")
+        gaps = measure(*wide, self.tolerance)
+        if self.coarser is None:
+            flags = unequal_bits(*blocks) if self.bitwise else beyond(gaps, self.tolerance)
+            same_floats = self.dtypes[0] == self.dtypes[1] and self.dtypes[0].inexact
+            return Judged(flags, gaps, blocks if same_floats else None)
+        dtype, fine = self.dtypes[self.coarser], wide[1 - self.coarser]
+        loses_imaginary = fine.dtype.kind == "c" and dtype.kind != "complex"
+        grid = blocks[self.coarser], round_to(fine.real if loses_imaginary else fine, dtype)
+        if not self.by_rounding:
+            return Judged(beyond(gaps, self.tolerance), gaps, grid)
+        if gaps.nonfinite is None and not loses_imaginary and same_bits(*grid):
+            return Judged(None, gaps, None)
+        flags = _unequal_values(wide[self.coarser], widen(grid[1], dtype, "rounded"))
+        if loses_imaginary:
+            flags |= fine.imag != 0
+        return Judged(flags if gaps.clashes is None else flags | gaps.clashes, gaps, grid)
+
+
+def _unequal_values(first: Array, second: Array) -> Array:
+    if first.dtype.kind == "c":
+        return _unequal_values(first.real, second.real) | _unequal_values(first.imag, second.imag)
+    flags: Array = (first != second) & ~(np.isnan(first) & np.isnan(second))
+    return flags
+
+
+def unequal_bits(first: Array, second: Array) -> Array:
+    words = [block.view(f"u{min(block.itemsize, 8)}") for block in (first, second)]
+    flags: Array = np.not_equal(*words, out=scratch("unequal", words[0].shape, np.bool_))
+    return flags if first.itemsize <= 8 else flags.view(np.uint16) != 0
+
+
+def same_bits(first: Array, second: Array) -> bool:
+    if first.nbytes <= 1 << 14:
+        return first.tobytes() == second.tobytes()
+    # Blocks that differ at all mostly differ at once.
+    return same_bits(first[:64], second[:64]) and not unequal_bits(first, second).any()
+
+
+def sweep_pairs(
+    actual: Tensor, expected: Tensor, work: Callable[[Pairs], Result], label: str
+) -> Iterator[Result]:
+    """`sweep`, with both blocks flat and in the memory order of `actual`."""
+    order = actual.layout.memory_order
+
+    def on_flat_blocks(blocks: Blocks) -> Result:
+        with np.errstate(all="ignore"):
+            return work(
+                (
+                    box,
+                    packed(a, "packed", order).reshape(-1),
+                    packed(e, "paired", order).reshape(-1),
+                )
+                for box, (a, e) in blocks
+            )
+
+    widest = max(actual.dtype.itemsize, expected.dtype.itemsize)
+    elements = min(_BLOCK_BYTES // widest, _MAX_BLOCK_ELEMENTS)
+    return sweep(
+        [actual, expected],
+        on_flat_blocks,
+        label=label,
+        elements=elements,
+        max_threads=ANALYSIS_THREADS,
+    )

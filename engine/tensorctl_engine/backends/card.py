@@ -1,0 +1,172 @@
+"""What real and simulated cards share: staged transfers, and reductions in two passes."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from tensorctl_engine import trace
+from tensorctl_engine.backends.base import Backend, Fold, PlacedArray
+from tensorctl_engine.blocks import memory_boxes
+from tensorctl_engine.dtypes import DType
+from tensorctl_engine.layout import Box, Layout
+from tensorctl_engine.place import PINNED
+from tensorctl_engine.rearrange import copy_block
+from tensorctl_engine.scratch import Array, scratch
+from tensorctl_engine.storage import HostStorage, Storage
+from tensorctl_engine.sweep import for_each_box
+from tensorctl_engine.tensor import Tensor
+
+STAGING_BYTES = 4 << 20
+# A card is kept busy only by many outputs, so a reduction with fewer gets partial ones first.
+ENOUGH_OUTPUTS = 1 << 15
+
+
+class CardStorage(Storage):
+    """Memory that the host reaches only through its backend's dense transfers."""
+
+    run_weight = 256
+
+    def __init__(self, backend: CardBackend, memory: PlacedArray, address: int) -> None:
+        self.backend = backend
+        self.memory = memory  # flat bytes; only the backend touches them
+        self.place = backend.place
+        self.nbytes = memory.size
+        self.address = address
+
+    def read(self, layout: Layout, dtype: DType, slot: str) -> Array:
+        buffer = HostStorage(scratch(slot, (layout.size * dtype.itemsize,), np.uint8))
+        on_host = Tensor(buffer, Layout.dense(layout.shape, layout.memory_order), dtype)
+        self.backend.receive(on_host, Tensor(self, layout, dtype))
+        return on_host.read()
+
+
+class CardBackend(Backend):
+    @abstractmethod
+    def staging_buffer(self, nbytes: int) -> Array:
+        """Flat host bytes that the card reaches at full speed, for this thread's use."""
+
+    @abstractmethod
+    def upload(self, target: Tensor, source: Array) -> None:
+        """Copy flat host bytes into a contiguous tensor, and wait until they are there."""
+
+    @abstractmethod
+    def download(self, target: Array, source: Tensor) -> None:
+        """Copy a contiguous tensor into flat host bytes, and wait until they are there."""
+
+    @abstractmethod
+    def fold_once(self, tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
+        """`fold`, as a single kernel."""
+
+    def memory_of(self, tensor: Tensor) -> PlacedArray:
+        storage = tensor.storage
+        if not isinstance(storage, CardStorage) or storage.place != self.place:
+            raise RuntimeError(f"{self.place} was handed memory that is on {storage.place}")
+        return storage.memory
+
+    def dense_bytes_of(self, tensor: Tensor) -> PlacedArray:
+        if not tensor.contiguous:
+            raise RuntimeError(f"only dense bytes enter or leave {self.place}, not {tensor}")
+        start = tensor.offset * tensor.dtype.itemsize
+        return self.memory_of(tensor)[start : start + tensor.nbytes]
+
+    def send(self, target: Tensor, source: Tensor) -> list[str]:
+        """From the host to this card: in the source's memory order, then rearranged here."""
+        target, source = _in_memory_order_of(source, target)
+        landing = target if target.contiguous else self._dense_like(target)
+
+        def send_chunk(box: Box) -> None:
+            block = source.read(box, "transfer")
+            staged = block if _is_pinned_and_dense(source, block) else self._staged_like(block)
+            if staged is not block:
+                copy_block(staged, block)
+            self.upload(landing.window(box), staged.reshape(-1).view(np.uint8))
+            trace.transferred(source.place, self.place, block.nbytes)
+
+        _in_chunks(landing, send_chunk)
+        steps = [f"upload {source.place} to {self.place}"]
+        if not source.contiguous:
+            steps.insert(0, f"gather on {source.place}")
+        if landing is not target:
+            self.copy(target, landing)
+            steps.append(f"rearrange on {self.place}")
+        return steps
+
+    def receive(self, target: Tensor, source: Tensor) -> list[str]:
+        """From this card to the host: rearranged here into the target's memory order, then sent."""
+        source, target = _in_memory_order_of(target, source)
+        steps = [f"download {self.place} to {target.place}"]
+        if not source.contiguous:
+            self.copy(dense := self._dense_like(source), source)
+            source = dense
+            steps.insert(0, f"rearrange on {self.place}")
+
+        def receive_chunk(box: Box) -> None:
+            block = target.storage.array(target.layout.window(box), target.dtype)
+            staged = block if _is_pinned_and_dense(target, block) else self._staged_like(block)
+            self.download(staged.reshape(-1).view(np.uint8), source.window(box))
+            if staged is not block:
+                copy_block(block, staged)
+            trace.transferred(self.place, target.place, block.nbytes)
+
+        _in_chunks(source, receive_chunk)
+        return steps if target.contiguous else [*steps, f"scatter on {target.place}"]
+
+    def _dense_like(self, tensor: Tensor) -> Tensor:
+        return self.empty(Layout.dense(tensor.shape), tensor.dtype)
+
+    def _staged_like(self, block: Array) -> Array:
+        return self.staging_buffer(block.nbytes).view(block.dtype).reshape(block.shape)
+
+    def fold(self, tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
+        """The innermost reduced axes are kept for a second pass, so that reads stay coalesced."""
+        shape = tensor.shape
+        outputs = prod(length for axis, length in enumerate(shape) if axis not in axes)
+        if outputs >= ENOUGH_OUTPUTS or tensor.size <= 2 * ENOUGH_OUTPUTS:
+            return self.fold_once(tensor, axes, fold)
+        first_pass = list(axes)
+        while outputs * shape[first_pass[-1]] <= ENOUGH_OUTPUTS:
+            outputs *= shape[first_pass.pop()]
+        axis, lanes = first_pass[-1], ENOUGH_OUTPUTS // outputs
+        center, origin = (
+            None if array is None else self.xp.expand_dims(array, axis)
+            for array in (fold.center, fold.origin)
+        )
+        lane_fold = fold._replace(center=center, origin=origin)
+        second_pass = (*(a for a in axes if a <= axis), *(a + 1 for a in axes if a >= axis))
+        totals = []
+        for part in _split_axis(tensor.layout, axis, lanes):
+            partial = self.fold_once(tensor.view(part), tuple(first_pass), lane_fold)
+            totals.append(getattr(partial, fold.combiner)(axis=second_pass, keepdims=True))
+        return getattr(self.xp.concatenate(totals, axis=axis), fold.combiner)(axis=axis)
+
+
+def _split_axis(layout: Layout, axis: int, lanes: int) -> list[Layout]:
+    """`axis` as (rows, lanes), and what is left over as one shorter row."""
+    shape, strides, offset = layout
+    rows, left = divmod(shape[axis], lanes)
+    strides = (*strides[:axis], strides[axis] * lanes, *strides[axis:])
+    parts = [((rows, lanes), offset), ((1, left), offset + rows * strides[axis])]
+    return [
+        Layout((*shape[:axis], *split, *shape[axis + 1 :]), strides, start)
+        for split, start in parts
+        if 0 not in split
+    ]
+
+
+def _in_memory_order_of(on_host: Tensor, on_card: Tensor) -> tuple[Tensor, Tensor]:
+    order = on_host.layout.memory_order
+    return on_card.permuted(order), on_host.permuted(order)
+
+
+def _is_pinned_and_dense(tensor: Tensor, block: Array) -> bool:
+    return tensor.place == PINNED and block.flags.c_contiguous
+
+
+def _in_chunks(dense: Tensor, move: Callable[[Box], None]) -> None:
+    """Each thread moves chunks through a staging buffer and a stream of its own."""
+    chunks = memory_boxes(dense.layout, STAGING_BYTES // dense.dtype.itemsize)
+    for_each_box(dense, chunks, move, "transferring")

@@ -1,0 +1,105 @@
+"""The `cpu` place: NumPy, on all cores."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import reduce
+
+import numpy as np
+
+from tensorctl_engine.backends.base import Backend, Description, Fold
+from tensorctl_engine.backends.host_fold import fold_on_host
+from tensorctl_engine.blocks import simplified
+from tensorctl_engine.errors import OutOfMemoryError
+from tensorctl_engine.machine import host_memory, usable_cores
+from tensorctl_engine.numerics import round_to, widen
+from tensorctl_engine.place import Place
+from tensorctl_engine.rearrange import copy_block, packed
+from tensorctl_engine.scratch import Array, aligned_bytes, scratch
+from tensorctl_engine.storage import HostStorage, Storage
+from tensorctl_engine.sweep import Blocks, sweep
+from tensorctl_engine.tensor import Tensor
+
+_UNCHECKED_ALLOCATION = 1 << 26
+_TILE_BYTES = 1 << 19
+
+
+def check_free_memory(nbytes: int, place: Place) -> None:
+    """The system would grant more than it has, and kill the process once that was touched."""
+    if nbytes > _UNCHECKED_ALLOCATION and nbytes > (free := host_memory()[0]):
+        raise OutOfMemoryError(
+            f"{place} cannot allocate {nbytes:,} bytes: {free:,} are free; use a smaller tensor"
+        )
+
+
+class HostBackend(Backend):
+    xp = np
+    chunk_elements = 1 << 17
+
+    def describe(self) -> Description:
+        return Description(f"host, {usable_cores()} cores", *host_memory())
+
+    def allocate(self, nbytes: int) -> Storage:
+        check_free_memory(nbytes, self.place)
+        return HostStorage(aligned_bytes(nbytes), self.place)
+
+    def fill(self, target: Tensor, value: Array) -> None:
+        def fill_blocks(blocks: Blocks) -> None:
+            for _, (block,) in blocks:
+                copy_block(_bits(block), np.broadcast_to(_bits(value), block.shape))
+
+        deque(sweep(_elementwise(target), fill_blocks, label="filling"), maxlen=0)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        def copy_blocks(blocks: Blocks) -> None:
+            for _, (into, block) in blocks:
+                copy_block(_bits(into), _bits(block))
+
+        tile = _TILE_BYTES // source.dtype.itemsize
+        deque(sweep(_elementwise(target, source), copy_blocks, label="copying", elements=tile), 0)
+
+    def count_unequal(self, tensor: Tensor, other: Tensor | Array) -> int:
+        def count(blocks: Blocks) -> int:
+            return sum(
+                _count_unequal(arrays[0], arrays[1] if isinstance(other, Tensor) else other)
+                for _, arrays in blocks
+            )
+
+        tensors = _elementwise(tensor, other) if isinstance(other, Tensor) else _elementwise(tensor)
+        tile = _TILE_BYTES // tensor.dtype.itemsize
+        return sum(sweep(tensors, count, label="verifying", elements=tile))
+
+    def fold(self, tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> Array:
+        return fold_on_host(tensor, axes, fold)
+
+    def values(self, tensor: Tensor) -> Array:
+        return widen(packed(tensor.read(), "values").reshape(-1), tensor.dtype, "wide values")
+
+    def store(self, target: Tensor, values: Array) -> None:
+        if target.dtype.from_ml_dtypes:
+            values = round_to(values, target.dtype)
+        with np.errstate(all="ignore"):
+            copy_block(target.storage.array(target.layout, target.dtype), values)
+
+
+def _elementwise(*tensors: Tensor) -> list[Tensor]:
+    layouts = simplified(*(tensor.layout for tensor in tensors))
+    return [tensor.view(layout) for tensor, layout in zip(tensors, layouts, strict=True)]
+
+
+def _bits(block: Array) -> Array:
+    """NumPy copies its own dtypes fastest, and would turn any true bool into 1."""
+    return block if block.itemsize > 8 else block.view(f"u{block.itemsize}")
+
+
+def _count_unequal(block: Array, other: Array) -> int:
+    """This is what verifies copies, so it shares no rearranging code with them."""
+    words = [array[..., np.newaxis].view(f"u{min(block.itemsize, 8)}") for array in (block, other)]
+    # NumPy's inner loop follows the output, so that gets the longest axis innermost.
+    order = np.argsort(block.shape, kind="stable") if block.shape[-1] < 16 else range(block.ndim)
+    flags = []
+    for word in range(words[0].shape[-1]):
+        left, right = (np.broadcast_to(w[..., word], block.shape).transpose(order) for w in words)
+        unequal = scratch(f"unequal{word}", left.shape, np.bool_)
+        flags.append(np.not_equal(left, right, out=unequal, order="C"))
+    return int(np.count_nonzero(reduce(np.logical_or, flags)))

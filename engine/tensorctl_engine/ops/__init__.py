@@ -1,0 +1,1 @@
+"""The operations: planned on shapes once, and run by any backend."""

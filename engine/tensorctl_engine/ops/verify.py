@@ -1,0 +1,139 @@
+"""A copy into a marked destination, with every element and every gap checked afterwards."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl_engine import trace
+from tensorctl_engine.backends import backend_for
+from tensorctl_engine.dtypes import DTYPES, DType
+from tensorctl_engine.errors import CopyRefusedError, UsageError, choose
+from tensorctl_engine.layout import Layout
+from tensorctl_engine.named_layouts import LayoutSpec, build_layout, is_broadcast
+from tensorctl_engine.ops.copy import MODES, Copied, copy
+from tensorctl_engine.ops.reduce import reduce
+from tensorctl_engine.ops.transfer import assign
+from tensorctl_engine.place import CPU, Place
+from tensorctl_engine.scratch import Array
+from tensorctl_engine.tensor import Tensor
+
+_MARK = 0xA5
+_CHECKSUM_ROW = 4096
+
+
+class CopyOutcome(NamedTuple):
+    mode: str
+    verdict: str  # ok, wrong or refused
+    reason: str | None
+    route: list[str]
+    wrong: int  # elements
+    gaps_touched: int  # storage cells between and before the elements
+    bytes_moved: int
+    seconds: float
+
+
+def verified_copy(
+    source: Tensor, to: object, layout: LayoutSpec = "dense", mode: str = "strict"
+) -> tuple[Tensor, CopyOutcome]:
+    """Copy into a new destination on `to`, and return it with what checking it found."""
+    place, mode = Place.parse(to), choose(mode, MODES, "mode")
+    if is_broadcast(layout):
+        raise UsageError("a broadcast destination has no cell for each element; use another layout")
+    mark = _mark_unlike(source)
+
+    def marked(cells: Layout, dtype: DType) -> Tensor:
+        blank = backend_for(place).empty(cells, dtype)
+        if blank.size:
+            backend_for(place).fill(_whole_storage(blank), mark)
+        return blank
+
+    destination = marked(build_layout(layout, source.shape), source.dtype)
+    started = time.perf_counter()
+    try:
+        copied = copy(source, destination, mode, allocate=marked)
+    except CopyRefusedError as refusal:
+        return destination, CopyOutcome(mode, "refused", str(refusal), [], 0, 0, 0, 0.0)
+    seconds = time.perf_counter() - started
+    with trace.recording():
+        wrong, gaps, reason = _damage(source, destination, copied, mark)
+    verdict = "wrong" if reason else "ok"
+    outcome = CopyOutcome(
+        mode, verdict, reason, copied.route, wrong, gaps, copied.bytes_moved, seconds
+    )
+    return destination, outcome
+
+
+def _mark_unlike(source: Tensor) -> Array:
+    """A value that the source does not start with, so that a copy that does nothing shows."""
+    mark = np.full(source.dtype.itemsize, _MARK, np.uint8)
+    if source.size:
+        with trace.recording():
+            if source[(0,) * len(source.shape)].numpy().tobytes() == mark.tobytes():
+                mark = ~mark
+    return mark.view(source.dtype.numpy).reshape(())
+
+
+def _whole_storage(tensor: Tensor) -> Tensor:
+    return tensor.view(Layout.dense((tensor.storage.nbytes // tensor.dtype.itemsize,)))
+
+
+def _damage(
+    source: Tensor, destination: Tensor, copied: Copied, mark: Array
+) -> tuple[int, int, str | None]:
+    """The wrong elements, the touched gaps, and what to say of them."""
+    if not source.size:
+        return 0, 0, None
+    first, second, faithful = _side_by_side(source, destination)
+    count = backend_for(first.place).count_unequal
+    wrong, gaps = count(first, second), 0
+    cells = _whole_storage(destination)
+    if copied.moved_span and len(source.layout.span) > source.size:
+        gaps = max(0, count(first.flat_span(), second.flat_span()) - wrong)
+    elif cells.size > destination.size:
+        count = backend_for(destination.place).count_unequal
+        gaps = count(cells, mark) - count(destination, mark)
+    problems = [f"{wrong:,} of {source.size:,} elements are wrong"] * bool(wrong)
+    problems += [f"{gaps:,} of the cells between elements changed"] * bool(gaps)
+    problems += ["bytes change on their way between the places"] * (not faithful)
+    return wrong, gaps, ", and ".join(problems) or None
+
+
+def _side_by_side(source: Tensor, destination: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Both tensors where one backend can compare them, and whether they got there unchanged.
+
+    One side's span goes to the other's card as plain bytes, so no code that handles strides is
+    trusted, and nothing is downloaded but checksums.
+    """
+    if source.place == destination.place or (source.place.on_host and destination.place.on_host):
+        return source, destination, True
+    traveller, resident = (
+        (destination, source) if destination.place.on_host else (source, destination)
+    )
+    mirror = backend_for(resident.place).empty(traveller.layout.rebased(), traveller.dtype)
+    assign(mirror.flat_span(), traveller.flat_span())
+    if _checksums(mirror) == _checksums(traveller):
+        return mirror, resident, True
+    first, second = (_read_back(tensor) for tensor in (source, destination))
+    return first, second, False
+
+
+def _read_back(tensor: Tensor) -> Tensor:
+    on_host = backend_for(CPU).empty(tensor.layout.rebased(), tensor.dtype)
+    assign(on_host.flat_span(), tensor.flat_span())
+    return on_host
+
+
+def _checksums(tensor: Tensor) -> list[bytes]:
+    """Sums of the span's rows and columns, each taken on the tensor's own place.
+
+    A transfer that spoiled the copy would spoil the mirror in the same way; these see through it.
+    """
+    words = tensor.flat_span().split_into(DTYPES[f"uint{8 * min(tensor.dtype.itemsize, 4)}"])
+    rows, left = divmod(words.size, _CHECKSUM_ROW)
+    grid = words.view(Layout((rows, _CHECKSUM_ROW), (_CHECKSUM_ROW, 1), words.offset))
+    tail = words.view(Layout((left,), (1,), words.offset + grid.size))
+    parts = [reduce(grid, "sum", axis) for axis in (0, 1)] + [tail]
+    return [part.numpy().tobytes() for part in parts]

@@ -1,0 +1,86 @@
+"""Copying one block between host layouts, in a way that suits NumPy's inner loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from tensorctl_engine.layout import Shape
+from tensorctl_engine.scratch import Array, scratch
+
+# NumPy spends about 10 ns on each run of the destination's innermost axis, however short.
+_SHORT_RUN = 12
+_SMALL_BLOCK = 1 << 12
+# Reading at a stride that is a multiple of this keeps evicting the same few cache sets.
+_CONFLICTING_STRIDE = 512
+_CACHE_LINE = 64
+
+
+def copy_block(target: Array, source: Array) -> None:
+    """`target[...] = source`, for arrays of one shape that do not overlap."""
+    if target.size < _SMALL_BLOCK or (target.flags.c_contiguous and source.flags.c_contiguous):
+        np.copyto(target, source, casting="unsafe")
+        return
+    target, source = _merged(target, source)
+    short_axes = 0
+    while target.shape[-1 - short_axes] < _SHORT_RUN and short_axes + 1 < target.ndim:
+        short_axes += 1
+    tail = target.shape[target.ndim - short_axes :]
+    if prod(tail) > 4 * _SHORT_RUN:
+        _gather(target, source)
+        return
+    if source.strides[-1 - short_axes] % _CONFLICTING_STRIDE == 0:
+        source = _padded_copy(source, source.ndim - 1 - short_axes)
+    for index in np.ndindex(tail) if tail else [()]:
+        np.copyto(target[(..., *index)], source[(..., *index)], casting="unsafe")
+
+
+def packed(block: Array, slot: str, order: Sequence[int] | None = None) -> Array:
+    """The block with its axes in `order` and no gaps: itself if it is so, or a copy in scratch."""
+    arranged = block if order is None else block.transpose(order)
+    if arranged.flags.c_contiguous:
+        return arranged
+    dense = scratch(slot, arranged.shape, block.dtype)
+    copy_block(dense, arranged)
+    return dense
+
+
+def _outer_first(array: Array) -> list[int]:
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
+def _merged(target: Array, source: Array) -> Sequence[Array]:
+    """Both arrays in the target's memory order, with the axes that they agree on joined."""
+    order = _outer_first(target)
+    pair = [target.transpose(order), source.transpose(order)]
+    return np.nditer(pair, op_flags=[["readwrite"], ["readonly"]], order="C").itviews
+
+
+def _padded_copy(source: Array, axis: int) -> Array:
+    """The same values, with the stride of `axis` one cache line longer than a dense one."""
+    order = [axis, *(other for other in _outer_first(source) if other != axis)]
+    rows = source.transpose(order)
+    width = rows[0].size
+    if not source.strides[axis] or width * source.itemsize < _CACHE_LINE:
+        return source
+    padded = scratch("padded", (len(rows), width + _CACHE_LINE // source.itemsize), source.dtype)
+    staged = padded[:, :width].reshape(rows.shape)
+    np.copyto(staged, rows)
+    return staged.transpose(np.argsort(order))
+
+
+def _gather(target: Array, source: Array) -> None:
+    """Where every axis is short, permute by a table of positions."""
+    order = _outer_first(source)
+    flat = np.ascontiguousarray(source.transpose(order)).reshape(-1)
+    positions = _positions(tuple(source.shape[axis] for axis in order), tuple(np.argsort(order)))
+    gathered = flat.take(positions, out=scratch("gathered", flat.shape, flat.dtype), mode="wrap")
+    np.copyto(target, gathered.reshape(target.shape), casting="unsafe")
+
+
+@lru_cache(maxsize=2)
+def _positions(shape: Shape, order: tuple[int, ...]) -> Array:
+    return np.arange(prod(shape)).reshape(shape).transpose(order).reshape(-1)

@@ -1,0 +1,96 @@
+"""Visiting tensors of one shape block by block, on all cores, in bounded memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from math import prod
+from typing import TypeVar
+
+from tensorctl_engine import parallel, progress
+from tensorctl_engine.blocks import BLOCK_ELEMENTS, block_shape, boxes
+from tensorctl_engine.layout import Box, Layout
+from tensorctl_engine.machine import usable_cores
+from tensorctl_engine.scratch import Array
+from tensorctl_engine.tensor import Tensor
+
+Result = TypeVar("Result")
+Blocks = Iterator[tuple[Box, list[Array]]]
+
+# What one thread takes at a time. It does not depend on the number of cores, so sums do not.
+TASK_ELEMENTS = 1 << 22
+# Files that lie in different orders are read in regions this large, shared among the threads.
+_REGION_BYTES = 48 << 20
+_STREAM_WEIGHT = 1 << 30
+
+
+def sweep(
+    tensors: Sequence[Tensor],
+    work: Callable[[Blocks], Result],
+    *,
+    label: str,
+    elements: int = BLOCK_ELEMENTS,
+    max_threads: int = parallel.MAX_THREADS,
+) -> Iterator[Result]:
+    """Call `work` on each run of blocks, and yield its results in order.
+
+    `work` iterates over (box, one array for each tensor), each good until the next is taken.
+    """
+    layouts = [tensor.layout for tensor in tensors]
+    shape = layouts[0].shape
+    if prod(shape) <= elements:
+        if 0 not in shape:
+            whole = tuple([slice(0, length) for length in shape])
+            arrays = [tensor.read(None, f"sweep{at}") for at, tensor in enumerate(tensors)]
+            yield work(iter([(whole, arrays)]))
+        return
+
+    streams = [tensor for tensor in tensors if tensor.storage.sequential]
+    order = (streams or tensors)[0].layout.memory_order
+    weights = [_STREAM_WEIGHT if t.storage.sequential else t.storage.run_weight for t in tensors]
+    itemsize = sum(tensor.dtype.itemsize for tensor in tensors)
+    region_elements = elements
+    if len({layout.memory_order for layout in layouts}) > 1:
+        share = _REGION_BYTES // min(usable_cores(), max_threads) // itemsize
+        region_elements = max(elements, 1 << (share.bit_length() - 1))
+    region = block_shape(layouts, region_elements, weights)
+    tile = block_shape([Layout(region, layout.strides) for layout in layouts], elements)
+
+    def blocks_in(regions: list[Box]) -> Blocks:
+        for box in regions:
+            arrays = [tensor.read(box, f"sweep{at}") for at, tensor in enumerate(tensors)]
+            if tile == region:
+                yield box, arrays
+            else:
+                for inner in boxes(arrays[0].shape, tile, order):
+                    yield _inside(box, inner), [array[inner] for array in arrays]
+            advance(arrays[0].size * itemsize)
+
+    tasks = parallel.batched(boxes(shape, region, order), max(1, TASK_ELEMENTS // prod(region)))
+    with progress.task(label, prod(shape) * itemsize) as advance:
+        threads = 1 if streams else max_threads
+        yield from parallel.imap(lambda task: work(blocks_in(task)), tasks, threads)
+
+
+def for_each_box(
+    tensor: Tensor, cuts: Iterable[Box], work: Callable[[Box], None], label: str
+) -> None:
+    """Call `work` on each box of a tensor, on all cores. It reads and writes for itself."""
+    rest = iter(cuts)
+    if (first := next(rest, None)) is None:
+        return
+    per_task = max(1, TASK_ELEMENTS // tensor.layout.window(first).size)
+    with progress.task(label, tensor.nbytes) as advance:
+
+        def run(task: list[Box]) -> None:
+            for box in task:
+                work(box)
+                advance(tensor.layout.window(box).size * tensor.dtype.itemsize)
+
+        deque(parallel.imap(run, parallel.batched(chain([first], rest), per_task)), maxlen=0)
+
+
+def _inside(outer: Box, inner: Box) -> Box:
+    pairs = zip(outer, inner, strict=True)
+    return tuple([slice(out.start + part.start, out.start + part.stop) for out, part in pairs])
