@@ -1,17 +1,16 @@
 """The report of a check: a summary by family, then the failures with like ones grouped."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
-from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
+from tensorctl.output.report import Fields, Line, Report, Section, Table
 from tensorctl.output.text import counted
+from tensorctl.views.like_failures import grouped, like_failures, operation_of
 from tensorctl_engine.conformance.gate import Gate, Row
 from tensorctl_engine.conformance.result import Check, Job
 from tensorctl_engine.conformance.status import DEFECTS, Status
 
-Item = TypeVar("Item")
 LOST = "passed in the baseline, and was not there to run now"
 LONGEST_VALUE = 140
 MOST_NAMED = 6
@@ -59,59 +58,51 @@ def finding(check: Check) -> str:
     return "; ".join(part for part in (check.reason, seen) if part)
 
 
-def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> Iterable[list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups.values()
-
-
 def _sections(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Iterator[Section]:
-    for rows in _grouped(gate.rows, lambda row: (row.check.framework, row.check.place)):
+    for rows in grouped(gate.rows, lambda row: (row.check.framework, row.check.place)):
         first = rows[0].check
         title = f"{first.framework} {first.version} on {first.place}"
         if all(row.check.status == Status.SKIPPED and not row.blocks for row in rows):
             yield Line(f"{title}: {counted(len(rows), 'case')} skipped ({first.reason})")
+            yield Line("")
             continue
-        yield _summary(title, rows)
+        yield Line(title)
+        yield _summary(rows)
         shown = (row for row in rows if row.blocks or row.check.status == Status.WARN)
-        groups = _grouped(shown, _likeness)
-        for group in sorted(groups, key=lambda group: not group[0].blocks):
+        for group in sorted(like_failures(shown), key=lambda group: not group[0].blocks):
             yield from _group_lines(group)
-        if mended := [row.check.id for row in rows if row.change == "mended"]:
-            yield Drawing(["Mended since the baseline:", *_by_operation(mended)])
-    for keys in _grouped(gate.lost, lambda key: key[:2]):
+            yield Line("")
+        yield from _skips(rows)
+        yield from _mended(rows)
+    for keys in grouped(gate.lost, lambda key: key[:2]):
         where = f"{keys[0].framework} on {keys[0].place}"
         yield Line(f"{where}: {counted(len(keys), 'case')} {LOST}: {keys[0].id}", "bad")
     yield from _closing_lines(gate, has_baseline, repro_folder)
 
 
-def _summary(title: str, rows: Sequence[Row]) -> Table:
-    families = list(_grouped(rows, lambda row: row.check.family))
+def _summary(rows: Sequence[Row]) -> Table:
+    families = list(grouped(rows, lambda row: row.check.family))
     cells = []
     for family in families:
         counts = Counter(row.check.status for row in family)
         cells.append([family[0].check.family, *(str(counts[each] or "") for each in Status)])
     tones = ["bad" if any(row.blocks for row in family) else None for family in families]
-    headers = [title, *(each.value.replace("unsupported", "unsupp.") for each in Status)]
-    return Table(headers, cells, headers[1:], None, tones)
+    headers = ["family", *Status]
+    return Table(headers, cells, right_aligned=headers[1:], tones=tones)
 
 
-def _operation(case_id: str) -> str:
-    return case_id.partition("-")[0]
+def _skips(rows: Iterable[Row]) -> Iterator[Line]:
+    skipped = [row.check for row in rows if row.check.status == Status.SKIPPED and not row.blocks]
+    # A config's lines are skipped one by one, under their numbers and the names of their APIs.
+    groups = grouped(skipped, lambda check: re.sub(r"\d+|paddle\.\S+", "", check.reason or ""))
+    for group in list(groups)[:MOST_NAMED]:
+        yield Line(f"Skipped: {group[0].reason}{_and_more(group)}")
+    if skipped:
+        yield Line("")
 
 
-def _likeness(row: Row) -> Hashable:
-    """One error message is one cause, whatever its numbers. Wrong values go by operation."""
-    check = row.check
-    error = re.match(r"(\w+(Error|Exception)\b|the process).{0,60}", check.got or "")
-    cause = check.reason or (error and re.sub(r"[\d-]+", "", error[0]))
-    return (
-        check.status,
-        row.change,
-        check.family,
-        cause or check.expected == "an error" or _operation(check.id),
-    )
+def _and_more(group: Sequence[object]) -> str:
+    return f" (and {len(group) - 1:,} more)" if len(group) > 1 else ""
 
 
 def _group_lines(group: Sequence[Row]) -> Iterator[Line]:
@@ -123,17 +114,21 @@ def _group_lines(group: Sequence[Row]) -> Iterator[Line]:
             shortened = text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}..."
             yield Line(f"  {label:8}  {shortened}")
     if len(group) > 1:
-        operations = list(dict.fromkeys(_operation(each.check.id) for each in group))
-        names = [name.partition("/")[2] for name in operations[:MOST_NAMED]]
-        spread = ", ".join(names) + (", ..." if len(operations) > MOST_NAMED else "")
-        yield Line(f"  and {len(group) - 1:,} more like it, in {spread}")
+        yield Line(f"  and {len(group) - 1:,} more like it{_spread(group)}")
 
 
-def _by_operation(ids: Iterable[str]) -> list[str]:
-    return [
-        f"  {group[0]}" + (f" and {len(group) - 1:,} more" if len(group) > 1 else "")
-        for group in _grouped(ids, _operation)
-    ]
+def _spread(rows: Iterable[Row]) -> str:
+    names = list(dict.fromkeys(operation_of(row.check.id).partition("/")[2] for row in rows))
+    shown = names if len(names) <= MOST_NAMED else [*names[:MOST_NAMED], "..."]
+    return f", in {', '.join(shown)}" if len(names) > 1 else ""
+
+
+def _mended(rows: Iterable[Row]) -> Iterator[Line]:
+    mended = [row for row in rows if row.change == "mended"]
+    for group in grouped(mended, lambda row: row.check.family):
+        yield Line(f"MENDED  {group[0].check.id}{_and_more(group)}{_spread(group)}", "good")
+    if mended:
+        yield Line("")
 
 
 def _closing_lines(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Iterator[Section]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from textwrap import indent
 
+ID_PATTERN = r"[a-z]+/[a-z0-9_-]+"
+
 # A verdict compares the script's `got` with its `expected`. None uses `assert`, which -O removes,
 # and those for arrays compare shapes first, because NumPy's own assertions broadcast.
 EQUAL = ("np.testing.assert_equal(got, expected)",)

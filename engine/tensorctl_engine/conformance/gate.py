@@ -1,15 +1,18 @@
 """Which results fail a run: by their status, and against an earlier run's."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from tensorctl_engine.conformance.case import ID_PATTERN
 from tensorctl_engine.conformance.result import Check
-from tensorctl_engine.conformance.selection import Selection
+from tensorctl_engine.conformance.selection import Selection, named_framework
 from tensorctl_engine.conformance.status import DEFECTS, Status
 from tensorctl_engine.errors import FileError, UsageError
+from tensorctl_engine.place import Place
 
 HOW_TO_SAVE = "save one with 'tensorctl check --json > FILE'"
 Change = Literal["excused", "regressed", "new", "mended"]
@@ -41,10 +44,7 @@ class Gate:
 def read_baseline(path: str) -> Baseline:
     try:
         rows = json.loads(Path(path).read_bytes())["checks"]
-        entries = [
-            (Key(*map(str, (row[key] for key in Key._fields))), Status(row["status"]))
-            for row in rows
-        ]
+        entries = [(_key(row), Status(row["status"])) for row in rows]
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FileError(f"the baseline {path} is not JSON ({error}); {HOW_TO_SAVE}") from error
     except (KeyError, TypeError, ValueError) as error:
@@ -55,6 +55,14 @@ def read_baseline(path: str) -> Baseline:
         if baseline[key] != status:
             raise FileError(f"the baseline {path} gives {key.id} two statuses; {HOW_TO_SAVE}")
     return baseline
+
+
+def _key(row: Mapping[str, object]) -> Key:
+    """Strictly, since a passing case under a key that matches nothing would guard nothing."""
+    case_id = str(row["id"])
+    if not re.fullmatch(ID_PATTERN, case_id):
+        raise ValueError(f"{case_id!r} is not the id of a case")
+    return Key(named_framework(str(row["framework"])).name, str(Place.parse(row["place"])), case_id)
 
 
 def judge_run(

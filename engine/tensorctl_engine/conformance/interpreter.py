@@ -98,7 +98,10 @@ class Interpreter:
                 yield Outcome(died=death)
                 return
             yield Outcome(**reply)
-        self._after(self._replies.get())
+        try:
+            self._after(self._replies.get(timeout=self.timeout))
+        except queue.Empty:  # every case has answered, and the process will not end
+            self._stop()
 
     def close(self) -> None:
         """End the worker and all that it started. Safe while another thread is in `run`."""

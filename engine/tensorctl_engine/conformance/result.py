@@ -10,7 +10,17 @@ from tensorctl_engine.conformance.status import DEFECTS, Status
 LONGEST_TEXT = 400
 # Errors that come from a slip in code, and so are never a clean refusal.
 SLIPS = ("NameError", "UnboundLocalError", "AttributeError", "KeyError", "IndexError", "SystemExit")
-ORACLE_LIMITS = (
+# What no framework is to blame for.
+COMMON_DIFFERENCES = (
+    Difference(
+        "reduce/mean-long-*",
+        "too little memory is free",
+        "MemoryError|allocate memory|out of memory|RESOURCE_EXHAUSTED",
+        Status.SKIPPED,
+    ),
+    Difference(
+        "*/argm*", "this NumPy has no keepdims there", r"argm..(_dispatcher)?\(\) got an unexpected"
+    ),
     Difference(
         "dlpack/*",
         "NumPy or the framework predates __dlpack__",
@@ -50,8 +60,8 @@ class Job:
         return self.case.script(self.target.header)
 
     def check(self, status: Status, **details: str | None) -> Check:
-        where = (self.target.framework.name, self.version, str(self.target.place))
-        return Check(*where, self.case.id, status, **details)
+        name, place = self.target.framework.name, str(self.target.place)
+        return Check(name, self.version, place, self.case.id, status, **details)
 
     def judge(self, outcome: Outcome, timeout: float) -> Check:
         verdict_starts = self.case.verdict_starts(self.script)
@@ -72,7 +82,7 @@ class Job:
 
     def _excuse(self, error: str | None) -> tuple[Status, str | None]:
         """The status of an error, or of a wrong result where there is none."""
-        for difference in (*self.target.framework.differences, *ORACLE_LIMITS):
+        for difference in (*self.target.framework.differences, *COMMON_DIFFERENCES):
             if difference.covers(self.case.id, error):
                 return difference.status, difference.reason
         if self.target.framework.exacting:

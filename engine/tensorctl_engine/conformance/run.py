@@ -89,7 +89,9 @@ def _candidates(selection: Selection) -> Iterator[Framework]:
 def _places(worker: Interpreter) -> list[Place]:
     """Asked in a fork, since counting cards starts CUDA."""
     framework = worker.framework
-    script = f"{framework.imports}\n{framework.calls['places']}\ngot = ' '.join(places)\n"
+    host = ["cpu"] if "cpu" in framework.places else []
+    usual = f"places = {host} + [f'gpu:{{i}}' for i in range({framework.calls.get('cards', 0)})]"
+    script = f"{framework.imports}\n{framework.calls.get('places', usual)}\ngot = ' '.join(places)"
     (outcome,) = worker.run([script], PROBE_SECONDS)
     if problem := outcome.died or outcome.error:
         raise FrameworkError(f"{framework.name} cannot list its places: {problem[:300]}")

@@ -13,6 +13,7 @@ fork runs them, sending a line for each, so this process stays clean and a death
 from __future__ import annotations
 
 import contextlib
+import gc
 import glob
 import importlib
 import importlib.util
@@ -57,10 +58,10 @@ class Worker:
             self.kill_runner()
             os._exit(0)
 
-    def kill_runner(self) -> None:
+    def kill_runner(self, gently: bool = False) -> None:
         if self.runner:
             with contextlib.suppress(OSError):
-                os.killpg(self.runner, signal.SIGKILL)
+                os.killpg(self.runner, signal.SIGTERM if gently else signal.SIGKILL)
             self.runner = 0
 
     def greet(self) -> bool:
@@ -97,7 +98,9 @@ class Worker:
         if pid == 0:
             self.run_and_exit(scripts)
         status = os.waitpid(pid, 0)[1]
-        self.kill_runner()  # what the cases left running
+        # This ends what the cases left running. multiprocessing's tracker outlasts a SIGTERM just
+        # long enough to free their semaphores.
+        self.kill_runner(gently=status == 0)
         # Paddle and PyTorch free a shared tensor's memory at a normal exit, which forks skip.
         for leftover in glob.glob(f"/dev/shm/{self.module}_{pid}_*"):
             with contextlib.suppress(OSError):
@@ -123,7 +126,7 @@ def run_script(script: str, path: str) -> dict[str, Any]:
             "line": line,
             "assertion": isinstance(error, AssertionError),
         }
-    values = {name: names[name] for name in ("got", "expected") if name in names}
+    values: dict[str, Any] = {name: names[name] for name in ("got", "expected") if name in names}
     return {**outcome, **describe(values, differ="error" in outcome)}
 
 
@@ -177,6 +180,7 @@ def main(module: str, scratch: str, mode: str) -> None:
     for name in ("SIGABRT", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
+    gc.freeze()  # or each fork's collector would touch, and so copy, the whole framework
     run = worker.run_in_fork if mode == "fork" else worker.run_and_exit
     while True:
         run(worker.batches.get())

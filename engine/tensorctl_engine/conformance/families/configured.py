@@ -46,6 +46,8 @@ def _case(target: Target, line: ConfigLine) -> Case:
     operand = Operand(dtype=x.dtype, given_shape=x.shape)
     if line.api != "moveaxis":
         return _reduced(target, line, operand)
+    if not target.offers("moveaxis"):
+        raise UncheckableError("moveaxis is not checked on this framework")
     source, destination = (
         _axis(line.arguments.get(name), x.shape) for name in ("source", "destination")
     )

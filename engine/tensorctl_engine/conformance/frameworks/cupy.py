@@ -3,10 +3,6 @@
 from tensorctl_engine.conformance.framework import Difference, Framework
 from tensorctl_engine.conformance.frameworks.numpy import NUMPY_DTYPES, mutable_numpy_like
 
-PLACES = """\
-cards = cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 0
-places = [f"gpu:{index}" for index in range(cards)]"""
-
 CUPY = Framework(
     name="cupy",
     module="cupy",
@@ -15,7 +11,7 @@ CUPY = Framework(
     dtypes=NUMPY_DTYPES,
     calls={
         **mutable_numpy_like("cupy"),
-        "places": PLACES,
+        "cards": "cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 0",
         "enter": "{place}.use()",
         "read": "{x}.get()",
         "upload:set": "{x}.set({source})",
@@ -23,6 +19,7 @@ CUPY = Framework(
     differences=[
         Difference("place/hash-*", "a Device is not hashable", "unhashable"),
         Difference("create/*-float32-subnormal", "CuPy flushes float32 subnormals to zero"),
+        Difference("*/count_nonzero-*", "count_nonzero has no keepdims", "argument 'keepdims'"),
         Difference("copy/set-*", "set takes contiguous arrays only", "(?i)contiguous"),
     ],
 )

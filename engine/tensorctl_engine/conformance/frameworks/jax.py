@@ -13,7 +13,7 @@ JAX = Framework(
     dtypes=[d for d in ALL_DTYPES if d not in ("int64", "uint64", "float64", "complex128")],
     calls={
         **numpy_like("jnp"),
-        "places": 'places = ["cpu", *(f"gpu:{d.id}" for d in jax.devices() if d.platform == "gpu")]',
+        "cards": 'sum(device.platform == "gpu" for device in jax.devices())',
         "tensor": "jnp.array({data}, device={place})",
         "to_bfloat16": 'jnp.array({data}, "bfloat16", device={place})',
         "to_float32": '{x}.astype("float32")',

@@ -54,7 +54,6 @@ NUMPY = Framework(
     dtypes=NUMPY_DTYPES,
     calls={
         **mutable_numpy_like("np"),
-        "places": 'places = ["cpu"]',
         "read": "np.asarray({x})",
         "fork": "",
         "dlpack:from": "np.from_dlpack({x})",

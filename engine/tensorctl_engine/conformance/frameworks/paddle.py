@@ -19,7 +19,7 @@ PADDLE = Framework(
     },
     dtypes=[dtype for dtype in ALL_DTYPES if dtype not in ("uint16", "uint32", "uint64")],
     calls={
-        "places": 'places = ["cpu", *(f"gpu:{i}" for i in range(paddle.device.cuda.device_count()))]',
+        "cards": "paddle.device.cuda.device_count()",
         "tensor": "paddle.to_tensor({data}, place={place})",
         "to_bfloat16": 'paddle.to_tensor({data}, place={place}).astype("bfloat16")',
         "to_float32": '{x}.astype("float32")',

@@ -13,7 +13,7 @@ TORCH = Framework(
     places={"cpu": 'torch.device("cpu")', "gpu": 'torch.device("cuda:{index}")'},
     dtypes=ALL_DTYPES,
     calls={
-        "places": 'places = ["cpu", *(f"gpu:{i}" for i in range(torch.cuda.device_count()))]',
+        "cards": "torch.cuda.device_count()",
         "tensor": "torch.tensor({data}, device={place})",
         "to_bfloat16": "torch.tensor({data}, device={place}).bfloat16()",
         "to_float32": "{x}.float()",

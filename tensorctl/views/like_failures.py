@@ -1,0 +1,50 @@
+"""Grouping a check's failures, so that one cause does not fill the screen."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TypeVar
+
+from tensorctl_engine.conformance.gate import Row
+from tensorctl_engine.conformance.status import Status
+
+Item = TypeVar("Item")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> Iterable[list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups.values()
+
+
+def operation_of(case_id: str) -> str:
+    return case_id.partition("-")[0]
+
+
+def like_failures(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Groups that probably have one cause each."""
+    for group in grouped(rows, _symptom):
+        if _symptom(group[0])[-1]:
+            yield group
+            continue
+        # Wrong values: operations belong together where they fail on the very same inputs.
+        operations = grouped(group, lambda row: operation_of(row.check.id))
+        for alike in grouped(operations, _inputs):
+            yield [row for operation in alike for row in operation]
+
+
+def _inputs(rows: Iterable[Row]) -> frozenset[str]:
+    return frozenset(row.check.id.partition("-")[2] for row in rows)
+
+
+def _symptom(row: Row) -> tuple[Hashable, ...]:
+    """It ends in what went wrong, unless that is just wrong values."""
+    check = row.check
+    error = re.match(r"\w+(Error|Exception)\b.{0,60}", check.got or "")
+    cause = (
+        check.status == Status.CRASH  # how a damaged heap ends a process is down to chance
+        or check.expected == "an error"
+        or re.sub(r"[\d-]+", "", check.reason or (error[0] if error else ""))
+    )
+    return check.status, row.change, check.family, cause
