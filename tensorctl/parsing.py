@@ -80,6 +80,22 @@ def parse_tolerance(text: str | None, option: str) -> float | None:
     return value
 
 
+def parse_named_tolerance(text: str) -> tuple[str, tuple[float, float]]:
+    glob, equals, numbers = text.rpartition("=")
+    parts = numbers.strip().removesuffix(",").split(",")
+    if not equals or len(parts) != 2:
+        raise UsageError(f"--tol takes GLOB=RTOL,ATOL, as in '*.bias=1e-3,1e-5'; got '{text}'")
+    rtol, atol = (parse_tolerance(part, "--tol") or 0.0 for part in parts)
+    return glob.strip(), (rtol, atol)
+
+
+def parse_rename(text: str) -> tuple[str, str]:
+    old, equals, new = (part.strip() for part in text.partition("="))
+    if not equals or old == new:
+        raise UsageError(f"--rename takes OLD=NEW, as in 'module.=' or '=model.'; got '{text}'")
+    return old, new
+
+
 def parse_literal(text: str, option: str) -> Any:
     """A number or nested lists of numbers, in Python's or JSON's notation. Nothing is evaluated."""
     try:

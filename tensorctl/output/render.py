@@ -111,11 +111,14 @@ def _column_widths(table: Table) -> list[int]:
 
 def _fitted(sections: Iterable[Section], width: int | None) -> Iterator[Section]:
     for section in sections:
-        if width and isinstance(section, Table) and section.narrow:
-            if sum(_column_widths(section)) > width:
-                yield from _fitted(section.narrow(), width)
-                continue
-        yield section
+        if isinstance(section, Table) and section.narrow and _too_wide(section, width):
+            yield from _fitted(section.narrow(), width)
+        else:
+            yield section
+
+
+def _too_wide(table: Table, width: int | None) -> bool:
+    return width is not None and sum(_column_widths(table)) > width
 
 
 def _table_lines(table: Table, width: int | None) -> Iterator[tuple[str, str | None]]:

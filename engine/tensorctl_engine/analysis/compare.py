@@ -36,7 +36,7 @@ class Comparison(NamedTuple):
 
 
 class _Magnitude(NamedTuple):
-    """Of the finite elements. The sum is scaled down by the tensor's size, so it cannot overflow."""
+    """Of the finite elements. The sum is divided by the tensor's size, so it stays finite."""
 
     scaled_sum: float = 0.0
     finite: int = 0

@@ -18,7 +18,7 @@ def explain(actual: Tensor, expected: Tensor, judge: Judge, found: Tally | None)
     if found.clashes == found.mismatches:
         return Why("nonfinite", "only NaN or infinity differ; all finite pairs match")
     return (
-        explain_order(actual, expected, judge, [mismatch.index for mismatch in found.worst])
+        explain_order(actual, expected, judge, [mismatch.at for mismatch in found.worst])
         or explain_values(actual, expected, judge, found.worst)
         or _confined(actual, found)
     )

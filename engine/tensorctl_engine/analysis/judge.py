@@ -73,7 +73,9 @@ def _unequal_values(first: Array, second: Array) -> Array:
 
 def unequal_bits(first: Array, second: Array) -> Array:
     words = [block.view(f"u{min(block.itemsize, 8)}") for block in (first, second)]
-    flags: Array = np.not_equal(*words, out=scratch("unequal", words[0].shape, np.bool_))
+    flags: Array = np.not_equal(
+        words[0], words[1], out=scratch("unequal", words[0].shape, np.bool_)
+    )
     return flags if first.itemsize <= 8 else flags.view(np.uint16) != 0
 
 

@@ -20,7 +20,7 @@ WORST_KEPT = 3
 
 
 class Mismatch(NamedTuple):
-    index: Index
+    at: Index
     actual: Any
     expected: Any
     gap: float  # infinite where NaN or infinity differ
@@ -110,9 +110,7 @@ class Tally:
         first, shaped = self._first(flags, box), self._shaped(flags, box)
         index = in_tensor(first, box)
         confined_to = [
-            index[axis]
-            if np.count_nonzero(shaped[(*[slice(None)] * axis, along)]) == count
-            else None
+            index[axis] if np.count_nonzero(shaped.swapaxes(0, axis)[along]) == count else None
             for axis, along in enumerate(first)
         ]
         self._offer_positions(index, confined_to)
@@ -134,7 +132,7 @@ class Tally:
         if not ranking.any():
             ranking = flags.copy()  # only the sign of a zero or the payload of a NaN differs
         lengths = [box[axis].stop - box[axis].start for axis in self._order]
-        found = []
+        found: list[Mismatch] = []
         while len(found) < WORST_KEPT and ranking[position := int(ranking.argmax())]:
             in_memory = unravel(position, lengths)
             index = in_tensor(tuple([in_memory[at] for at in inverse(self._order)]), box)
@@ -145,7 +143,7 @@ class Tally:
         self._offer_worst(found)
 
     def _offer_worst(self, found: list[Mismatch]) -> None:
-        self.worst = sorted(self.worst + found, key=lambda m: (-m.gap, m.index))[:WORST_KEPT]
+        self.worst = sorted(self.worst + found, key=lambda m: (-m.gap, m.at))[:WORST_KEPT]
 
     def absorb(self, other: Tally) -> None:
         self.identical &= other.identical

@@ -63,15 +63,13 @@ def explain_order(
     reshaped = actual.shape != expected.shape
     for order in _orders(len(expected.shape)):
         fits = tuple([expected.shape[axis] for axis in order]) == actual.shape
-        if fits and (reshaped or _moves_data(order, expected.shape)):
-            if agree(plain[0], _Reading.of(expected, order)):
-                return Why(
-                    "transposed", f"ACTUAL is EXPECTED with its axes in the order {list(order)}"
-                )
+        matters = reshaped or _moves_data(order, expected.shape)
+        if fits and matters and agree(plain[0], _Reading.of(expected, order)):
+            return Why("transposed", f"ACTUAL is EXPECTED with its axes in the order {list(order)}")
     if reshaped and agree(*plain):
         return Why(
             "reshaped",
-            f"the same values in C order, as {list(actual.shape)} instead of {list(expected.shape)}",
+            "the values are the same in C order; only the shape differs",
         )
     for side, tensor in ((1, expected), (0, actual)):
         for reading, how in _misreadings(tensor):

@@ -182,7 +182,7 @@ def _scalings(
     sampled = _sampled(actual, expected, lambda a, e: np.vdot(e, a) / np.vdot(e, e))
     for factor in _tidy_first(estimate, sampled):
         detail = f"ACTUAL is EXPECTED times {factor:.7g}" if factor else "ACTUAL is all zeros"
-        rule = partial(_computed, lambda values, by=factor: values * by)
+        rule = partial(_computed, np.multiply, factor)
         yield _Guess(Why("scaled", detail), EXPECTED, rule, scaled)
 
 
@@ -197,7 +197,7 @@ def _shifts(
         yield _Guess(why, EXPECTED, partial(_shifted_integers, estimate), judge)
         return
     for shift in _tidy_first(estimate, _sampled(actual, expected, lambda a, e: np.mean(a - e))):
-        rule = partial(_computed, lambda values, by=shift: values + by)
+        rule = partial(_computed, np.add, shift)
         yield _Guess(Why("shifted", f"ACTUAL is EXPECTED plus {shift:.7g}"), EXPECTED, rule, judge)
 
 
@@ -231,9 +231,9 @@ def _tidy_first(*estimates: Any) -> list[Any]:
     return list(dict.fromkeys(tidy + usable[::-1]))
 
 
-def _computed(predict: Callable[[Array], Array], block: Array, dtype: DType) -> Array | None:
+def _computed(operation: np.ufunc, constant: complex, block: Array, dtype: DType) -> Array | None:
     values = widen(block, dtype, "guess")
-    result = predict(values.astype(np.promote_types(values.dtype, np.float64)))
+    result = operation(values.astype(np.promote_types(values.dtype, np.float64)), constant)
     if dtype.kind == "complex":
         return round_to(result, dtype)
     return None if result.dtype.kind == "c" else _back(result, dtype)

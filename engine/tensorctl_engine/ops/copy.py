@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.dtypes import DType
 from tensorctl_engine.errors import CopyRefusedError, UsageError, choose
 from tensorctl_engine.layout import Layout
 from tensorctl_engine.named_layouts import overlaps
 from tensorctl_engine.ops.transfer import assign
+from tensorctl_engine.place import Place
 from tensorctl_engine.tensor import Tensor
 
 MODES = ("strict", "strided", "raw")
@@ -19,20 +18,13 @@ MODES = ("strict", "strided", "raw")
 class Copied(NamedTuple):
     route: list[str]
     bytes_moved: int
-    moved_span: bool = False  # whether the source's gaps went along
 
 
-def copy(
-    source: Tensor,
-    destination: Tensor,
-    mode: str = "strict",
-    *,
-    allocate: Callable[[Layout, DType], Tensor] | None = None,
-) -> Copied:
+def copy(source: Tensor, destination: Tensor, mode: str = "strict") -> Copied:
     """Write the source's values into the destination.
 
-    A strict copy of a non-contiguous source across places gives the destination new storage,
-    from `allocate` if that is given, and the source's strides.
+    A strict copy of a non-contiguous source across places gives the destination new storage, and
+    the source's strides.
     """
     mode = choose(mode, MODES, "mode")
     if (source.shape, source.dtype) != (destination.shape, destination.dtype):
@@ -42,21 +34,40 @@ def copy(
         )
     if destination.storage.address is None or overlaps(destination.layout):
         raise UsageError("a destination must be in memory, with a cell for each element")
+    if not moves_as_it_lies(source, destination.place, destination.layout, mode):
+        return copy_elements(source, destination, mode)
+    arrived = backend_for(destination.place).empty(source.layout.rebased(), source.dtype)
+    copied = copy_span(source, arrived)
+    destination.storage, destination.layout = arrived.storage, arrived.layout
+    return copied
+
+
+def moves_as_it_lies(source: Tensor, place: Place, layout: Layout, mode: str) -> bool:
+    """Whether a destination with this place and layout takes the source's strides.
+
+    Raises CopyRefusedError where the mode cannot fill it.
+    """
+    if mode != "strict" or source.place == place:
+        return False
+    if not layout.contiguous:
+        raise CopyRefusedError(
+            f"the destination on {place} is not contiguous (strides {list(layout.strides)}), "
+            f"and a copy from {source.place} moves dense bytes; use a contiguous destination, "
+            "or --mode strided"
+        )
+    return not source.contiguous and not _repeats(source.layout)
+
+
+def copy_span(source: Tensor, destination: Tensor) -> Copied:
+    """For a destination that has the source's strides: the gaps go along."""
+    cells = source.flat_span()
+    route = assign(destination.flat_span(), cells)
+    return Copied([*route, "take the source's strides"], cells.nbytes)
+
+
+def copy_elements(source: Tensor, destination: Tensor, mode: str) -> Copied:
     if mode == "raw":
         return _copy_raw(source, destination)
-    if mode == "strict" and source.place != destination.place:
-        if not destination.contiguous:
-            raise CopyRefusedError(
-                f"the destination on {destination.place} is not contiguous (strides "
-                f"{list(destination.strides)}), and a copy from {source.place} moves dense bytes; "
-                "use a contiguous destination, or --mode strided"
-            )
-        if not source.contiguous and not _repeats(source.layout):
-            allocate = allocate or backend_for(destination.place).empty
-            arrived = allocate(source.layout.rebased(), source.dtype)
-            route = assign(arrived.flat_span(), source.flat_span())
-            destination.storage, destination.layout = arrived.storage, arrived.layout
-            return Copied([*route, "take the source's strides"], arrived.storage.nbytes, True)
     return Copied(assign(destination, source), source.nbytes)
 
 

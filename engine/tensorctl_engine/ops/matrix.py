@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tensorctl_engine import progress
-from tensorctl_engine.named_layouts import is_broadcast
 from tensorctl_engine.ops.verify import CopyOutcome, verified_copy
 from tensorctl_engine.place import Place
 from tensorctl_engine.tensor import Tensor
@@ -26,13 +25,12 @@ def copy_matrix(
     destinations: Sequence[tuple[Place, str]],
     mode: str,
 ) -> list[Cell]:
-    """Each side is a list of (place, layout name). Broadcast destinations are left out."""
-    writable = [(place, layout) for place, layout in destinations if not is_broadcast(layout)]
+    """Each side is a list of (place, layout name)."""
     cells = []
-    with progress.task("copying", len(sources) * len(writable), " copies") as advance:
+    with progress.task("copying", len(sources) * len(destinations), " copies") as advance:
         for place, layout in sources:
             source = make_source(place, layout)
-            for to, to_layout in writable:
+            for to, to_layout in destinations:
                 outcome = verified_copy(source, to, to_layout, mode)[1]
                 cells.append(Cell(place, to, layout, to_layout, outcome))
                 advance(1)

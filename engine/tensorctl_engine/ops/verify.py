@@ -9,11 +9,11 @@ import numpy as np
 
 from tensorctl_engine import trace
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.dtypes import DTYPES, DType
+from tensorctl_engine.dtypes import DTYPES
 from tensorctl_engine.errors import CopyRefusedError, UsageError, choose
 from tensorctl_engine.layout import Layout
 from tensorctl_engine.named_layouts import LayoutSpec, build_layout, is_broadcast
-from tensorctl_engine.ops.copy import MODES, Copied, copy
+from tensorctl_engine.ops.copy import MODES, copy_elements, copy_span, moves_as_it_lies
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.ops.transfer import assign
 from tensorctl_engine.place import CPU, Place
@@ -44,21 +44,25 @@ def verified_copy(
         raise UsageError("a broadcast destination has no cell for each element; use another layout")
     mark = _mark_unlike(source)
 
-    def marked(cells: Layout, dtype: DType) -> Tensor:
-        blank = backend_for(place).empty(cells, dtype)
+    def marked(cells: Layout) -> Tensor:
+        blank = backend_for(place).empty(cells, source.dtype)
         if blank.size:
             backend_for(place).fill(_whole_storage(blank), mark)
         return blank
 
-    destination = marked(build_layout(layout, source.shape), source.dtype)
-    started = time.perf_counter()
+    asked = build_layout(layout, source.shape)
     try:
-        copied = copy(source, destination, mode, allocate=marked)
+        as_it_lies = moves_as_it_lies(source, place, asked, mode)
     except CopyRefusedError as refusal:
-        return destination, CopyOutcome(mode, "refused", str(refusal), [], 0, 0, 0, 0.0)
+        return marked(asked), CopyOutcome(mode, "refused", str(refusal), [], 0, 0, 0, 0.0)
+    destination = marked(source.layout.rebased() if as_it_lies else asked)
+    started = time.perf_counter()
+    copied = (
+        copy_span(source, destination) if as_it_lies else copy_elements(source, destination, mode)
+    )
     seconds = time.perf_counter() - started
     with trace.recording():
-        wrong, gaps, reason = _damage(source, destination, copied, mark)
+        wrong, gaps, reason = _damage(source, destination, mark, gaps_moved=as_it_lies)
     verdict = "wrong" if reason else "ok"
     outcome = CopyOutcome(
         mode, verdict, reason, copied.route, wrong, gaps, copied.bytes_moved, seconds
@@ -81,7 +85,7 @@ def _whole_storage(tensor: Tensor) -> Tensor:
 
 
 def _damage(
-    source: Tensor, destination: Tensor, copied: Copied, mark: Array
+    source: Tensor, destination: Tensor, mark: Array, *, gaps_moved: bool
 ) -> tuple[int, int, str | None]:
     """The wrong elements, the touched gaps, and what to say of them."""
     if not source.size:
@@ -90,7 +94,7 @@ def _damage(
     count = backend_for(first.place).count_unequal
     wrong, gaps = count(first, second), 0
     cells = _whole_storage(destination)
-    if copied.moved_span and len(source.layout.span) > source.size:
+    if gaps_moved and len(source.layout.span) > source.size:
         gaps = max(0, count(first.flat_span(), second.flat_span()) - wrong)
     elif cells.size > destination.size:
         count = backend_for(destination.place).count_unequal

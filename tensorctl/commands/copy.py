@@ -1,0 +1,115 @@
+"""tensorctl copy."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tensorctl.output.report import Report
+from tensorctl.tensor_options import TensorOptions
+from tensorctl.wiring import command, new_app
+from tensorctl_engine.errors import UsageError
+from tensorctl_engine.place import Place
+
+app = new_app()
+
+# Of rank 4, with no two sizes alike, so that every layout differs from every other.
+_MATRIX_SHAPE = "2,3,4,5"
+
+
+@command(app, "copy")
+def copy(
+    options: TensorOptions,
+    to: Annotated[
+        str | None, Option("--to", metavar="PLACE", help="The destination's place.")
+    ] = None,
+    to_layout: Annotated[
+        str | None,
+        Option("--to-layout", metavar="LAYOUT", help="The destination's layout. Default: dense."),
+    ] = None,
+    mode: Annotated[
+        str,
+        Option(
+            "--mode",
+            metavar="strict|strided|raw",
+            help="Across places, strict refuses a non-contiguous destination and strided fills "
+            "it. raw shows the damage of a copy that ignores strides.",
+        ),
+    ] = "strict",
+    matrix: Annotated[
+        bool, Option("--matrix", help="Try every pair of layouts and of available places.")
+    ] = False,
+) -> Report:
+    """Copy into a destination, then check every element bit for bit, and every gap.
+
+    \b
+    Example:
+      tensorctl copy --shape 4,6 --layout transposed --to sim:0
+    """
+    place = None if to is None else Place.parse(to)
+    if matrix:
+        return _every_pair(options, place, to_layout, mode)
+    if place is None:
+        raise UsageError("name the destination's place with --to, or try them all with --matrix")
+    return _one_copy(options, place, to_layout, mode)
+
+
+def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: str) -> Report:
+    from tensorctl.parsing import parse_layout
+    from tensorctl.tensor_input import TensorInput
+    from tensorctl.tensor_job import Findings, check_output, tensor_report
+    from tensorctl.views.copies import copy_lines
+    from tensorctl_engine import trace
+    from tensorctl_engine.ops.verify import verified_copy
+
+    layout = parse_layout(to_layout, "--to-layout")
+    check_output(options)
+    source = TensorInput(options, fill="random")
+    with trace.recording() as events:
+        tensor = source.make()
+        result, outcome = verified_copy(tensor, to, "dense" if layout is None else layout, mode)
+    findings = Findings(
+        {"copy": outcome._asdict()},
+        copy_lines(outcome),
+        {"copy.verdict": outcome.verdict == "ok"},
+        result_has_values=outcome.verdict != "refused",
+        write_anyway=outcome.mode == "raw",
+    )
+    return tensor_report(options, source, {"input": tensor, "result": result}, events, findings)
+
+
+def _every_pair(
+    options: TensorOptions, to: Place | None, to_layout: str | None, mode: str
+) -> Report:
+    from tensorctl.tensor_input import TensorInput
+    from tensorctl.views.copies import cell_fields, matrix_sections
+    from tensorctl_engine.errors import choose
+    from tensorctl_engine.named_layouts import LAYOUTS
+    from tensorctl_engine.ops.matrix import copy_matrix
+    from tensorctl_engine.ops.probe import probe_places
+
+    if options.output is not None or options.trace or options.memory:
+        raise UsageError("-o, --trace and --memory are for one copy; leave out --matrix")
+    source = TensorInput(options, default_shape=_MATRIX_SHAPE, fill="random")
+    fixed = None if options.place is None else source.place, to
+    statuses = probe_places() if None in fixed else []
+    left_out = [status for status in statuses if not status.available]
+
+    def side(
+        place: Place | None, layout: str | None, *, broadcast: bool
+    ) -> list[tuple[Place, str]]:
+        places = [place] if place else [status.place for status in statuses if status.available]
+        layouts = [name for name in LAYOUTS if broadcast or name != "broadcast"]
+        if layout is not None:
+            layouts = [choose(layout, LAYOUTS, "layout name")]
+        return [(each, name) for each in places for name in layouts]
+
+    sources = side(fixed[0], options.layout, broadcast=source.shape is not None)
+    cells = copy_matrix(source.make, sources, side(to, to_layout, broadcast=False), mode)
+    fields = {
+        "cells": [cell_fields(cell) for cell in cells],
+        "left_out": [{"place": status.place, "reason": status.reason} for status in left_out],
+    }
+    none_wrong = all(cell.outcome.verdict != "wrong" for cell in cells)
+    return Report(
+        fields, lambda: matrix_sections(cells, left_out), "cells", {"verdict": none_wrong}
+    )

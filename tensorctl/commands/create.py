@@ -1,0 +1,28 @@
+"""tensorctl create."""
+
+from tensorctl.output.report import Report
+from tensorctl.tensor_options import TensorOptions
+from tensorctl.wiring import command, new_app
+
+app = new_app()
+
+
+@command(app, "create")
+def create(options: TensorOptions) -> Report:
+    """Make a tensor on a place and show it.
+
+    With no INPUT, --shape or --data, it is an empty float32 tensor.
+
+    \b
+    Example:
+      tensorctl create --shape 4,6 --layout stepped --place sim:0 --memory
+    """
+    from tensorctl.tensor_input import TensorInput
+    from tensorctl.tensor_job import check_output, tensor_report
+    from tensorctl_engine import trace
+
+    check_output(options)
+    source = TensorInput(options, default_shape="0")
+    with trace.recording() as events:
+        result = source.make()
+    return tensor_report(options, source, {"result": result}, events)

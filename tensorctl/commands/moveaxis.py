@@ -1,0 +1,54 @@
+"""tensorctl moveaxis."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tensorctl.output.report import Report
+from tensorctl.tensor_options import Against, TensorOptions
+from tensorctl.wiring import command, new_app
+
+app = new_app()
+
+
+@command(app, "moveaxis")
+def moveaxis(
+    options: TensorOptions,
+    source_axes: Annotated[list[str], Option("--source", metavar="AXES", help="The axes to move.")],
+    destination_axes: Annotated[
+        list[str], Option("--destination", metavar="AXES", help="Where each one goes.")
+    ],
+    dense: Annotated[bool, Option("--contiguous", help="Make the result dense.")] = False,
+    against: Against = None,
+) -> Report:
+    """Move axes, by NumPy's rules. The result is a view: the strides move, the bytes stay.
+
+    \b
+    Example:
+      tensorctl moveaxis --shape 2,3,4 --dtype complex64 --source 0 --destination -1
+    """
+    from tensorctl.parsing import parse_axes
+    from tensorctl.tensor_input import TensorInput
+    from tensorctl.tensor_job import NO_FINDINGS, against_findings, check_output, tensor_report
+    from tensorctl_engine import Place, Tensor, trace
+    from tensorctl_engine.ops.moveaxis import contiguous, moveaxis
+
+    axes = parse_axes(source_axes, "--source"), parse_axes(destination_axes, "--destination")
+    other = None if against is None else Place.parse(against)
+
+    def moved(tensor: Tensor) -> Tensor:
+        view = moveaxis(tensor, *axes)
+        return contiguous(view) if dense else view
+
+    check_output(options)
+    source = TensorInput(options)
+    with trace.recording() as events:
+        tensor = source.make()
+        result = moved(tensor)
+    findings = NO_FINDINGS
+    if other is not None:
+        from tensorctl_engine.analysis.compare import compare
+
+        comparison = compare(result, moved(source.make(other)), exact=True)
+        findings = against_findings(other, result, comparison)
+    return tensor_report(options, source, {"input": tensor, "result": result}, events, findings)

@@ -1,0 +1,65 @@
+"""tensorctl reduce."""
+
+from typing import Annotated
+
+from typer import Option
+
+from tensorctl.options import Atol, Rtol
+from tensorctl.output.report import Report
+from tensorctl.tensor_options import Against, TensorOptions
+from tensorctl.wiring import command, new_app
+
+app = new_app()
+
+
+@command(app, "reduce")
+def reduce(
+    options: TensorOptions,
+    op: Annotated[
+        str, Option("--op", metavar="mean|sum|min|max|std|nonfinite|nan", help="The reduction.")
+    ] = "mean",
+    axis: Annotated[
+        list[str] | None,
+        Option("--axis", metavar="AXES", help="The axes, such as 0,-1. The default is all."),
+    ] = None,
+    keepdims: Annotated[bool, Option("--keepdims", help="Keep those axes, at size 1.")] = False,
+    against: Against = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
+) -> Report:
+    """Take the mean, sum, min, max or std over some axes, or count NaN and infinity.
+
+    Sums are kept in float64 and rounded once.
+
+    \b
+    Example:
+      tensorctl reduce --shape 2,0,4 --axis 1 --against sim:0
+    """
+    from tensorctl.parsing import parse_axes, parse_tolerance
+    from tensorctl.tensor_input import TensorInput
+    from tensorctl.tensor_job import NO_FINDINGS, against_findings, check_output, tensor_report
+    from tensorctl_engine import Place, trace
+    from tensorctl_engine.errors import UsageError
+    from tensorctl_engine.ops.reduce import reduce
+
+    axes = parse_axes(axis, "--axis") if axis else None
+    given = parse_tolerance(rtol, "--rtol"), parse_tolerance(atol, "--atol")
+    other = None if against is None else Place.parse(against)
+    if other is None and given != (None, None):
+        raise UsageError("--rtol and --atol are for --against; name a place to compare with")
+    check_output(options)
+    source = TensorInput(options)
+    with trace.recording() as events:
+        tensor = source.make()
+        result = reduce(tensor, op, axes, keepdims=keepdims)
+    findings = NO_FINDINGS
+    if other is not None:
+        from tensorctl_engine.analysis.against import compare_reductions
+        from tensorctl_engine.analysis.tolerance import given_tolerance
+
+        twin = source.make(other)
+        reference = reduce(twin, op, axes, keepdims=keepdims)
+        nearest = twin if other.on_host else tensor
+        comparison = compare_reductions(result, reference, op, nearest, given_tolerance(*given))
+        findings = against_findings(other, result, comparison)
+    return tensor_report(options, source, {"input": tensor, "result": result}, events, findings)

@@ -1,0 +1,79 @@
+"""From the options that name a tensor to that tensor, on any place."""
+
+from __future__ import annotations
+
+from tensorctl.parsing import parse_layout, parse_literal, parse_raw, parse_shape, parse_slice
+from tensorctl.tensor_options import TensorOptions
+from tensorctl_engine.dtypes import FLOAT32, DType
+from tensorctl_engine.errors import UsageError
+from tensorctl_engine.named_layouts import LayoutSpec
+from tensorctl_engine.ops.creation import create, new_tensor
+from tensorctl_engine.place import CPU, Place
+from tensorctl_engine.tensor import Tensor
+
+
+class TensorInput:
+    """A file is opened once, so that standard input can be put on several places."""
+
+    def __init__(
+        self, options: TensorOptions, *, default_shape: str | None = None, fill: str = "arange"
+    ) -> None:
+        forms = {"INPUT": options.input, "--shape": options.shape, "--data": options.data}
+        given = [form for form, value in forms.items() if value is not None]
+        if len(given) > 1:
+            raise UsageError(f"{' and '.join(given)} each name a tensor; give only one of them")
+        shape = options.shape if given else default_shape
+        if not given and shape is None:
+            raise UsageError("name a tensor: a file, - for standard input, --shape or --data")
+        if options.fill is not None and shape is None:
+            raise UsageError(f"--fill goes with --shape; {given[0]} brings its own values")
+        if options.raw is not None and options.input is None:
+            raise UsageError("--raw says how to read a file; name one")
+        self.place = CPU if options.place is None else Place.parse(options.place)
+        self.layout = parse_layout(options.layout, "--layout")
+        self.shape = None if shape is None else parse_shape(shape)
+        self._dtype = None if options.dtype is None else DType.parse(options.dtype)
+        self._slice = None if options.slice is None else parse_slice(options.slice)
+        self._fill = _parse_fill(fill if options.fill is None else options.fill)
+        self._seed = options.seed
+        self._data = None if options.data is None else parse_literal(options.data, "--data")
+        self.name: str | None = None
+        self.note: str | None = None
+        if options.input is not None:
+            from tensorctl_engine.formats import open_one
+
+            saved = open_one(options.input, parse_raw(options.raw))
+            self._data, self.name, self.note = saved.tensor, saved.name, saved.note
+
+    def make(self, place: Place | None = None, layout: LayoutSpec | None = None) -> Tensor:
+        place, layout = place or self.place, self.layout if layout is None else layout
+        data, dtype = self._data, self._dtype
+        if self.shape is not None:
+            layout = "dense" if layout is None else layout
+            tensor = create(
+                self.shape,
+                self._fill,
+                dtype=dtype or FLOAT32,
+                place=place,
+                layout=layout,
+                seed=self._seed,
+            )
+        elif (
+            isinstance(data, Tensor)
+            and (place, layout) == (CPU, None)
+            and dtype in (None, data.dtype)
+        ):
+            tensor = data  # read in place
+        else:
+            tensor = new_tensor(data, dtype=dtype, place=place, layout=layout)
+        return tensor if self._slice is None else tensor[self._slice]
+
+
+def _parse_fill(text: str) -> str | complex:
+    word = text.strip().lower()
+    if word.isalpha() and word not in ("nan", "inf", "infinity", "true", "false"):
+        return word
+    number = parse_literal(text, "--fill")
+    if not isinstance(number, int | float | complex):
+        raise UsageError(f"--fill takes one number, with a point for decimals; got '{text}'")
+    return number

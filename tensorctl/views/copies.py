@@ -1,0 +1,67 @@
+"""What `copy` says of one copy, and of a matrix of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tensorctl.output.report import Fields, Line, Section, Table
+from tensorctl.output.text import byte_size, counted
+from tensorctl_engine.ops.verify import CopyOutcome
+
+if TYPE_CHECKING:
+    from tensorctl_engine.ops.matrix import Cell
+    from tensorctl_engine.ops.probe import PlaceStatus
+
+_SIGNS = {"ok": "ok", "refused": "-", "wrong": "WRONG"}
+
+
+def copy_lines(outcome: CopyOutcome) -> Iterator[Line]:
+    if outcome.verdict == "ok":
+        yield Line(f"ok: every element and every gap is right ({outcome.mode} copy)", "good")
+    else:
+        yield Line(f"{outcome.verdict}: {outcome.reason}", "bad")
+    if outcome.route:
+        moved = f"{byte_size(outcome.bytes_moved)} in {outcome.seconds * 1000:.1f} ms"
+        yield Line(f"route: {', '.join(outcome.route)} ({moved})")
+
+
+def cell_fields(cell: Cell) -> Fields:
+    return {
+        "from": cell.source_place,
+        "to": cell.destination_place,
+        "layout": cell.source_layout,
+        "to_layout": cell.destination_layout,
+        **cell.outcome._asdict(),
+    }
+
+
+def matrix_sections(cells: Sequence[Cell], left_out: Sequence[PlaceStatus]) -> Iterator[Section]:
+    """Pairs of places whose grids are alike share one."""
+    columns = list(dict.fromkeys(cell.destination_layout for cell in cells))
+    pairs_by_grid: dict[tuple[tuple[str, ...], ...], list[str]] = {}
+    for source, target in dict.fromkeys((c.source_place, c.destination_place) for c in cells):
+        own = (c for c in cells if (c.source_place, c.destination_place) == (source, target))
+        grid = tuple(
+            (layout, *(_SIGNS[cell.outcome.verdict] for cell in row))
+            for layout, row in itertools.groupby(own, lambda cell: cell.source_layout)
+        )
+        pairs_by_grid.setdefault(grid, []).append(f"{source} to {target}")
+    for grid, pairs in pairs_by_grid.items():
+        yield Line(", ".join(pairs))
+        yield _grid_table(columns, grid)
+    counts = Counter(cell.outcome.verdict for cell in cells)
+    yield Line(
+        f"{counted(len(cells), 'cell')}, mode {cells[0].outcome.mode}: {counts['ok']} ok, "
+        f"{counts['refused']} refused (-), {counts['wrong']} wrong",
+        "bad" if counts["wrong"] else "good",
+    )
+    yield from (Line(f"left out: {status.reason}", "warn") for status in left_out)
+
+
+def _grid_table(columns: Sequence[str], grid: Sequence[Sequence[str]]) -> Table:
+    tones = ["bad" if "WRONG" in row else None for row in grid]
+    short = Table(["from / to", *(name[:5] for name in columns)], grid, tones=tones)
+    return short._replace(headers=["from / to", *columns], narrow=lambda: [short])

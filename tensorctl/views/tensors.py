@@ -1,0 +1,137 @@
+"""A tensor's fields, its row in a table, a preview of its values, and a picture of its storage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+import numpy as np
+
+from tensorctl.output.report import Drawing, Fields, Line, OnDemand, Section, Table
+from tensorctl.output.text import bare, bracketed, byte_size
+from tensorctl_engine.errors import UsageError
+from tensorctl_engine.named_layouts import cells_of
+from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.trace import Event
+
+MAX_VALUES = 1000
+_COUNTED_UNASKED = 1 << 20
+_PREVIEW_ALL, _PREVIEW_CORNER = 120, (1, 6, 5)
+_MAX_DRAWN_ELEMENTS, _MAX_DRAWN_CELLS = 256, 1024
+_LINE_WIDTH = 79
+
+
+def layout_fields(tensor: Tensor, name: str | None) -> Fields:
+    return {
+        "name": name,
+        "dtype": tensor.dtype.name,
+        "shape": tensor.shape,
+        "strides": tensor.strides,
+        "offset": tensor.offset,
+        "place": tensor.place,
+        "contiguous": tensor.contiguous,
+        "nbytes": tensor.nbytes,
+    }
+
+
+def tensor_fields(tensor: Tensor, name: str | None) -> Fields:
+    @cache
+    def count(op: str) -> int:
+        from tensorctl_engine.ops.reduce import reduce
+
+        if op == "nan" and not count("nonfinite"):
+            return 0
+        return int(reduce(tensor, op).tolist())
+
+    counts: dict[str, Callable[[], int]] = {
+        "finite": lambda: not count("nonfinite"),
+        "nan": lambda: count("nan"),
+        "inf": lambda: count("nonfinite") - count("nan"),
+    }
+    cheap = tensor.size <= _COUNTED_UNASKED or not tensor.dtype.inexact
+    fields = layout_fields(tensor, name)
+    fields |= {key: compute() if cheap else OnDemand(compute) for key, compute in counts.items()}
+    if has_few_values(tensor):
+        fields["values"] = tensor.tolist()
+    return fields
+
+
+def has_few_values(tensor: Tensor) -> bool:
+    """The empty lists of a shape such as [1000000, 0] count too."""
+    count = 1
+    for length in tensor.shape[: (*tensor.shape, 0).index(0)]:
+        count *= length
+    return count <= MAX_VALUES
+
+
+def tensor_table(tensors: Mapping[str, Tensor]) -> Table:
+    headers = ["tensor", "dtype", "shape", "strides", "offset", "place", "contiguous", "bytes"]
+    rows = [
+        [
+            *(role, str(tensor.dtype), bracketed(tensor.shape), bracketed(tensor.strides)),
+            *(
+                str(tensor.offset),
+                str(tensor.place),
+                bare(tensor.contiguous),
+                byte_size(tensor.nbytes),
+            ),
+        ]
+        for role, tensor in tensors.items()
+    ]
+
+    def turned() -> list[Section]:
+        first, *others = zip(headers, *rows, strict=True)
+        return [Table(first, others)]
+
+    return Table(headers, rows, ["offset", "bytes"], narrow=turned)
+
+
+def preview(tensor: Tensor, title: str = "") -> Drawing:
+    """All the values of a small tensor, or the first corner of a large one."""
+    lines = [title] if title else []
+    if not tensor.size:
+        return Drawing([*lines, "(no elements)"])
+    if tensor.size > _PREVIEW_ALL:
+        rank = len(tensor.shape)
+        limits = ((1,) * rank + _PREVIEW_CORNER)[-rank:] if rank > 1 else (20,)
+        cuts = (
+            f":{n}" if n < length else ":" for n, length in zip(limits, tensor.shape, strict=True)
+        )
+        lines = [f"{title or 'values'}[{', '.join(cuts)}]"]
+        tensor = tensor[tuple(slice(limit) for limit in limits)]
+    values = tensor.numpy()
+    if tensor.dtype.from_ml_dtypes:
+        values = values.astype(np.float32)
+    return Drawing(lines + np.array2string(values, _LINE_WIDTH).splitlines())
+
+
+def memory_cells(tensor: Tensor) -> list[int]:
+    if tensor.size > _MAX_DRAWN_ELEMENTS:
+        raise UsageError(
+            f"--memory draws up to {_MAX_DRAWN_ELEMENTS} elements, and the result has "
+            f"{tensor.size:,}; use a smaller shape, or --slice"
+        )
+    return cells_of(tensor.layout)
+
+
+def memory_drawing(tensor: Tensor, cells: Sequence[int]) -> Drawing:
+    if not cells:
+        return Drawing(["no element occupies a storage cell"])
+    lines = ["the storage cell of each element"]
+    lines += np.array2string(np.reshape(cells, tensor.shape), _LINE_WIDTH).splitlines()
+    if max(cells) < _MAX_DRAWN_CELLS:
+        used = set(cells)
+        strip = "".join("#" if cell in used else "." for cell in range(max(cells) + 1))
+        lines += ["", "the storage from cell 0 (# an element, . a gap)"]
+        lines += [strip[at : at + 64] for at in range(0, len(strip), 64)]
+    return Drawing(lines)
+
+
+def trace_section(events: Sequence[Event]) -> Section:
+    if not events:
+        return Line("trace: nothing was allocated or transferred")
+    rows = [
+        [e["event"], str(e.get("place") or f"{e['from']} to {e['to']}"), str(e["bytes"])]
+        for e in events
+    ]
+    return Table(["event", "place", "bytes"], rows, ["bytes"])
