@@ -1,0 +1,197 @@
+import cmath
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensorctl_engine as engine
+from tensorctl_engine import Tolerance
+from tensorctl_engine.analysis.mismatch_map import mismatch_map
+from tests import oracles
+from tests.oracles import DTYPES, WRITABLE, seeds, shapes
+
+NAN, INF = math.nan, math.inf
+
+
+def compared(actual, expected, dtypes, *tolerance, **options):
+    names = (dtypes, dtypes) if isinstance(dtypes, str) else dtypes
+    pair = [
+        engine.new_tensor(data, dtype=name)
+        for data, name in zip((actual, expected), names, strict=True)
+    ]
+    return engine.compare(*pair, Tolerance(*tolerance) if tolerance else None, **options)
+
+
+def exactly_close(actual, expected, rtol, atol):
+    gap = size = 0
+    for a, e in ((actual.real, expected.real), (actual.imag, expected.imag)):
+        if math.isfinite(a) and math.isfinite(e):
+            gap, size = gap + (Fraction(a) - Fraction(e)) ** 2, size + Fraction(e) ** 2
+        elif not (a == e or (math.isnan(a) and math.isnan(e))):
+            return False
+    return oracles.exact_sqrt(gap) <= Fraction(atol) + Fraction(rtol) * oracles.exact_sqrt(size)
+
+
+@given(
+    shapes,
+    st.sampled_from(DTYPES),
+    st.sampled_from([None, None, *DTYPES]),
+    seeds,
+    st.sampled_from([(0, 0), (0.37, 0), (0, 1.7), (1.9, 1e-3)]),
+    st.data(),
+)
+def test_mismatches_agree_with_exact_arithmetic(shape, dtype, other_dtype, seed, tolerance, data):
+    make = data.draw(st.sampled_from([oracles.any_bits, oracles.ordinary]))
+    actual, expected = make(shape, dtype, seed), make(shape, other_dtype or dtype, seed + 1).copy()
+    if other_dtype is None:
+        expected.reshape(-1)[::2] = actual.reshape(-1)[::2]
+    tensors = [
+        engine.new_tensor(a, layout=data.draw(st.sampled_from(WRITABLE)))
+        for a in (actual, expected)
+    ]
+    result = engine.compare(*tensors, Tolerance(*tolerance), cast=True)
+    pairs = list(zip(*map(oracles.python_values, (actual, expected)), strict=True))
+    wrong = [at for at, pair in enumerate(pairs) if not exactly_close(*pair, *tolerance)]
+    assert (result.passed, result.tally.mismatches) == (not wrong, len(wrong))
+    assert result.tally.first_at == (np.unravel_index(wrong[0], shape) if wrong else None)
+    assert result.finite == all(cmath.isfinite(a) for a, _ in pairs)
+    if "c" not in actual.dtype.kind + expected.dtype.kind:
+        gaps = [
+            abs(Fraction(a) - Fraction(e))
+            for a, e in pairs
+            if math.isfinite(a) and math.isfinite(e)
+        ]
+        largest = oracles.nearest(max(gaps, default=0), "float64")
+        assert result.tally.max_abs == pytest.approx(largest, rel=1e-15, abs=0)
+
+
+@pytest.mark.parametrize(
+    "layouts", [("dense", "dense"), ("transposed", "dense"), ("stepped", "reversed")]
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int16", "complex64"])
+def test_large_tensors_agree_with_numpy_in_float64(dtype, layouts):
+    shape = (2100, 2003) if dtype == "float32" else (700, 503)
+    expected = oracles.ordinary(shape, dtype, 0)
+    expected[expected == 0] = 1
+    actual = (expected + oracles.ordinary(shape, dtype, 1) / 50).astype(expected.dtype)
+    actual[:9] = expected[:9]
+    tensors = [
+        engine.new_tensor(a, layout=name)
+        for a, name in zip((actual, expected), layouts, strict=True)
+    ]
+    result = engine.compare(*tensors, Tolerance(0.02, 0.003))
+    gap = np.abs(actual.astype(complex) - expected.astype(complex))
+    size = np.abs(expected.astype(complex))
+    wrong, found = gap > 0.003 + 0.02 * size, result.tally
+    assert found.mismatches == wrong.sum()
+    assert found.first_at == np.unravel_index(wrong.argmax(), shape)
+    assert found.max_abs_at == np.unravel_index(gap.argmax(), shape)
+    assert (found.max_abs, found.max_rel) == pytest.approx(
+        (gap.max(), (gap / size).max()), rel=1e-12
+    )
+    assert [gap[worst.at] for worst in found.worst] == np.sort(gap[wrong])[:-4:-1].tolist()
+    grid = mismatch_map(*tensors, result.judge)
+    assert (
+        grid.shares[1][2]
+        == wrong[grid.rows_per_cell :, 2 * grid.columns_per_cell :][
+            : grid.rows_per_cell, : grid.columns_per_cell
+        ].mean()
+    )
+
+
+def test_float32_arithmetic_never_decides_a_near_thing():
+    expected = np.linspace(1, 2, 100_000, dtype=np.float32)
+    actual = (expected * np.float64(1.3) + 0.7).astype(np.float32)
+    wrong = actual.astype(float) - expected > 0.7 + 0.3 * expected.astype(float)
+    assert 0 < wrong.sum() < wrong.size
+    assert compared(actual, expected, "float32", 0.3, 0.7).tally.mismatches == wrong.sum()
+
+
+def test_a_gap_too_large_for_its_dtype_is_still_measured():
+    huge = np.full(10_000, 3e38, np.float32)
+    assert compared(huge, -huge, "float32").tally.max_abs == 2 * float(huge[0])
+    assert not compared([1.7e308], [-1.7e308], "float64", 1.9, 0).passed
+    assert not compared([0], [1.7e308 + 1.7e308j], "complex128").passed
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "dtype", "verdict", "max_abs"),
+    [
+        ([9007199254740993], [9007199254740992], "int64", "different", 1),
+        ([0], [255], "uint8", "different", 255),
+        ([-(2**63)], [2**63 - 1], "int64", "different", 2**64 - 1),
+        ([NAN, 1, 5], [0, 1, 2], "float32", "different", 3),
+        ([NAN, INF], [NAN, INF], "bfloat16", "identical", 0),
+        ([-0.0], [0.0], "float32", "close", 0),
+        ([0, 0], [2.0**-23, -(2.0**-23)], "float32", "different", 2.0**-23),
+        ([2.0**-24], [0], "float16", "close", 2.0**-24),
+        ([1 + 2.0**-20], [1], "float32", "close", 2.0**-20),
+        ([1.125], [1], "float8_e4m3fn", "different", 0.125),
+        ([complex(NAN, 1)], [complex(NAN, 2)], "complex64", "different", 1),
+        ([complex(NAN, 1)], [complex(1, NAN)], "complex64", "different", 0),
+    ],
+)
+def test_the_traps_of_comparing(actual, expected, dtype, verdict, max_abs):
+    result = compared(actual, expected, dtype)
+    assert (result.verdict, result.tally.max_abs) == (verdict, max_abs)
+
+
+@pytest.mark.parametrize("actual", [1e38, -INF, NAN])
+def test_an_infinity_matches_only_itself_at_any_tolerance(actual):
+    assert not compared([actual], [INF], "float32", 1e300, 1e300).passed
+    assert not compared([INF], [actual], "float32", 1e300, 1e300).passed
+
+
+def test_nothing_is_broadcast_or_cast_unasked():
+    assert compared([[1], [1], [1]], [1, 1, 1], "int8").verdict == "shape"
+    assert compared([1], [1], ("float32", "float64")).verdict == "dtype"
+
+
+def test_exact_passes_only_identical_bits_or_with_cast_equal_values():
+    assert compared([-0.0], [0.0], "float32", exact=True).verdict == "different"
+    assert compared([0.5], [0.5], ("float16", "float64"), exact=True, cast=True).passed
+    assert not compared([0.1], [0.1], ("float16", "float64"), exact=True, cast=True).passed
+    assert not compared([2**53 + 1], [2**53], ("int64", "float64"), exact=True, cast=True).passed
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(
+    ("coarse", "fine", "dtypes", "passes"),
+    [
+        ([1.0078125, NAN, INF], [1.006, NAN, INF], ("bfloat16", "float32"), True),
+        ([1.0], [1.006], ("bfloat16", "float32"), False),
+        ([INF], [1e6], ("float16", "float32"), False),
+        ([NAN], [INF], ("float8_e4m3fn", "float32"), False),
+        ([1], [1.25], ("int32", "float32"), False),
+        ([256], [257], ("bfloat16", "int32"), True),
+        ([2**63], [-(2**63)], ("uint64", "int64"), False),
+        ([0.0], [1e-30], ("float16", "bfloat16"), True),
+        ([1.0], [1.001], ("bfloat16", "float16"), True),
+        ([0.1], [0.1], ("float32", "complex128"), True),
+        ([0.1], [0.1 + 1j], ("float32", "complex128"), False),
+    ],
+)
+def test_cast_passes_only_a_rounding_to_nearest(coarse, fine, dtypes, passes, swap):
+    sides = (fine, coarse, dtypes[::-1]) if swap else (coarse, fine, dtypes)
+    assert compared(*sides, cast=True).verdict == ("rounded" if passes else "different")
+
+
+def test_cast_counts_what_was_rounded_to_zero():
+    result = compared([0, 0, 1], [0, 1e-9, 1], ("float16", "float32"), cast=True)
+    assert (result.verdict, result.tally.rounded_to_zero) == ("rounded", 1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2"])
+@given(seeds)
+def test_ulps_count_the_values_in_between(dtype, seed):
+    patterns = np.arange(1 << 16).astype(np.uint16).view(oracles.numpy_dtype(dtype))
+    line = np.unique(oracles.python_values(patterns))
+    line = line[np.isfinite(line)]
+    first, second = np.random.default_rng(seed).integers(0, line.size, (2, 3))
+    result = compared(
+        [*line[first], NAN][: 3 + seed % 2], [*line[second], 1][: 3 + seed % 2], dtype
+    )
+    assert result.tally.max_ulp == np.abs(first - second).max()
