@@ -1,0 +1,1 @@
+"""Every speed goal, measured beside its peer. See docs/performance.md."""

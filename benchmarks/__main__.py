@@ -1,0 +1,27 @@
+"""python -m benchmarks [SUITE...]"""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from tabulate import tabulate
+
+SUITES = ("startup", "reductions", "movement", "models", "cliffs", "library", "frameworks", "card")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
+    parser.add_argument("--folder", help="where to put up to 12 GB of temporary files")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    for suite in arguments.suites or SUITES:
+        module = importlib.import_module(f"benchmarks.{suite}")
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            rows = list(module.run(Path(folder)))
+        print(f"\n{suite}\n\n{tabulate(rows, 'keys', 'pipe', disable_numparse=True)}", flush=True)
+
+
+main()

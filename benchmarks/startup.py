@@ -1,0 +1,24 @@
+"""Short commands, against importing NumPy."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import Row, tensorctl, time_process, versus
+
+COMMANDS = (
+    "--version",
+    "--help",
+    "reduce --help",
+    "__complete reduce --place gpu:",
+    "place compare cuda gpu:0",
+    "create --shape 2,3",
+    "reduce --shape 2,0,4 --axis 1",
+    "reduce --shape 4,6 --place sim:0 --json",
+)
+
+
+def run(folder: Path) -> Iterator[Row]:
+    for command in COMMANDS:
+        numpy = time_process([sys.executable, "-c", "import numpy"])
+        yield versus(command, time_process(tensorctl(*command.split())), {"import numpy": numpy})
