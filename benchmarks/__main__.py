@@ -1,11 +1,15 @@
 """python -m benchmarks [SUITE...]"""
 
 import argparse
+import compileall
 import importlib
 import tempfile
 from pathlib import Path
 
 from tabulate import tabulate
+
+import tensorctl
+import tensorctl_engine
 
 SUITES = ("startup", "reductions", "movement", "models", "cliffs", "library", "frameworks", "card")
 
@@ -17,6 +21,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
+    # An installed wheel has its bytecode; a checkout may not.
+    for package in (tensorctl, tensorctl_engine):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     for suite in arguments.suites or SUITES:
         module = importlib.import_module(f"benchmarks.{suite}")
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

@@ -80,6 +80,12 @@ def _places() -> list[str]:
     return list(dict.fromkeys([*map(str, USUAL_PLACES), *others]))
 
 
+def _frameworks() -> Iterable[str]:
+    from tensorctl_engine.conformance.frameworks import FRAMEWORKS
+
+    return FRAMEWORKS
+
+
 def _dtypes() -> Iterable[str]:
     from tensorctl_engine.dtypes import DTYPES
 
@@ -93,6 +99,7 @@ def _layouts() -> Iterable[str]:
 
 
 _VOCABULARIES: dict[str, Callable[[], Iterable[str]]] = {
+    "FRAMEWORK": _frameworks,
     "PLACE": _places,
     "DTYPE": _dtypes,
     "DTYPE[:SHAPE": _dtypes,

@@ -86,3 +86,12 @@ def cli(monkeypatch, tmp_path):
         return Outcome(code, out.buffer.getvalue(), err.getvalue())
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def path_with_tensorctl(tmp_path_factory):
+    """A PATH on which `tensorctl` is this source tree."""
+    launcher = tmp_path_factory.mktemp("bin") / "tensorctl"
+    launcher.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m tensorctl "$@"\n')
+    launcher.chmod(0o755)
+    return os.pathsep.join([str(launcher.parent), os.environ["PATH"]])

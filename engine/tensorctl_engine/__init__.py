@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tensorctl_engine.dtypes import DType as DType
     from tensorctl_engine.errors import CopyRefusedError as CopyRefusedError
     from tensorctl_engine.errors import TensorctlError as TensorctlError
-    from tensorctl_engine.formats import open_one as open_one
+    from tensorctl_engine.formats import load as load
     from tensorctl_engine.formats import open_tensors as open_tensors
     from tensorctl_engine.formats.writing import save as save
     from tensorctl_engine.ops.copy import copy as copy
@@ -43,9 +43,9 @@ _HOMES = {
     "copy": "ops.copy",
     "create": "ops.creation",
     "from_dlpack": "ops.dlpack",
+    "load": "formats",
     "moveaxis": "ops.moveaxis",
     "new_tensor": "ops.creation",
-    "open_one": "formats",
     "open_tensors": "formats",
     "probe": "ops.probe",
     "probe_places": "ops.probe",

@@ -8,8 +8,8 @@ from math import prod
 
 from tensorctl_engine.layout import Box, Layout, Shape, inverse
 
-# Small enough to stay in cache, large enough that Python's share does not show.
-BLOCK_ELEMENTS = 1 << 18
+# Small enough to stay in cache, large enough that threads seldom wait for the interpreter lock.
+BLOCK_ELEMENTS = 1 << 19
 
 
 def block_shape(layouts: Sequence[Layout], elements: int, weights: Sequence[int] = ()) -> Shape:

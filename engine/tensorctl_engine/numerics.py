@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorctl_engine.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from tensorctl_engine.errors import UsageError
-from tensorctl_engine.scratch import Array, scratch_like
+from tensorctl_engine.scratch import Array, scratch, scratch_like
 
 
 @cache
@@ -72,9 +72,11 @@ def _float32_without_false_ties(values: Array) -> Array:
         sticky = np.where(values & 0x7FF, values >> 11 << 11 | 0x800, values)
         values = np.where(np.abs(values.astype(np.float64)) < 2.0**53, values, sticky)
     wide = values.astype(np.float64, copy=False).reshape(-1)
-    narrow = wide.astype(np.float32)
+    narrow = scratch("narrow", wide.shape, np.float32)
+    np.copyto(narrow, wide)
     bits = narrow.view(np.uint32)
-    suspects = np.flatnonzero((narrow != wide) & (bits << 17 == 0))
+    could_tie = np.left_shift(bits, 17, out=scratch("low bits", wide.shape, np.uint32)) == 0
+    suspects = np.flatnonzero(could_tie & (narrow != wide))
     exact, rounded = np.abs(wide[suspects]), np.abs(narrow[suspects])
     bits[suspects] = bits[suspects] + (exact > rounded) - (exact < rounded)
     return narrow.reshape(values.shape)

@@ -32,8 +32,7 @@ def copy_block(target: Array, source: Array) -> None:
     if prod(tail) > 4 * _SHORT_RUN:
         _gather(target, source)
         return
-    if source.strides[-1 - short_axes] % _CONFLICTING_STRIDE == 0:
-        source = _padded_copy(source, source.ndim - 1 - short_axes)
+    source = off_conflicting_strides(source, source.ndim - 1 - short_axes)
     for index in np.ndindex(tail) if tail else [()]:
         np.copyto(target[(..., *index)], source[(..., *index)], casting="unsafe")
 
@@ -59,13 +58,13 @@ def _merged(target: Array, source: Array) -> Sequence[Array]:
     return np.nditer(pair, op_flags=[["readwrite"], ["readonly"]], order="C").itviews
 
 
-def _padded_copy(source: Array, axis: int) -> Array:
-    """The same values, with the stride of `axis` one cache line longer than a dense one."""
+def off_conflicting_strides(source: Array, axis: int) -> Array:
+    """The same values, in a padded copy where reading along `axis` would thrash the cache."""
+    stride, width = source.strides[axis], source.size // source.shape[axis]
+    if not stride or stride % _CONFLICTING_STRIDE or width * source.itemsize < _CACHE_LINE:
+        return source
     order = [axis, *(other for other in _outer_first(source) if other != axis)]
     rows = source.transpose(order)
-    width = rows[0].size
-    if not source.strides[axis] or width * source.itemsize < _CACHE_LINE:
-        return source
     padded = scratch("padded", (len(rows), width + _CACHE_LINE // source.itemsize), source.dtype)
     staged = padded[:, :width].reshape(rows.shape)
     np.copyto(staged, rows)

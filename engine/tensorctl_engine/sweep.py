@@ -21,7 +21,7 @@ Blocks = Iterator[tuple[Box, list[Array]]]
 # What one thread takes at a time. It does not depend on the number of cores, so sums do not.
 TASK_ELEMENTS = 1 << 22
 # Files that lie in different orders are read in regions this large, shared among the threads.
-_REGION_BYTES = 48 << 20
+_REGION_BYTES = 32 << 20
 _STREAM_WEIGHT = 1 << 30
 
 

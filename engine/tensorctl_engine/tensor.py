@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -135,9 +136,12 @@ class Tensor:
         )
 
 
+_dtype_of = cache(DType.parse)  # NumPy takes microseconds to name a dtype
+
+
 def share_array(array: Array, place: Place = CPU) -> Tensor:
     """A tensor over a NumPy array's own memory, or over a copy where no layout can describe it."""
-    dtype = DType.parse(array.dtype)
+    dtype = _dtype_of(array.dtype)
     if not array.dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
         array = array.astype(dtype.numpy, order="C")
     shape = checked_shape(array.shape)

@@ -56,7 +56,7 @@ def diff(
 
     \b
     Example:
-      tensorctl diff export.pt model.safetensors --cast
+      tensorctl diff export.safetensors model.safetensors --cast
     """
     from tensorctl.parsing import parse_named_tolerance, parse_raw, parse_rename, parse_tolerance
     from tensorctl.views.diffs import diff_sections, row_fields

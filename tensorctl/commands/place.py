@@ -69,7 +69,7 @@ def require(
 
     \b
     Example:
-      tensorctl place require gpu:0 gpu:1
+      tensorctl place require cpu sim:0
     """
     from tensorctl_engine.ops.probe import probe
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
@@ -55,7 +56,8 @@ def as_markdown(sections: Iterable[Section]) -> str:
     for section in sections:
         if isinstance(section, Table):
             rows = [[markdown_text(cell) for cell in row] for row in section.rows]
-            blocks.append(_tabulated(section, map(markdown_text, section.headers), rows, "pipe"))
+            headers = map(markdown_text, section.headers)
+            blocks.append("\n".join(_tabulated(section, headers, rows, "pipe")))
         elif isinstance(section, Drawing):
             blocks.append("\n".join(f"    {printable(line)}" for line in section.lines))
         else:
@@ -104,7 +106,7 @@ def _toned_lines(section: Section, width: int | None) -> Iterable[tuple[str, str
 def _column_widths(table: Table) -> list[int]:
     """With the two spaces that tabulate adds to a header, and the two between columns."""
     return [
-        max([len(header) + 2, *(len(printable(row[at])) for row in table.rows)]) + 2 * bool(at)
+        max([len(header) + 2, *(_width(printable(row[at])) for row in table.rows)]) + 2 * bool(at)
         for at, header in enumerate(table.headers)
     ]
 
@@ -127,21 +129,43 @@ def _table_lines(table: Table, width: int | None) -> Iterator[tuple[str, str | N
     if width is not None:
         room = max(_NARROWEST_FIRST_COLUMN, width - sum(_column_widths(table)[1:]))
         for at, row in enumerate(rows):
-            if len(row[0]) > room:
+            if _width(row[0]) > room:
                 set_apart[at], row[0] = row[0], ""
-    header, rule, *lines = _tabulated(table, map(printable, table.headers), rows, "simple").split(
-        "\n"
-    )
+    header, rule, *lines = _tabulated(table, map(printable, table.headers), rows, "simple")
     yield from ((header, None), (rule, None))
     for at, line in enumerate(lines):
         tone = table.tones[at] if table.tones else None
         yield from ((text, tone) for text in (set_apart.get(at), line) if text)
 
 
-def _tabulated(table: Table, headers: Iterable[str], rows: list[list[str]], style: str) -> str:
+def _tabulated(
+    table: Table, headers: Iterable[str], rows: list[list[str]], style: str
+) -> list[str]:
+    """tabulate lays out the header and one row of stand-ins, whose places the real rows take.
+
+    It spends 50 µs on a row, which for 20,000 tensors is more than reading them takes.
+    """
     from tabulate import tabulate
 
-    align = ["right" if header in table.right_aligned else "left" for header in table.headers]
-    return tabulate(
-        rows, list(headers), style, disable_numparse=True, colalign=align if rows else None
-    )
+    right = [header in table.right_aligned for header in table.headers]
+    widths = [max(map(_width, column)) or 1 for column in zip(*rows, strict=True)]
+    align = ["right" if flag else "left" for flag in right]
+    stand_ins = [["x" * width for width in widths]]
+    *lines, pattern = tabulate(stand_ins, list(headers), style, colalign=align).split("\n")
+    template = re.sub("x+", "%s", pattern)
+    pads = [str.rjust if flag else str.ljust for flag in right]
+    columns = [
+        [pad(cell, width + len(cell) - _width(cell)) for cell in column]
+        for column, pad, width in zip(zip(*rows, strict=True), pads, widths, strict=True)
+    ]
+    return lines + [(template % cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def _width(text: str) -> int:
+    """In terminal cells."""
+    if text.isascii():
+        return len(text)
+    import unicodedata
+
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))

@@ -1,4 +1,5 @@
 import cmath
+import itertools
 import math
 from fractions import Fraction
 
@@ -8,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorctl_engine as engine
+from tensorctl.views.comparisons import comparison_fields
 from tensorctl_engine import Tolerance
+from tensorctl_engine.analysis.compare_stack import compare_stack
 from tensorctl_engine.analysis.mismatch_map import mismatch_map
 from tests import oracles
 from tests.oracles import DTYPES, WRITABLE, seeds, shapes
@@ -195,3 +198,34 @@ def test_ulps_count_the_values_in_between(dtype, seed):
         [*line[first], NAN][: 3 + seed % 2], [*line[second], 1][: 3 + seed % 2], dtype
     )
     assert result.tally.max_ulp == np.abs(first - second).max()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"exact": True}, {"tolerance": Tolerance(1e-3, 0)}], ids=str
+)
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        *[(name, name) for name in ("float32", "float64", "bfloat16", "float8_e5m2", "int8")],
+        *[("bfloat16", "float32"), ("float64", "float16"), ("float16", "bfloat16")],
+    ],
+)
+def test_small_pairs_get_the_same_report_together_as_alone(dtypes, options):
+    rng = np.random.default_rng(0)
+    sides = [], []
+    for scale, noise, special in itertools.product(
+        (1, 1e-3, 1e-9), (0, 3e-7, 1e-5, 1), (1, 0, NAN, INF)
+    ):
+        values = rng.standard_normal((3, 50)) * scale
+        values[1, 2] *= special
+        changed = values + noise * scale * rng.standard_normal(values.shape)
+        for side, array, name in zip(sides, (changed, values), dtypes, strict=True):
+            with np.errstate(invalid="ignore"):
+                side.append(engine.new_tensor(array.astype(oracles.numpy_dtype(name))))
+    options = {"tolerance": None, "exact": False, "cast": dtypes[0] != dtypes[1]} | options
+    for together, *pair in zip(compare_stack(*sides, **options), *sides, strict=True):
+        alone = engine.compare(*pair, **options)
+        assert together.finite == alone.finite
+        found, expected = (comparison_fields(each, pair[0]) for each in (together, alone))
+        assert found.pop("atol") == pytest.approx(expected.pop("atol"), rel=1e-12, abs=0)
+        np.testing.assert_equal(found, expected)

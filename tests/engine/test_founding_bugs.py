@@ -14,7 +14,7 @@ WAYS = {
     "sizes": lambda path, **where: engine.create((2, 3), "random", **where),
     "data": lambda path, **where: engine.new_tensor([[1, 2]], **where),
     "scalar": lambda path, **where: engine.new_tensor(7, **where),
-    "file": lambda path, **where: engine.new_tensor(path, **where),
+    "file": lambda path, **where: engine.new_tensor(engine.load(path), **where),
 }
 
 

@@ -136,7 +136,7 @@ def test_a_file_is_reduced_in_place(tmp_path, shape, axis, layout):
     values = oracles.ordinary(shape, "float16", 2)
     values.reshape(-1)[[5, -1]] = np.nan, -np.inf
     np.save(tmp_path / "x.npy", np.asfortranarray(values) if layout == "transposed" else values)
-    tensor = engine.open_one(str(tmp_path / "x.npy")).tensor
+    tensor = engine.load(tmp_path / "x.npy")
     expected = values.astype(np.float64).sum(axis).astype(np.float16)
     np.testing.assert_array_equal(engine.reduce(tensor, "sum", axis).numpy(), expected)
     counts = engine.reduce(tensor, "nonfinite", axis).numpy()

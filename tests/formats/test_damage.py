@@ -113,11 +113,11 @@ def test_a_name_that_a_safetensors_header_gives_twice(tmp_path):
     assert "names 'a' twice" in refusal(tmp_path, safetensors(header, bytes(8)))
 
 
-def test_unaligned_safetensors_come_in_the_order_of_their_data(tmp_path):
-    header = {"late": entry(9, 17), "odd": {**entry(0, 1, [1]), "dtype": "U8"}, "w": entry(1, 9)}
+def test_unaligned_safetensors_are_read_and_come_in_natural_order(tmp_path):
+    header = {"w2": entry(9, 17), "x": {**entry(0, 1, [1]), "dtype": "U8"}, "w10": entry(1, 9)}
     data = safetensors(header, b"\7" + np.arange(4, dtype="<f4").tobytes())
     found = values(written(tmp_path, data))
-    assert list(found) == ["odd", "w", "late"]
+    assert list(found) == ["w2", "w10", "x"]
     for name, truth in deserialize(data):
         assert found[name].tobytes() == truth["data"]
 

@@ -29,6 +29,9 @@ def described(saved):
 @pytest.mark.parametrize("file", TRUTH)
 def test_reading_agrees_with_the_library(file):
     found = [described(saved) for saved in open_tensors(str(FIXTURES / file))]
+    if file.endswith(".safetensors"):  # the format keeps no order of saving
+        order = [row["name"] for row in TRUTH[file]]
+        found.sort(key=lambda row: order.index(row["name"]))
     assert [row["name"] for row in found] == [row["name"] for row in TRUTH[file]]
     for row, truth in zip(found, TRUTH[file], strict=True):
         assert {key: row.get(key) for key in truth} == truth

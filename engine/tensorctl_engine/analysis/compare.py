@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +28,11 @@ class Comparison(NamedTuple):
     verdict: str
     finite: bool | None  # whether ACTUAL is
     tally: Tally | None = None  # None where the elements were not paired
-    judge: Judge | None = None
     why: Why | None = None
+
+    @property
+    def judge(self) -> Judge | None:
+        return self.tally.judge if self.tally else None
 
     @property
     def passed(self) -> bool:
@@ -57,11 +61,11 @@ def compare(
     cast: bool = False,
 ) -> Comparison:
     """Compare logical values. Without a tolerance, the dtype's default applies."""
-    dtypes = actual.dtype, expected.dtype
+    dtypes, magnitude = (actual.dtype, expected.dtype), partial(mean_magnitude, expected)
     if actual.shape != expected.shape:
         why = None
         if actual.size == expected.size > 0:
-            judge = _judges(expected, dtypes, tolerance, exact=exact, cast=True)[0]
+            judge = judges_for(dtypes, tolerance, magnitude, exact=exact, cast=True)[0]
             why = _explain(actual, expected, judge, None)
         return Comparison("shape", is_finite(actual), why=why)
     if dtypes[0] != dtypes[1] and not cast:
@@ -69,16 +73,19 @@ def compare(
     uses_default = dtypes[0] == dtypes[1] and tolerance is None and not exact
     if uses_default and has_default(dtypes[0]) and (same := _if_identical(actual, expected)):
         return same
-    judges = _judges(expected, dtypes, tolerance, exact=exact, cast=cast)
-    attempts = ((tally(actual, expected, judge), judge) for judge in judges)
-    found, judge = min(attempts, key=lambda attempt: attempt[0].mismatches)
+    judges = judges_for(dtypes, tolerance, magnitude, exact=exact, cast=cast)
+    found = min((tally(actual, expected, judge) for judge in judges), key=lambda t: t.mismatches)
     if found.mismatches:
-        why = _explain(actual, expected, judge, found)
-        return Comparison("different", found.actual_finite, found, judge, why)
-    verdict = "identical" if found.identical else "close"
-    if dtypes[0] != dtypes[1] and tolerance is None:
-        verdict = "rounded"
-    return Comparison(verdict, found.actual_finite, found, judge)
+        why = _explain(actual, expected, found.judge, found)
+        return Comparison("different", found.actual_finite, found, why)
+    return Comparison(passing_verdict(found, tolerance), found.actual_finite, found)
+
+
+def passing_verdict(found: Tally, tolerance: Tolerance | None) -> str:
+    if found.identical:
+        return "identical"
+    first, second = found.judge.dtypes
+    return "rounded" if first != second and tolerance is None else "close"
 
 
 def _explain(actual: Tensor, expected: Tensor, judge: Judge, found: Tally | None) -> Why | None:
@@ -91,10 +98,10 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.dtype.inexact or statistics(tensor).finite
 
 
-def _judges(
-    expected: Tensor,
+def judges_for(
     dtypes: tuple[DType, DType],
     tolerance: Tolerance | None,
+    expected_magnitude: Callable[[], float],
     *,
     exact: bool,
     cast: bool,
@@ -104,7 +111,7 @@ def _judges(
         if exact:
             return [Judge(dtypes, bitwise=not cast)]
         if tolerance is None and has_default(dtypes[0]):
-            tolerance = default_tolerance(dtypes[0], min(1.0, mean_magnitude(expected)))
+            tolerance = default_tolerance(dtypes[0], min(1.0, expected_magnitude()))
         return [Judge(dtypes, tolerance or EXACT)]
     sides = [side for side in (ACTUAL, EXPECTED) if dtypes[side].inexact]
     sides.sort(key=lambda side: dtypes[side].precision)
@@ -133,11 +140,11 @@ def _if_identical(actual: Tensor, expected: Tensor) -> Comparison | None:
         if part is None:
             return None
         total = total.plus(part)
-    tolerance = default_tolerance(actual.dtype, min(1.0, total.mean(expected.size)))
-    judge = Judge((actual.dtype, expected.dtype), tolerance)
+    dtypes, magnitude = (actual.dtype, expected.dtype), partial(total.mean, expected.size)
+    (judge,) = judges_for(dtypes, None, magnitude, exact=False, cast=False)
     found = Tally(judge, ())
     found.matched_nonfinite = expected.size - total.finite
-    return Comparison("identical", not found.matched_nonfinite, found, judge)
+    return Comparison("identical", not found.matched_nonfinite, found)
 
 
 def mean_magnitude(tensor: Tensor) -> float:
@@ -148,7 +155,7 @@ def mean_magnitude(tensor: Tensor) -> float:
             parts = (_magnitude_of(block, tensor) for _, (block,) in blocks)
             return reduce(_Magnitude.plus, parts)
 
-    elements = (1 << 20) // max(4, tensor.dtype.itemsize)
+    elements = (1 << 21) // max(4, tensor.dtype.itemsize)
     parts = sweep(
         [tensor], add_up, label="measuring", elements=elements, max_threads=ANALYSIS_THREADS
     )
@@ -161,7 +168,7 @@ def _magnitude_of(block: Array, tensor: Tensor) -> _Magnitude:
         values = values.astype(np.float64)
     sizes = np.abs(values, out=scratch_like("size", values, values.real.dtype))
     # Small blocks are summed in float64, so that the atol in their reports has no stray digits.
-    total = float(np.add.reduce(sizes, None, np.float64 if sizes.size < 1 << 12 else None))
+    total = float(np.add.reduce(sizes, None, np.float64 if sizes.size <= 1 << 14 else None))
     if math.isfinite(total):
         return _Magnitude(total / tensor.size, sizes.size)
     finite = np.flatnonzero(np.isfinite(values.reshape(-1)))

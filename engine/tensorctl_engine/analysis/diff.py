@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.compare import Comparison, compare, is_finite
+from tensorctl_engine.analysis.compare_stack import compare_stack
 from tensorctl_engine.analysis.pairing import Pair, Rename, mending_rename, pair_up
-from tensorctl_engine.analysis.schedule import run_jobs
 from tensorctl_engine.analysis.selection import matches, require_match, selected
+from tensorctl_engine.analysis.stacking import run_stacked
 from tensorctl_engine.analysis.tolerance import Tolerance
 from tensorctl_engine.errors import FileError, UsageError
 from tensorctl_engine.formats.saved import SavedTensor, Undecodable
-from tensorctl_engine.tensor import Tensor, share_array
-
-# Smaller tensors are read once and kept, since each later pass would cost more than the values.
-_KEPT_BYTES = 1 << 18
+from tensorctl_engine.tensor import Tensor
 
 
 class DiffRules(NamedTuple):
@@ -62,7 +60,18 @@ def diff(
     for glob, _ in rules.named_tolerances:
         require_match(compared, glob, "--tol")
     jobs = [[_decoded(entry) for entry in (pair.actual, pair.expected) if entry] for pair in pairs]
-    comparisons = run_jobs(lambda at: _compare_pair(pairs[at], rules), jobs, "comparing")
+    tolerances = [_tolerance(pair.name, job, rules) for pair, job in zip(pairs, jobs, strict=True)]
+
+    def compare_group(group: list[int]) -> list[Comparison]:
+        tensors, tolerance = jobs[group[0]], tolerances[group[0]]
+        if len(tensors) == 1:
+            return [_unpaired(pairs[at]) for at in group]
+        if len(group) == 1:
+            return [compare(tensors[0], tensors[1], tolerance, exact=rules.exact, cast=rules.cast)]
+        actual, expected = ([jobs[at][side] for at in group] for side in (0, 1))
+        return compare_stack(actual, expected, tolerance, exact=rules.exact, cast=rules.cast)
+
+    comparisons = run_stacked(compare_group, jobs, tolerances.__getitem__, "comparing")
     excused = {"missing": rules.allow_missing, "extra": rules.allow_extra}
     rows = [
         DiffRow(pair, comparison, excused.get(comparison.verdict, comparison.passed))
@@ -80,24 +89,14 @@ def _decoded(entry: SavedTensor) -> Tensor:
     return entry.content
 
 
-def _compare_pair(pair: Pair, rules: DiffRules) -> Comparison:
+def _unpaired(pair: Pair) -> Comparison:
     if pair.actual is None:
         return Comparison("missing", None)
-    if pair.expected is None:
-        return Comparison("extra", is_finite(pair.actual.tensor))
-    actual, expected = (
-        _kept(pair.actual.tensor, "kept actual"),
-        _kept(pair.expected.tensor, "kept expected"),
-    )
-    tolerance = rules.float_tolerance if actual.dtype.inexact or expected.dtype.inexact else None
-    for glob, named in rules.named_tolerances:
-        if matches(pair.name, glob):
-            tolerance = named
-    return compare(actual, expected, tolerance, exact=rules.exact, cast=rules.cast)
+    return Comparison("extra", is_finite(pair.actual.tensor))
 
 
-def _kept(tensor: Tensor, slot: str) -> Tensor:
-    # A view stays in its file, where `why` can look at the storage around it.
-    if tensor.nbytes > _KEPT_BYTES or not tensor.contiguous:
-        return tensor
-    return share_array(tensor.read(slot=slot))
+def _tolerance(name: str | None, tensors: Sequence[Tensor], rules: DiffRules) -> Tolerance | None:
+    for glob, tolerance in reversed(rules.named_tolerances):
+        if matches(name, glob):
+            return tolerance
+    return rules.float_tolerance if tensors[0].dtype.inexact or tensors[-1].dtype.inexact else None

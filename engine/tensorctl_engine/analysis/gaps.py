@@ -68,14 +68,14 @@ def _absolute(values: Array, work: np.dtype[Any], slot: str) -> Array:
 
 def _of_integers(actual: Array, expected: Array, common: np.dtype[Any], narrow: bool) -> Gaps:
     gap = np.maximum(actual, expected, out=scratch("gap", actual.shape, common))
-    gap -= np.minimum(actual, expected, out=scratch("lesser", actual.shape, common))
+    gap -= np.minimum(actual, expected, out=scratch("work", actual.shape, common))
     gap = gap.view(f"u{common.itemsize}")
     size = _absolute(expected, np.dtype(np.float32 if narrow else np.float64), "size")
     return Gaps(actual, expected, gap, gap.max().item(), size, None, None)
 
 
 def _float_gaps(actual: Array, expected: Array, work: np.dtype[Any]) -> Array:
-    slot = "difference" if work.kind == "c" else "gap"
+    slot = "work" if work.kind == "c" else "gap"
     difference = np.subtract(actual, expected, out=scratch(slot, actual.shape, work), dtype=work)
     remainders = _beyond_float64(actual) - _beyond_float64(expected)
     if not isinstance(remainders, int):
@@ -132,7 +132,7 @@ def beyond(gaps: Gaps, tolerance: Tolerance) -> Array | None:
         np.greater(gap, int(atol), out=flags)
     else:
         bound = np.multiply(
-            gaps.size, rtol * margin, out=scratch("bound", gap.shape, gaps.size.dtype)
+            gaps.size, rtol * margin, out=scratch("work", gap.shape, gaps.size.dtype)
         )
         bound += atol * margin
         np.greater(gap, bound, out=flags)
@@ -166,26 +166,32 @@ def _settle(flags: Array, where: Array, gaps: Gaps, tolerance: Tolerance, scale:
 
 def largest_ulps(actual: Array, expected: Array, ignored: Array | None) -> int:
     """The most representable values between two blocks of one float or complex dtype."""
-    parts = 2 if actual.dtype.kind == "c" else 1
-    width = actual.itemsize // parts
-    first, second = actual.view(f"i{width}"), expected.view(f"i{width}")
-    steps = np.bitwise_xor(first, second, out=scratch("steps", first.shape, first.dtype))
+    first, second = (block.view(f"i{block.real.itemsize}") for block in (actual, expected))
+    steps = np.bitwise_xor(first, second, out=scratch("work", first.shape, first.dtype))
     if ignored is None and steps.min() >= 0:
         np.subtract(first, second, out=steps)
         return max(int(steps.max()), -int(steps.min()))
-    first, second = _on_number_line(first, "first", steps), _on_number_line(second, "second", steps)
-    np.maximum(first, second, out=steps)
-    steps -= np.minimum(first, second, out=first)
+    steps = steps_between(actual, expected)
     if ignored is not None:
-        steps *= np.repeat(~ignored, parts) if parts > 1 else ~ignored
-    return int(steps.view(f"u{width}").max())
+        steps *= ~ignored if ignored.size == steps.size else np.repeat(~ignored, 2)
+    return int(steps.max())
 
 
-def _on_number_line(bits: Array, slot: str, signs: Array) -> Array:
-    """From sign and magnitude to two's complement, in which both zeros are 0."""
-    np.right_shift(bits, 8 * bits.itemsize - 1, out=signs)
-    line = scratch(slot, bits.shape, bits.dtype)
-    np.bitwise_and(bits, (1 << (8 * bits.itemsize - 1)) - 1, out=line)
-    line ^= signs
-    line -= signs
-    return line
+def steps_between(actual: Array, expected: Array) -> Array:
+    """For each part of each pair: the magnitudes' difference or, across zero, their sum."""
+    width = actual.real.itemsize
+    first, second = actual.view(f"i{width}"), expected.view(f"i{width}")
+    steps, other, signs = (
+        scratch(slot, first.shape, first.dtype) for slot in ("work", "other", "signs")
+    )
+    magnitude = (1 << (8 * width - 1)) - 1
+    np.bitwise_and(first, magnitude, out=signs)
+    np.bitwise_and(second, magnitude, out=other)
+    np.maximum(signs, other, out=steps)
+    np.minimum(signs, other, out=other)
+    np.bitwise_xor(first, second, out=signs)
+    signs >>= 8 * width - 1
+    other ^= signs
+    other -= signs
+    steps -= other
+    return steps.view(f"u{width}")

@@ -48,4 +48,4 @@ def holds_everywhere(
                 return False
         return True
 
-    return all(sweep_pairs(actual, expected, blocks_match, "explaining"))
+    return all(sweep_pairs(actual, expected, blocks_match, "explaining", share=1 / 3))

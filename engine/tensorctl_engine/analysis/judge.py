@@ -12,6 +12,7 @@ from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
 from tensorctl_engine.analysis.tolerance import EXACT, Tolerance
 from tensorctl_engine.dtypes import DType
 from tensorctl_engine.layout import Box
+from tensorctl_engine.machine import usable_cores
 from tensorctl_engine.numerics import round_to, widen
 from tensorctl_engine.rearrange import packed
 from tensorctl_engine.scratch import Array, scratch
@@ -22,8 +23,8 @@ Result = TypeVar("Result")
 Pairs = Iterator[tuple[Box, Array, Array]]
 
 ACTUAL, EXPECTED = 0, 1
-_BLOCK_BYTES = 1 << 19
-_MAX_BLOCK_ELEMENTS = 1 << 18
+# For all threads together. A block needs about eight times its size in scratch.
+_BLOCK_BYTES = 3 << 20
 
 
 class Judged(NamedTuple):
@@ -42,23 +43,26 @@ class Judge(NamedTuple):
     # Whether that side must be the other one rounded, instead of within the tolerance.
     by_rounding: bool = False
 
-    def __call__(self, actual: Array, expected: Array) -> Judged:
+    def __call__(self, actual: Array, expected: Array, *, wide: bool = False) -> Judged:
         """For flat blocks in their own dtypes, under `np.errstate(all="ignore")`."""
         blocks = actual, expected
-        wide = widen(actual, self.dtypes[0], "actual"), widen(expected, self.dtypes[1], "expected")
-        gaps = measure(*wide, self.tolerance)
+        values = (
+            widen(actual, self.dtypes[0], "actual"),
+            widen(expected, self.dtypes[1], "expected"),
+        )
+        gaps = measure(*values, self.tolerance, wide=wide)
         if self.coarser is None:
             flags = unequal_bits(*blocks) if self.bitwise else beyond(gaps, self.tolerance)
             same_floats = self.dtypes[0] == self.dtypes[1] and self.dtypes[0].inexact
             return Judged(flags, gaps, blocks if same_floats else None)
-        dtype, fine = self.dtypes[self.coarser], wide[1 - self.coarser]
+        dtype, fine = self.dtypes[self.coarser], values[1 - self.coarser]
         loses_imaginary = fine.dtype.kind == "c" and dtype.kind != "complex"
         grid = blocks[self.coarser], round_to(fine.real if loses_imaginary else fine, dtype)
         if not self.by_rounding:
             return Judged(beyond(gaps, self.tolerance), gaps, grid)
         if gaps.nonfinite is None and not loses_imaginary and same_bits(*grid):
             return Judged(None, gaps, None)
-        flags = _unequal_values(wide[self.coarser], widen(grid[1], dtype, "rounded"))
+        flags = _unequal_values(values[self.coarser], widen(grid[1], dtype, "rounded"))
         if loses_imaginary:
             flags |= fine.imag != 0
         return Judged(flags if gaps.clashes is None else flags | gaps.clashes, gaps, grid)
@@ -87,9 +91,12 @@ def same_bits(first: Array, second: Array) -> bool:
 
 
 def sweep_pairs(
-    actual: Tensor, expected: Tensor, work: Callable[[Pairs], Result], label: str
+    actual: Tensor, expected: Tensor, work: Callable[[Pairs], Result], label: str, share: float = 1
 ) -> Iterator[Result]:
-    """`sweep`, with both blocks flat and in the memory order of `actual`."""
+    """`sweep`, with both blocks flat and in the memory order of `actual`.
+
+    Work that needs more memory for each element asks for a `share` of the usual block.
+    """
     order = actual.layout.memory_order
 
     def on_flat_blocks(blocks: Blocks) -> Result:
@@ -103,8 +110,9 @@ def sweep_pairs(
                 for box, (a, e) in blocks
             )
 
-    widest = max(actual.dtype.itemsize, expected.dtype.itemsize)
-    elements = min(_BLOCK_BYTES // widest, _MAX_BLOCK_ELEMENTS)
+    widest = max(4, actual.dtype.itemsize, expected.dtype.itemsize)
+    threads = max(2, min(usable_cores(), ANALYSIS_THREADS))
+    elements = int(_BLOCK_BYTES * share) // threads // widest
     return sweep(
         [actual, expected],
         on_flat_blocks,

@@ -47,6 +47,8 @@ def mismatch_map(actual: Tensor, expected: Tensor, judge: Judge) -> MismatchMap:
             counts += np.bincount(cells, minlength=counts.size)
         return counts
 
-    counts = sum(sweep_pairs(actual, expected, count, "mapping"), np.zeros((), np.int64))
+    counts = sum(
+        sweep_pairs(actual, expected, count, "mapping", share=1 / 3), np.zeros((), np.int64)
+    )
     shares = counts.reshape(heights.size, widths.size) / np.outer(heights, widths)
     return MismatchMap(down, across, shares.tolist())

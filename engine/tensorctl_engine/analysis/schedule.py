@@ -12,7 +12,7 @@ from tensorctl_engine.tensor import Tensor
 Result = TypeVar("Result")
 
 # Each thread holds some megabytes of scratch, and together they must fit the memory budget.
-ANALYSIS_THREADS = 6
+ANALYSIS_THREADS = 4
 _TASK_BYTES = 8 << 20
 _LARGEST_FOR_ONE_THREAD = 128 << 20
 # Below this size the time goes to Python, where a second thread only queues for the lock.

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorctl_engine.analysis.positions import Index, corner, earlier, first_true, unravel
-from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS, run_jobs
+from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
+from tensorctl_engine.analysis.stacking import read_stack, run_stacked
 from tensorctl_engine.analysis.summary import Summary, summarise, summarise_rows
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.blocks import BLOCK_ELEMENTS, memory_boxes
-from tensorctl_engine.dtypes import DType
+from tensorctl_engine.blocks import memory_boxes
 from tensorctl_engine.layout import inverse
 from tensorctl_engine.numerics import widen
-from tensorctl_engine.parallel import batched
 from tensorctl_engine.rearrange import packed
-from tensorctl_engine.scratch import scratch
 from tensorctl_engine.sweep import Blocks, sweep
 from tensorctl_engine.tensor import Tensor
 
-# Tensors up to this size are stacked, so that one NumPy call serves many of them.
-_STACKED_ELEMENTS = 1 << 14
+_BLOCK_BYTES = 1 << 21
 
 Found = tuple[Summary, Index | None]
 
@@ -52,40 +48,23 @@ def statistics(tensor: Tensor) -> Statistics:
 
 
 def statistics_of_each(tensors: Sequence[Tensor]) -> list[Statistics]:
-    alike: dict[tuple[DType, int], list[int]] = defaultdict(list)
-    for at, tensor in enumerate(tensors):
-        alike[tensor.dtype, tensor.size].append(at)
-    groups = [
-        group
-        for (_, size), members in alike.items()
-        for group in batched(
-            members, BLOCK_ELEMENTS // size if 0 < size <= _STACKED_ELEMENTS else 1
-        )
-    ]
-    jobs = [[tensors[at] for at in group] for group in groups]
-    results = run_jobs(lambda job: _of_stack(jobs[job]), jobs, "reading")
-    placed = sorted(
-        (at, found)
-        for group, stack in zip(groups, results, strict=True)
-        for at, found in zip(group, stack, strict=True)
-    )
-    return [found for _, found in placed]
+    def of_group(group: list[int]) -> list[Statistics]:
+        return _of_stack([tensors[at] for at in group])
+
+    return run_stacked(of_group, [[tensor] for tensor in tensors], lambda at: None, "reading")
 
 
 def _of_stack(tensors: Sequence[Tensor]) -> list[Statistics]:
-    """The tensors have one dtype and size."""
+    """The tensors have one dtype and shape."""
     first = tensors[0]
     if len(tensors) == 1:
         return [statistics(first)]
-    stack = scratch("stack", (len(tensors), first.size), first.dtype.numpy)
-    for row, tensor in zip(stack, tensors, strict=True):
-        row[:] = tensor.read().reshape(-1)
     with np.errstate(all="ignore"):
-        rows = widen(stack, first.dtype, "statistics")
+        rows = widen(read_stack(tensors, "stack"), first.dtype, "statistics")
         results = []
         for tensor, row, summary in zip(tensors, rows, summarise_rows(rows), strict=True):
             index = None
-            if summary.finite < first.size:
+            if summary.nan or summary.inf:
                 index = unravel(int(np.isfinite(row).argmin()), tensor.shape)
             results.append(_finished(summary, index))
     return results
@@ -106,7 +85,7 @@ def _on_host(tensor: Tensor) -> Iterable[Found]:
                     first = earlier(first, first_true(flags, box))
         return total, first
 
-    elements = BLOCK_ELEMENTS // max(1, tensor.dtype.itemsize // 4)
+    elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
     return sweep(
         [tensor], summarise_blocks, label="reading", elements=elements, max_threads=ANALYSIS_THREADS
     )

@@ -30,7 +30,7 @@ class Tally:
     """What is known after some blocks. The maxima cover the pairs in which both are finite."""
 
     def __init__(self, judge: Judge, order: Sequence[int]) -> None:
-        self._judge = judge
+        self.judge = judge
         self._order = order
         self.identical = judge.dtypes[0] == judge.dtypes[1]
         self.actual_finite = True
@@ -45,14 +45,14 @@ class Tally:
         self.confined_to: list[int | None] = []
 
     def add(self, box: Box, actual: Array, expected: Array) -> None:
-        dtypes = self._judge.dtypes
+        dtypes = self.judge.dtypes
         if dtypes[0] == dtypes[1] and same_bits(actual, expected):
             nonfinite = self._count_nonfinite(actual)
             self.matched_nonfinite += nonfinite
             self.actual_finite &= not nonfinite
             return
         self.identical = False
-        flags, gaps, grid = self._judge(actual, expected)
+        flags, gaps, grid = self.judge(actual, expected)
         if gaps.nonfinite is not None and gaps.clashes is not None:
             clashes = int(np.count_nonzero(gaps.clashes))
             self.clashes += clashes
@@ -67,7 +67,7 @@ class Tally:
             self.actual_finite = not self._count_nonfinite(actual)
 
     def _count_nonfinite(self, actual: Array) -> int:
-        dtype = self._judge.dtypes[0]
+        dtype = self.judge.dtypes[0]
         if not dtype.inexact:
             return 0
         return actual.size - int(np.count_nonzero(np.isfinite(widen(actual, dtype, "actual"))))
@@ -92,8 +92,8 @@ class Tally:
             self.max_rel = max(self.max_rel, _largest_ratio(gaps, self.max_rel))
         if grid is not None:
             self.max_ulp = max(self.max_ulp, largest_ulps(*grid, gaps.nonfinite))
-        if self._judge.by_rounding and self._judge.coarser is not None:
-            coarse = (gaps.actual, gaps.expected)[self._judge.coarser]
+        if self.judge.by_rounding and self.judge.coarser is not None:
+            coarse = (gaps.actual, gaps.expected)[self.judge.coarser]
             if (zeros := coarse == 0).any():
                 self.rounded_to_zero += int(np.count_nonzero(zeros & (gaps.gap != 0)))
 
@@ -126,7 +126,7 @@ class Tally:
         best_possible = math.inf if clashing else gaps.largest
         if len(self.worst) == WORST_KEPT and best_possible <= self.worst[-1].gap:
             return
-        ranking = np.multiply(gaps.gap, flags, out=scratch("ranking", flags.shape, gaps.gap.dtype))
+        ranking = np.multiply(gaps.gap, flags, out=scratch("work", flags.shape, gaps.gap.dtype))
         if clashing:
             ranking[gaps.clashes] = math.inf
         if not ranking.any():
@@ -188,7 +188,7 @@ def _exact_gap(actual: Any, expected: Any) -> float:
 
 def _largest_ratio(gaps: Gaps, known: float) -> float:
     """Infinite where a 0 was expected and something else was found."""
-    ratios = np.divide(gaps.gap, gaps.size, out=scratch("ratios", gaps.size.shape, gaps.size.dtype))
+    ratios = np.divide(gaps.gap, gaps.size, out=scratch("work", gaps.size.shape, gaps.size.dtype))
     largest = float(np.fmax.reduce(ratios, initial=0))
     if ratios.dtype == np.float64 or largest <= known:
         return largest

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from functools import reduce
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from tensorctl_engine.errors import OutOfMemoryError
 from tensorctl_engine.machine import host_memory, usable_cores
 from tensorctl_engine.numerics import round_to, widen
 from tensorctl_engine.place import Place
-from tensorctl_engine.rearrange import copy_block, packed
+from tensorctl_engine.rearrange import copy_block, off_conflicting_strides, packed
 from tensorctl_engine.scratch import Array, aligned_bytes, scratch
 from tensorctl_engine.storage import HostStorage, Storage
 from tensorctl_engine.sweep import Blocks, sweep
 from tensorctl_engine.tensor import Tensor
 
 _UNCHECKED_ALLOCATION = 1 << 26
-_TILE_BYTES = 1 << 19
+_TILE_BYTES = 1 << 20
 
 
 def check_free_memory(nbytes: int, place: Place) -> None:
@@ -93,13 +92,18 @@ def _bits(block: Array) -> Array:
 
 
 def _count_unequal(block: Array, other: Array) -> int:
-    """This is what verifies copies, so it shares no rearranging code with them."""
-    words = [array[..., np.newaxis].view(f"u{min(block.itemsize, 8)}") for array in (block, other)]
-    # NumPy's inner loop follows the output, so that gets the longest axis innermost.
-    order = np.argsort(block.shape, kind="stable") if block.shape[-1] < 16 else range(block.ndim)
-    flags = []
-    for word in range(words[0].shape[-1]):
-        left, right = (np.broadcast_to(w[..., word], block.shape).transpose(order) for w in words)
-        unequal = scratch(f"unequal{word}", left.shape, np.bool_)
-        flags.append(np.not_equal(left, right, out=unequal, order="C"))
-    return int(np.count_nonzero(reduce(np.logical_or, flags)))
+    """This is what verifies copies, so it leaves the pairing of elements to NumPy."""
+    other = np.broadcast_to(other, block.shape)
+    if block.shape[-1] < 16:
+        # NumPy's inner loop follows the output, so that gets the longest axis innermost.
+        order = np.argsort(block.shape, kind="stable")
+        block, other = block.transpose(order), other.transpose(order)
+    first, second = (
+        array[..., np.newaxis].view(f"u{min(block.itemsize, 8)}")
+        for array in (block, off_conflicting_strides(other, other.ndim - 1))
+    )
+    unequal = scratch("unequal", block.shape, np.bool_)
+    np.not_equal(first[..., 0], second[..., 0], out=unequal, order="C")
+    if block.itemsize > 8:
+        unequal |= first[..., 1] != second[..., 1]
+    return int(np.count_nonzero(unequal))

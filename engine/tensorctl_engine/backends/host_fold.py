@@ -118,7 +118,10 @@ def _reduce_middle(ufunc: np.ufunc, values: Array, dtype: Any) -> Array:
     """From (outer, length, inner) to (outer, inner)."""
     outer, length, inner = values.shape
     result: Array
-    if (inner if inner > 1 else length) >= _SHORT_RUN or max(outer, length) < _SHORT_RUN:
+    if inner == 1 and length >= _SHORT_RUN and ufunc is np.add and values.itemsize < 8:
+        # Faster than `add.reduce`, whose pairwise order only float64 values need.
+        result = np.einsum("ijk->ik", values, dtype=dtype)
+    elif (inner if inner > 1 else length) >= _SHORT_RUN or max(outer, length) < _SHORT_RUN:
         result = ufunc.reduce(values, axis=1, dtype=dtype)
     elif length >= _SHORT_RUN:
         result = ufunc.reduce(_turned(values, (0, 2, 1), dtype), axis=2, dtype=dtype)

@@ -38,18 +38,25 @@ class FileStorage(Storage):
         if not layout.size:
             return np.empty(layout.shape, dtype.numpy)
         size = dtype.itemsize
+        if layout.contiguous:
+            block = scratch(slot, layout.shape, dtype.numpy)
+            self._fill(block.reshape(-1).view(np.uint8), [layout.offset], block.nbytes, dtype)
+            return block
         runs, run_cells, gathered = _plan_runs(layout, _CHEAP_GAP_BYTES // size)
         nbytes = runs.size * run_cells * size
         if nbytes > max(_MAX_GAPPED_BYTES, layout.size * size):
             return self._read_in_parts(layout, dtype, slot, -(-nbytes // _MAX_GAPPED_BYTES))
         buffer = scratch(slot, (nbytes,), np.uint8)
-        offsets = [self.start + cell * size for cell in cells_of(runs)]
-        self.source.read_runs(offsets, run_cells * size, buffer.data)
-        self.decode(buffer, dtype)
+        self._fill(buffer, cells_of(runs), run_cells * size, dtype)
         return view_of(buffer, gathered, dtype.numpy)
 
     def release(self) -> None:
         self.source.release()
+
+    def _fill(self, buffer: Array, first_cells: list[int], run_bytes: int, dtype: DType) -> None:
+        start, size = self.start, dtype.itemsize
+        self.source.read_runs([start + cell * size for cell in first_cells], run_bytes, buffer.data)
+        self.decode(buffer, dtype)
 
     def decode(self, buffer: Array, dtype: DType) -> None:
         """Turn stored bytes into values, in place."""
@@ -67,8 +74,6 @@ class FileStorage(Storage):
 
 def _plan_runs(layout: Layout, cheap_gap: int) -> tuple[Layout, int, Layout]:
     """Where each run starts, the cells in a run, and the layout once the runs lie end to end."""
-    if layout.contiguous:
-        return Layout((), (), layout.offset), layout.size, layout._replace(offset=0)
     run_cells = 1
     outer: list[int] = []
     for axis in reversed(layout.memory_order):

@@ -11,6 +11,7 @@ from tensorctl_engine.formats.saved import SavedTensor
 from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
 from tensorctl_engine.formats.signatures import read_file
 from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.tensor import Tensor
 
 
 def open_tensors(reference: str, raw: Raw | None = None) -> list[SavedTensor]:
@@ -39,6 +40,11 @@ def open_one(reference: str, raw: Raw | None = None) -> SavedTensor:
             f"name one, as in {reference}::{tensors[0].name}"
         )
     return tensors[0]
+
+
+def load(reference: str | os.PathLike[str]) -> Tensor:
+    """That tensor, read-only and still in its file."""
+    return open_one(os.fspath(reference)).tensor
 
 
 def files_behind(reference: str) -> list[str]:

@@ -13,6 +13,7 @@ from tensorctl_engine.formats.file_storage import FileStorage
 from tensorctl_engine.formats.json_object import parse_json
 from tensorctl_engine.formats.limits import MAX_JSON_BYTES
 from tensorctl_engine.formats.saved import SavedTensor, Undecodable
+from tensorctl_engine.formats.shards import natural_order
 from tensorctl_engine.formats.source import SourceFile
 from tensorctl_engine.layout import Layout, Shape
 from tensorctl_engine.tensor import Tensor
@@ -42,7 +43,8 @@ def read(source: SourceFile) -> list[SavedTensor]:
     entries.sort(key=lambda entry: entry[:2])
     tensors = [SavedTensor(file, entry.name, _content(source, start, entry)) for entry in entries]
     _check_coverage(file, entries, source.size - start)
-    return tensors
+    # The library sorts by dtype and spelling as it saves, so the file's order tells nothing.
+    return sorted(tensors, key=lambda saved: natural_order(str(saved.name)))
 
 
 def _entry(file: str, name: str, fields: Any) -> _Entry:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -60,9 +59,9 @@ def new_tensor(
     place: object = CPU,
     layout: LayoutSpec | None = None,
 ) -> Tensor:
-    """A new tensor with the values of numbers, an array, a tensor, or a file (`FILE::NAME`).
+    """A new tensor with the values of numbers, an array, or a tensor, which may be in a file.
 
-    It is on `cpu` unless a place is named, wherever the source is. A tensor or a file keeps its
+    It is on `cpu` unless a place is named, wherever the source is. A tensor keeps its
     strides unless a layout is named; anything else is dense.
     """
     wanted, where = None if dtype is None else DType.parse(dtype), Place.parse(place)
@@ -70,10 +69,6 @@ def new_tensor(
         raise UsageError(
             "the broadcast layout would lose values; it is only for a shape and a fill"
         )
-    if isinstance(data, str | os.PathLike):
-        from tensorctl_engine.formats import open_one
-
-        data = open_one(os.fspath(data)).tensor
     if isinstance(data, Tensor):
         source = data
     else:

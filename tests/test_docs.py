@@ -1,0 +1,118 @@
+"""The manual's examples run, and it leaves out no command or option.
+
+A `sh` block must exit 0. A `console` block must print what it shows. A `python` block must run.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import tensorctl_engine
+from tensorctl.app import COMMANDS, load_command
+from tests import oracles
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+BLOCKS = [
+    pytest.param(language, text, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, (language, text) in enumerate(
+        re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    )
+    if language in ("sh", "console", "python")
+]
+
+
+def leaf_commands():
+    for name in COMMANDS:
+        command = load_command(name)
+        for sub_name, leaf in getattr(command, "commands", {"": command}).items():
+            yield pytest.param(
+                f"tensorctl {name} {sub_name}".strip(), leaf, id=f"{name} {sub_name}"
+            )
+
+
+@pytest.fixture
+def bash(tmp_path, path_with_tensorctl):
+    """Runs a script beside the files that the examples name."""
+    if sys.platform == "win32":
+        pytest.skip("the examples are for bash")
+    shapes = {"wte.weight": (50, 8), "h.0.attn.weight": (8, 8), "h.0.attn.bias": (8,)}
+    model = {name: oracles.ordinary(shape, "float32", 0) for name, shape in shapes.items()}
+    save_file(model, tmp_path / "model.safetensors")
+    halves = {name: array.astype(ml_dtypes.bfloat16) for name, array in model.items()}
+    save_file(halves, tmp_path / "export.safetensors")
+    transposed = model | {"h.0.attn.weight": model["h.0.attn.weight"].T.copy()}
+    save_file(transposed, tmp_path / "ported.safetensors")
+    halves["h.0.attn.weight"][3, 5] = np.nan
+    save_file(halves, tmp_path / "checkpoint.safetensors")
+    for folder in ("cpu-run", "gpu-run"):
+        (tmp_path / folder).mkdir()
+        for layer in range(12):
+            drift = 1.01 if folder == "gpu-run" and layer >= 2 else 1
+            np.save(tmp_path / folder / f"layer{layer}.npy", model["wte.weight"] * drift)
+
+    def run(script):
+        return subprocess.run(
+            ["bash", "-euo", "pipefail", "-c", script],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path_with_tensorctl},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(("language", "text"), BLOCKS)
+def test_each_example_runs(bash, tmp_path, language, text):
+    if language == "console":
+        for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
+            printed = bash(command.removeprefix("uv run ")).stdout
+            assert (
+                re.sub(r"[\d.]+ ms", "", printed).strip() == re.sub(r"[\d.]+ ms", "", shown).strip()
+            )
+        return
+    if language == "python":
+        (tmp_path / "example.py").write_text(text, encoding="utf-8")
+        text = f'"{sys.executable}" example.py'
+    done = bash(text)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(("name", "command"), list(leaf_commands()))
+def test_each_command_and_option_is_documented(name, command):
+    assert name in MANUAL
+    for option in (option for parameter in command.params for option in parameter.opts):
+        assert not option.startswith("-") or re.search(rf"`{option}(?![\w-])", MANUAL), option
+
+
+@pytest.mark.parametrize(("name", "command"), list(leaf_commands()))
+def test_each_help_has_an_example_that_runs(bash, name, command):
+    example = re.search(r"Examples?:\n\s*(.*tensorctl .*)", bash(f"{name} --help").stdout)[1]
+    if name != "tensorctl check":  # its example needs a framework
+        done = bash(example)
+        assert done.returncode == 0, done.stdout
+
+
+def test_each_public_name_is_documented():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name in dir(tensorctl_engine):
+        assert getattr(tensorctl_engine, name).__name__ == name
+        assert re.search(rf"`{name}\b", page), name
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
