@@ -5,15 +5,14 @@ from __future__ import annotations
 import io
 import itertools
 import os
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TextIO
 
+from tensorctl.output import tables
 from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
 from tensorctl.output.text import bare, csv_text, markdown_text, printable, strict_json
 
 _COLOURS = {"good": "32", "bad": "31", "warn": "33"}
-_NARROWEST_FIRST_COLUMN = 12
 
 
 def as_json(whole: Fields) -> str:
@@ -57,7 +56,7 @@ def as_markdown(sections: Iterable[Section]) -> str:
         if isinstance(section, Table):
             rows = [[markdown_text(cell) for cell in row] for row in section.rows]
             headers = map(markdown_text, section.headers)
-            blocks.append("\n".join(_tabulated(section, headers, rows, "pipe")))
+            blocks.append("\n".join(tables.tabulated(section, headers, rows, "pipe")))
         elif isinstance(section, Drawing):
             blocks.append("\n".join(f"    {printable(line)}" for line in section.lines))
         else:
@@ -66,11 +65,11 @@ def as_markdown(sections: Iterable[Section]) -> str:
 
 
 def as_text(sections: Iterable[Section], stream: TextIO) -> str:
-    width = terminal_width(stream)
+    width = _terminal_width(stream)
     coloured = width is not None and not os.environ.get("NO_COLOR")
     paragraphs = []
     for are_lines, group in itertools.groupby(
-        _fitted(sections, width), lambda each: isinstance(each, Line)
+        tables.fitted(sections, width), lambda each: isinstance(each, Line)
     ):
         blocks = [
             "\n".join(
@@ -83,7 +82,7 @@ def as_text(sections: Iterable[Section], stream: TextIO) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
-def terminal_width(stream: TextIO) -> int | None:
+def _terminal_width(stream: TextIO) -> int | None:
     """None where the stream is no terminal, so that nothing is shortened, wrapped or coloured."""
     return (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else None
 
@@ -100,72 +99,4 @@ def _toned_lines(section: Section, width: int | None) -> Iterable[tuple[str, str
         indent = " " * (len(text) - len(text.lstrip()) + 2)
         lines = textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
         return [(line, section.tone) for line in lines]
-    return _table_lines(section, width)
-
-
-def _column_widths(table: Table) -> list[int]:
-    """With the two spaces that tabulate adds to a header, and the two between columns."""
-    return [
-        max([len(header) + 2, *(_width(printable(row[at])) for row in table.rows)]) + 2 * bool(at)
-        for at, header in enumerate(table.headers)
-    ]
-
-
-def _fitted(sections: Iterable[Section], width: int | None) -> Iterator[Section]:
-    for section in sections:
-        if isinstance(section, Table) and section.narrow and _too_wide(section, width):
-            yield from _fitted(section.narrow(), width)
-        else:
-            yield section
-
-
-def _too_wide(table: Table, width: int | None) -> bool:
-    return width is not None and sum(_column_widths(table)) > width
-
-
-def _table_lines(table: Table, width: int | None) -> Iterator[tuple[str, str | None]]:
-    rows = [[printable(cell) for cell in row] for row in table.rows]
-    set_apart = {}
-    if width is not None:
-        room = max(_NARROWEST_FIRST_COLUMN, width - sum(_column_widths(table)[1:]))
-        for at, row in enumerate(rows):
-            if _width(row[0]) > room:
-                set_apart[at], row[0] = row[0], ""
-    header, rule, *lines = _tabulated(table, map(printable, table.headers), rows, "simple")
-    yield from ((header, None), (rule, None))
-    for at, line in enumerate(lines):
-        tone = table.tones[at] if table.tones else None
-        yield from ((text, tone) for text in (set_apart.get(at), line) if text)
-
-
-def _tabulated(
-    table: Table, headers: Iterable[str], rows: list[list[str]], style: str
-) -> list[str]:
-    """tabulate lays out the header and one row of stand-ins, whose places the real rows take.
-
-    It spends 50 µs on a row, which for 20,000 tensors is more than reading them takes.
-    """
-    from tabulate import tabulate
-
-    right = [header in table.right_aligned for header in table.headers]
-    widths = [max(map(_width, column)) or 1 for column in zip(*rows, strict=True)]
-    align = ["right" if flag else "left" for flag in right]
-    stand_ins = [["x" * width for width in widths]]
-    *lines, pattern = tabulate(stand_ins, list(headers), style, colalign=align).split("\n")
-    template = re.sub("x+", "%s", pattern)
-    pads = [str.rjust if flag else str.ljust for flag in right]
-    columns = [
-        [pad(cell, width + len(cell) - _width(cell)) for cell in column]
-        for column, pad, width in zip(zip(*rows, strict=True), pads, widths, strict=True)
-    ]
-    return lines + [(template % cells).rstrip() for cells in zip(*columns, strict=True)]
-
-
-def _width(text: str) -> int:
-    """In terminal cells."""
-    if text.isascii():
-        return len(text)
-    import unicodedata
-
-    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
-    return len(text) + wide - sum(map(bool, map(unicodedata.combining, text)))
+    return tables.text_lines(section, width)

@@ -62,6 +62,10 @@ def matrix_sections(cells: Sequence[Cell], left_out: Sequence[PlaceStatus]) -> I
 
 
 def _grid_table(columns: Sequence[str], grid: Sequence[Sequence[str]]) -> Table:
-    tones = ["bad" if "WRONG" in row else None for row in grid]
-    short = Table(["from / to", *(name[:5] for name in columns)], grid, tones=tones)
-    return short._replace(headers=["from / to", *columns], narrow=lambda: [short])
+    def part(start: int, stop: int) -> Table:
+        rows = [[layout, *signs[start:stop]] for layout, *signs in grid]
+        tones = ["bad" if "WRONG" in row else None for row in rows]
+        return Table(["from / to", *columns[start:stop]], rows, tones=tones)
+
+    halves = [part(start, start + 4) for start in range(0, len(columns), 4)]
+    return part(0, len(columns))._replace(narrow=lambda: halves)

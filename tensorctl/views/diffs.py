@@ -65,7 +65,7 @@ def _table(rows: Sequence[DiffRow]) -> Table:
     headers = ["name", "verdict", "mismatches", "max_abs", "max_rel", "max_ulp", "why"]
     cells = []
     for row in rows:
-        fields = row_fields(row)
+        fields = comparison_fields(row.comparison, None)
         measures = [number(fields[key], 3) for key in headers[2:-1]]
         why = row.comparison.why.kind if row.comparison.why else ""
         cells.append([_name(row), row.comparison.verdict, *measures, why])

@@ -156,7 +156,7 @@ def _grouped(table: Table) -> Table:
             rows.append([heading, *[""] * (len(table.headers) - 1)])
             tones.append(None)
         for (name, *cells), tone in members:
-            rows.append([f".{name.removeprefix(heading)}" if indented else name, *cells])
+            rows.append([f"  {name.removeprefix(heading)}" if indented else name, *cells])
             tones.append(tone)
     return table._replace(rows=rows, tones=tones)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -74,6 +74,13 @@ def compare(
     if uses_default and has_default(dtypes[0]) and (same := _if_identical(actual, expected)):
         return same
     judges = judges_for(dtypes, tolerance, magnitude, exact=exact, cast=cast)
+    return compare_under(actual, expected, judges, tolerance)
+
+
+def compare_under(
+    actual: Tensor, expected: Tensor, judges: Sequence[Judge], tolerance: Tolerance | None
+) -> Comparison:
+    """For tensors of one shape, by whichever judge finds the fewest mismatches."""
     found = min((tally(actual, expected, judge) for judge in judges), key=lambda t: t.mismatches)
     if found.mismatches:
         why = _explain(actual, expected, found.judge, found)

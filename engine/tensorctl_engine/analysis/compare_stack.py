@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from tensorctl_engine.analysis.compare import Comparison, compare, judges_for, passing_verdict
+from tensorctl_engine.analysis.compare import (
+    Comparison,
+    compare,
+    compare_under,
+    judges_for,
+    passing_verdict,
+)
 from tensorctl_engine.analysis.gaps import steps_between
 from tensorctl_engine.analysis.judge import Judge, unequal_bits
 from tensorctl_engine.analysis.positions import unravel
@@ -31,15 +38,18 @@ def compare_stack(
     dtypes, shape = (actual[0].dtype, expected[0].dtype), actual[0].shape
     stacks = read_stack(actual, "actual stack"), read_stack(expected, "expected stack")
     tallies: list[Tally | None] = [None] * len(actual)
+    judges: dict[int, list[Judge]] = {}
     real_floats = all(dtype.kind == "float" for dtype in dtypes)
     if real_floats and shape == expected[0].shape and (cast or dtypes[0] == dtypes[1]):
         with np.errstate(all="ignore"):
             sizes = np.abs(widen(stacks[1], dtypes[1], "expected")).mean(axis=1, dtype=np.float64)
-            judges = [
-                judges_for(dtypes, tolerance, size.item, exact=exact, cast=cast)[0]
-                for size in sizes
-            ]
-            tallies = _passing_tallies(stacks[0], stacks[1], judges, shape)
+            for at in np.flatnonzero(np.isfinite(sizes)).tolist():
+                judges[at] = judges_for(dtypes, tolerance, sizes[at].item, exact=exact, cast=cast)
+            if rows := list(judges):
+                first_judges = [choices[0] for choices in judges.values()]
+                passing = _passing_tallies(stacks[0][rows], stacks[1][rows], first_judges, shape)
+                for at, found in zip(rows, passing, strict=True):
+                    tallies[at] = found
 
     def alone(at: int) -> Comparison:
         # A view stays in its file, where `why` can look at the storage around it.
@@ -47,6 +57,8 @@ def compare_stack(
             share_array(stack[at].reshape(tensor.shape)) if tensor.contiguous else tensor
             for stack, tensor in zip(stacks, (actual[at], expected[at]), strict=True)
         )
+        if at in judges:
+            return compare_under(first, second, judges[at], tolerance)
         return compare(first, second, tolerance, exact=exact, cast=cast)
 
     return [
@@ -71,7 +83,8 @@ def _passing_tallies(
             failing |= by_row(marks).any(axis=1)
     gap = by_row(gaps.gap)
     nothing: Array = np.zeros(len(actual), np.int64)
-    identical = flushed = nothing
+    identical: Any = nothing
+    flushed = nothing
     if actual.dtype == expected.dtype:
         identical = ~by_row(unequal_bits(actual.reshape(-1), expected.reshape(-1))).any(axis=1)
     elif strictest.by_rounding:

@@ -13,6 +13,7 @@ from tensorctl_engine.tensor import Tensor
 
 # Rewrites a pair of blocks so that they match if the guess is right; None rules the guess out.
 Rewrite = Callable[[Array, Array], tuple[Array, Array] | None]
+SIDES = ("ACTUAL", "EXPECTED")
 
 
 class Why(NamedTuple):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from tensorctl_engine.analysis.hypothesis import Why, holds_everywhere, plausible
+from tensorctl_engine.analysis.hypothesis import SIDES, Why, holds_everywhere, plausible
 from tensorctl_engine.analysis.judge import Judge
 from tensorctl_engine.analysis.positions import Index, ravel, unravel
 from tensorctl_engine.layout import Layout, Shape
@@ -17,7 +17,6 @@ from tensorctl_engine.tensor import Tensor
 Order = tuple[int, ...]
 
 _ALL_ORDERS_UP_TO_RANK = 6
-_SIDES = ("ACTUAL", "EXPECTED")
 
 
 class _Reading(NamedTuple):
@@ -63,7 +62,7 @@ def explain_order(
     reshaped = actual.shape != expected.shape
     for order in _orders(len(expected.shape)):
         fits = tuple([expected.shape[axis] for axis in order]) == actual.shape
-        matters = reshaped or _moves_data(order, expected.shape)
+        matters = reshaped or order in _other_dense_orders(expected.shape)
         if fits and matters and agree(plain[0], _Reading.of(expected, order)):
             return Why("transposed", f"ACTUAL is EXPECTED with its axes in the order {list(order)}")
     if reshaped and agree(*plain):
@@ -72,10 +71,11 @@ def explain_order(
             "the values are the same in C order; only the shape differs",
         )
     for side, tensor in ((1, expected), (0, actual)):
-        for reading, how in _misreadings(tensor):
+        for reading, strides in _misreadings(tensor):
             if agree(*((plain[0], reading) if side else (reading, plain[1]))):
                 detail = (
-                    f"{_SIDES[1 - side]} holds the bytes of {_SIDES[side]} {how}, read as if dense"
+                    f"{SIDES[1 - side]} holds the bytes of {SIDES[side]}, read as if dense "
+                    f"although their strides were {list(strides)}"
                 )
                 return Why("strides-ignored", detail)
     return None
@@ -96,20 +96,25 @@ def _orders(rank: int) -> list[Order]:
     return sorted(orders)
 
 
-def _moves_data(order: Order, shape: Shape) -> bool:
-    long_axes = [axis for axis in order if shape[axis] > 1]
-    return long_axes != sorted(long_axes)
+@lru_cache(maxsize=64)
+def _other_dense_orders(shape: Shape) -> dict[Order, tuple[int, ...]]:
+    """Each order that moves some data, with the strides of a tensor that lies in it."""
+    orders = {}
+    for order in _orders(len(shape)):
+        long_axes = [axis for axis in order if shape[axis] > 1]
+        if long_axes != sorted(long_axes):
+            orders[order] = Layout.dense(shape, order).strides
+    return orders
 
 
-def _misreadings(tensor: Tensor) -> Iterator[tuple[_Reading, str]]:
-    """What a reader that ignored strides would have seen, had the tensor lain in each order."""
-    dense = Layout.dense(tensor.shape)._replace(offset=tensor.offset)
-    if not tensor.contiguous and dense.span.stop * tensor.dtype.itemsize <= tensor.storage.nbytes:
-        yield _Reading.of(tensor)._replace(layout=dense), f"with strides {list(tensor.strides)}"
-    for order in _orders(len(tensor.shape)):
-        if _moves_data(order, tensor.shape):
-            strides = list(Layout.dense(tensor.shape, order).strides)
-            yield _Reading.of(tensor, order), f"with strides {strides}"
+def _misreadings(tensor: Tensor) -> Iterator[tuple[_Reading, tuple[int, ...]]]:
+    """What a reader that ignored strides would have seen, for each strides it may have had."""
+    if not tensor.contiguous:
+        dense = Layout.dense(tensor.shape)._replace(offset=tensor.offset)
+        if dense.span.stop * tensor.dtype.itemsize <= tensor.storage.nbytes:
+            yield _Reading.of(tensor)._replace(layout=dense), tensor.strides
+    for order, strides in _other_dense_orders(tensor.shape).items():
+        yield _Reading.of(tensor, order), strides
 
 
 def _with_one_shape(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

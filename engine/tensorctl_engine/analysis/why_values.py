@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.analysis.hypothesis import Why, holds_everywhere, modulus, plausible
+from tensorctl_engine.analysis.hypothesis import SIDES, Why, holds_everywhere, modulus, plausible
 from tensorctl_engine.analysis.judge import ACTUAL, EXPECTED, Judge
 from tensorctl_engine.analysis.tally import Mismatch
 from tensorctl_engine.analysis.tolerance import Tolerance
@@ -19,7 +19,6 @@ from tensorctl_engine.numerics import python_number, round_to, widen
 from tensorctl_engine.scratch import Array
 from tensorctl_engine.tensor import Tensor
 
-_SIDES = ("ACTUAL", "EXPECTED")
 _SAMPLE_ELEMENTS = 1 << 12
 # For each float to try, the size below which its steps stop shrinking.
 _FLOAT_FLOORS = {
@@ -72,7 +71,7 @@ def _byte_swaps(judge: Judge, worst: Mismatch) -> Iterator[_Guess]:
         value, other = (worst.actual, worst.expected)[:: 1 - 2 * side]
         swapped = python_number(_swapped(np.array([value], dtype.numpy), dtype)[0])
         if cmath.isnan(value) or plausible(swapped, other, judge):
-            detail = f"the bytes of each {dtype.real} in {_SIDES[side]} are in the opposite order"
+            detail = f"the bytes of each {dtype.real} in {SIDES[side]} are in the opposite order"
             yield _Guess(Why("byte-swapped", detail), side, _swapped, judge)
 
 
@@ -110,7 +109,7 @@ def _casts(judge: Judge, probes: Sequence[Mismatch]) -> Iterator[_Guess]:
             narrower = (DTYPES[name] for name in _INTEGERS if name != dtype.name)
             rules += [("wrapped", through, _wrapped) for through in narrower]
         for how, through, rule in rules:
-            detail = f"{_SIDES[1 - side]} is {_SIDES[side]} {how} through {through}"
+            detail = f"{SIDES[1 - side]} is {SIDES[side]} {how} through {through}"
             guess = _Guess(Why("cast", detail), side, partial(rule, through), judge)
             if _fits(guess, probes):
                 yield guess

@@ -57,7 +57,7 @@ class SourceFile(ByteSource):
             return descriptor
         is_stdin = self.name == "-"
         try:
-            with open(0 if is_stdin else self._path, "rb", 0, closefd=not is_stdin) as stream:
+            with open(0 if is_stdin else self._path, "rb", closefd=not is_stdin) as stream:
                 rereadable = stat.S_ISREG(os.fstat(stream.fileno()).st_mode) and not stream.tell()
                 descriptor = _Descriptor(stream) if rereadable else self._spool(stream)
         except OSError as error:
