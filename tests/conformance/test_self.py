@@ -67,7 +67,7 @@ def test_the_engine_passes_every_family_on_every_place():
         pytest.param(DROPPED_STRIDE, "view/read-stepped", "view/read-dense", id="dropped stride"),
         pytest.param(
             SKIPPED_LAST_BLOCK,
-            "reduce/sum-dense-large-all",
+            "reduce/sum-many_blocks-all",
             "reduce/sum-dense-all",
             id="skipped last block",
         ),

@@ -26,11 +26,13 @@ EXACT_RESULTS = {
     "std-far_from_zero": ("np.array([2**60, 2**60 + 2])", "1.0"),
 }
 MANY_CHUNKS = (2053, 1031)  # 16 MiB as float64: several staging buffers
+MANY_TASKS = (2053, 2063)  # more blocks than one thread takes at a time
 
 
 def cases(target: Target) -> Iterator[Case]:
     yield from named_layouts(target)
     yield from wide_sums(target)
+    yield from sums_of_many_blocks(target)
     if target.place.kind != "cpu":
         yield from placement(target)
         yield from strict_copies(target)
@@ -70,6 +72,16 @@ def wide_sums(target: Target) -> Iterator[Case]:
     for name, (data, result) in EXACT_RESULTS.items():
         call = REDUCTIONS[name.partition("-")[0]].call(target, None, x=target.tensor(data))
         yield Case(f"reduce/{name}", [f"got = {call}.tolist()", f"expected = {result}"], EQUAL)
+
+
+def sums_of_many_blocks(target: Target) -> Iterator[Case]:
+    for axis in (None, 0, 1):
+        steps = [
+            f"data = np.ones({MANY_TASKS}, 'int8')",
+            f"x = {target.tensor('data')}",
+            *REDUCTIONS["sum"].compare(target, "data", "int8", axis),
+        ]
+        yield Case(case_id("reduce", "sum", "many_blocks", axis_name(axis)), steps, close(0))
 
 
 def placement(target: Target) -> Iterator[Case]:
