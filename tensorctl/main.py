@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import io
 import itertools
 import os
 import signal
@@ -20,21 +19,35 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Imports and file headers make many objects and little garbage.
     gc.set_threshold(100_000)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     # Unwinding removes a half-written file and stops workers.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()
     except OSError:
-        # Already dealt with; the flush at exit would report it again and change the code.
+        # A report has dealt with this already; the flush at exit would change the code.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if code == INTERRUPTED:
         os._exit(code)  # without waiting for threads that are in the middle of a block
     gc.freeze()
     sys.exit(code)
+
+
+def _prepare_streams() -> None:
+    if sys.stderr is None:
+        sys.stderr = open(os.devnull, "w", errors="replace")  # noqa: SIM115
+    if sys.stdout is None:
+        print("tensorctl: standard output is closed; send it to a file instead", file=sys.stderr)
+        sys.exit(NO_ANSWER)
+    # Opened anew because under PYTHONUNBUFFERED a short write would lose the rest in silence.
+    sys.stdout = open(  # noqa: SIM115
+        sys.stdout.fileno(),
+        "w",
+        encoding=sys.stdout.encoding,
+        errors="backslashreplace",
+        closefd=False,
+    )
 
 
 def run(arguments: list[str]) -> int:

@@ -11,7 +11,7 @@ from tensorctl.tensor_input import TensorInput
 from tensorctl.tensor_options import TensorOptions
 from tensorctl.views import tensors as views
 from tensorctl_engine.errors import UsageError
-from tensorctl_engine.place import Place
+from tensorctl_engine.place import CPU, Place
 from tensorctl_engine.tensor import Tensor
 from tensorctl_engine.trace import Event
 
@@ -46,6 +46,13 @@ def check_output(options: TensorOptions) -> None:
         from tensorctl_engine.formats import files_behind
 
         refuse_overwriting(options.output, files_behind(options.input))
+
+
+def against_place(against: str | None, options: TensorOptions) -> Place | None:
+    other = None if against is None else Place.parse(against)
+    if other == CPU and options.place is None:
+        raise UsageError("--against cpu would compare cpu with itself; name the other with --place")
+    return other
 
 
 def against_findings(place: Place, result: Tensor, comparison: Comparison) -> Findings:

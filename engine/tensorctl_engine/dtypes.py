@@ -25,7 +25,8 @@ class DType(NamedTuple):
         if isinstance(spelling, DType):
             return spelling
         text = str(getattr(spelling, "__name__", None) or getattr(spelling, "name", spelling))
-        word = re.sub(r"^(?:\w+\.)+", "", text.strip().strip("'\"").lower())
+        full = text.strip().strip("'\"").lower()
+        word = full if full in _ALIASES else re.sub(r"^(?:\w+\.)+", "", full)
         if found := DTYPES.get(_ALIASES.get(word, word)):
             return found
         raise UsageError(f"unknown dtype '{text}'; {suggestion(word, DTYPES)}")
@@ -93,6 +94,8 @@ _ALIASES = {
     "float": "float32",
     "double": "float64",
     "short": "int16",
+    "int": "int64",
+    "torch.int": "int32",
     "long": "int64",
     "bool_": "bool",
     "cfloat": "complex64",

@@ -38,6 +38,10 @@ class Storage(ABC):
             "can address it; share new_tensor(this, place='cpu')"
         )
 
+    def in_pieces(self, whole: DType) -> Storage:
+        """This storage, for a view that reads its elements of dtype `whole` as narrower ones."""
+        return self
+
     def release(self) -> None:  # noqa: B027
         """Give back what reading has taken, such as a temporary file. It can be read again."""
 

@@ -90,7 +90,8 @@ class Tensor:
         """Each element as several of a narrower dtype, along a new last axis."""
         count = self.dtype.itemsize // part.itemsize
         strides = (*(stride * count for stride in self.strides), 1)
-        return self.view(Layout((*self.shape, count), strides, self.offset * count), part)
+        layout = Layout((*self.shape, count), strides, self.offset * count)
+        return Tensor(self.storage.in_pieces(self.dtype), layout, part)
 
     def __getitem__(self, key: Any) -> Tensor:
         return self.view(self.layout.sliced(key))

@@ -29,12 +29,18 @@ def moveaxis(
     """
     from tensorctl.parsing import parse_axes
     from tensorctl.tensor_input import TensorInput
-    from tensorctl.tensor_job import NO_FINDINGS, against_findings, check_output, tensor_report
-    from tensorctl_engine import Place, Tensor, trace
+    from tensorctl.tensor_job import (
+        NO_FINDINGS,
+        against_findings,
+        against_place,
+        check_output,
+        tensor_report,
+    )
+    from tensorctl_engine import Tensor, trace
     from tensorctl_engine.ops.moveaxis import contiguous, moveaxis
 
     axes = parse_axes(source_axes, "--source"), parse_axes(destination_axes, "--destination")
-    other = None if against is None else Place.parse(against)
+    other = against_place(against, options)
 
     def moved(tensor: Tensor) -> Tensor:
         view = moveaxis(tensor, *axes)

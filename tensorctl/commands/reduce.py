@@ -37,14 +37,20 @@ def reduce(
     """
     from tensorctl.parsing import parse_axes, parse_tolerance
     from tensorctl.tensor_input import TensorInput
-    from tensorctl.tensor_job import NO_FINDINGS, against_findings, check_output, tensor_report
-    from tensorctl_engine import Place, trace
+    from tensorctl.tensor_job import (
+        NO_FINDINGS,
+        against_findings,
+        against_place,
+        check_output,
+        tensor_report,
+    )
+    from tensorctl_engine import trace
     from tensorctl_engine.errors import UsageError
     from tensorctl_engine.ops.reduce import reduce
 
     axes = parse_axes(axis, "--axis") if axis else None
     given = parse_tolerance(rtol, "--rtol"), parse_tolerance(atol, "--atol")
-    other = None if against is None else Place.parse(against)
+    other = against_place(against, options)
     if other is None and given != (None, None):
         raise UsageError("--rtol and --atol are for --against; name a place to compare with")
     check_output(options)

@@ -25,6 +25,10 @@ _VOCABULARIES = {
         *("ok", "wrong", "refused", "identical", "close", "rounded"),
         *("different", "shape", "dtype", "missing", "extra"),
     ),
+    "kind": (
+        *("nonfinite", "transposed", "strides-ignored", "reshaped", "byte-swapped"),
+        *("cast", "scaled", "shifted", "confined"),
+    ),
     "status": ("pass", "fail", "crash", "warn", "unsupported", "skipped"),
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -47,6 +51,11 @@ class Expectation(NamedTuple):
     def __str__(self) -> str:
         return f"{self.path}{self.relation}{self.wanted}"
 
+    @property
+    def _field(self) -> str:
+        """The last key of the path that is no index."""
+        return re.sub(r"(\.\d+)+$", "", self.path).rpartition(".")[2]
+
     def judge(self, report: Report) -> Fields:
         """The outcome on every row, as it appears under `expect` in the JSON."""
         rows = report.rows if report.all_rows is None else report.all_rows
@@ -68,13 +77,13 @@ class Expectation(NamedTuple):
         found, wanted = self._comparable(found, holder)
         if self.relation not in _ORDERINGS:
             return _same(found, wanted) == (self.relation == "=")
-        numbers = _flat(found) if self.path.endswith("values") else [found]
+        numbers = _flat(found) if self._field == "values" else [found]
         if not numbers or not all(type(each) in (int, float) for each in (*numbers, wanted)):
             raise UsageError(f"--expect {self} needs real numbers on both sides")
         return all(_ORDERINGS[self.relation](number, wanted) for number in numbers)
 
     def _comparable(self, found: Any, holder: Fields) -> tuple[Any, Any]:
-        key = self.path.rpartition(".")[2]
+        key = self._field
         option = f"--expect {self.path}"
         if key in _PLACE_FIELDS:
             return str(found), str(Place.parse(self.wanted))
@@ -82,7 +91,7 @@ class Expectation(NamedTuple):
             return str(found), str(DType.parse(self.wanted))
         if key in _VOCABULARIES:
             return found, choose(self.wanted, _VOCABULARIES[key], key)
-        if key in _INTEGER_LIST_FIELDS:
+        if key in _INTEGER_LIST_FIELDS and not isinstance(found, int):
             return list(found), list(parse_integers(self.wanted or "[]", option))
         if isinstance(found, bool):
             return found, _TRUTH[choose(self.wanted, _TRUTH, f"value for {option}:")]
@@ -95,7 +104,7 @@ class Expectation(NamedTuple):
             return found, _as_stored(wanted, DTYPES.get(str(holder.get("dtype"))))
         if isinstance(found, int | float | complex):
             return float(found) if isinstance(found, float) else found, self._number(option)
-        return bare(found), self.wanted
+        return bare(found), "" if isinstance(found, list) and self.wanted == "[]" else self.wanted
 
     def _number(self, option: str) -> Any:
         number = parse_literal(self.wanted, option)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -49,7 +50,7 @@ def comparison_fields(comparison: Comparison, actual: Tensor | None) -> Fields:
     return fields
 
 
-def detail_lines(comparison: Comparison) -> Iterator[Line]:
+def detail_lines(comparison: Comparison, name: str | None = None) -> Iterator[Line]:
     """Why a pair fails, its worst elements, and the smallest tolerance that would pass it."""
     found, judge = comparison.tally, comparison.judge
     if comparison.why:
@@ -60,7 +61,7 @@ def detail_lines(comparison: Comparison) -> Iterator[Line]:
         actual, expected = map(_element, (worst.actual, worst.expected), judge.dtypes)
         yield Line(f"  at {bracketed(worst.at)}: {actual}, expected {expected}")
     floats = judge.dtypes[0].inexact or judge.dtypes[1].inexact
-    yield Line(f"  first at {bracketed(found.first_at)}; {_remedy(found, floats)}")
+    yield Line(f"  first at {bracketed(found.first_at)}; {_remedy(found, floats, name or '*')}")
 
 
 def _element(value: complex, dtype: DType) -> str:
@@ -68,11 +69,12 @@ def _element(value: complex, dtype: DType) -> str:
     return number(value, math.ceil(dtype.precision * math.log10(2)) + 1)
 
 
-def _remedy(found: Tally, floats: bool) -> str:
+def _remedy(found: Tally, floats: bool, glob: str) -> str:
     if found.clashes:
         return f"no tolerance passes the {counted(found.clashes, 'NaN or infinite element')}"
     if not floats:
-        return f"would pass with --tol 'NAME=0,{found.max_abs}'"
+        atol = found.max_abs if found.max_abs < 2**53 else _rounded_up(found.max_abs)
+        return f"would pass with --tol {shlex.quote(f'{glob}=0,{atol}')}"
     if not found.max_abs:
         return "the values are equal, but for signs of zero or NaN payloads"
     options = [

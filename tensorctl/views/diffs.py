@@ -42,7 +42,7 @@ def diff_sections(
     detailed = failing if list_all or maps else failing[:_DETAILED_UNASKED]
     for row in detailed:
         yield Line(f"{_name(row)}: {_headline(row)}", "bad")
-        yield from detail_lines(row.comparison)
+        yield from detail_lines(row.comparison, row.pair.name)
         if row.pair.name in maps:
             yield map_drawing(maps[row.pair.name])
     if len(detailed) < len(failing):

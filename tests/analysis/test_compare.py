@@ -229,3 +229,8 @@ def test_small_pairs_get_the_same_report_together_as_alone(dtypes, options):
         found, expected = (comparison_fields(each, pair[0]) for each in (together, alone))
         assert found.pop("atol") == pytest.approx(expected.pop("atol"), rel=1e-12, abs=0)
         np.testing.assert_equal(found, expected)
+
+
+def test_a_relative_tolerance_on_large_integers_is_exact():
+    assert not compared([69], [-(2**62)], "int64", 1, 0).passed
+    assert compared([0], [-(2**62)], "int64", 1, 0).passed

@@ -29,7 +29,7 @@ CAUSES = [
     ("transposed", "[2, 0, 1]", lambda e: e.transpose(2, 0, 1)),
     ("strides-ignored", "bytes of EXPECTED", lambda e: e.T.reshape(e.shape)),
     ("strides-ignored", "bytes of ACTUAL", lambda e: e.reshape(e.shape[::-1]).T),
-    ("reshaped", "only the shape", lambda e: e.reshape(len(e), -1)),
+    ("reshaped", "same in C order", lambda e: e.reshape(len(e), -1)),
     ("byte-swapped", "opposite order", lambda e: e.byteswap()),
     ("cast", "rounded through float16", lambda e: e.astype(np.float16).astype(np.float32)),
     ("cast", "rounded through bfloat16", lambda e: e.astype(ml_dtypes.bfloat16).astype(np.float32)),
@@ -104,3 +104,14 @@ def test_a_cause_is_found_across_dtypes():
     export = truncated(expected).astype(ml_dtypes.bfloat16)
     assert "truncated through bfloat16" in why(export, expected, cast=True).detail
     assert why(expected.T.astype(ml_dtypes.bfloat16), expected, cast=True).kind == "transposed"
+
+
+def test_integer_scalings_are_exact():
+    assert why(np.full(3, 2**61), 2**60 + np.array([1, 50, 99])) is None
+    assert why(2**61 + np.array([2, 100]), 2**60 + np.array([1, 50])).detail.endswith("times 2")
+    assert why(np.arange(1, 20), np.arange(1, 20) * 49).detail == "EXPECTED is ACTUAL times 49"
+
+
+def test_nan_payloads_that_differ_under_exact_are_nonfinite():
+    actual, expected = (np.array([0x7FC00000 + n, 0], np.uint32).view(np.float32) for n in (1, 0))
+    assert why(actual, expected, exact=True).kind == "nonfinite"

@@ -30,6 +30,7 @@ def run(cli):
     np.save("a.npy", np.asfortranarray(model["a.w"]))
     model["a.w"].tofile("a.bin")
     np.savez("empty.npz")
+    np.savez("hollow.npz", none=np.ones(0), other=np.ones(2))
     np.savez("objects.npz", fine=np.ones(2), odd=np.array([None]))
     return lambda line: cli(*shlex.split(line))
 
@@ -90,6 +91,11 @@ def run(cli):
         ("diff objects.npz objects.npz --skip odd", 0),
         ("diff empty.npz empty.npz", 2),
         ("diff - -", 2),
+        ("diff same.npz same.npz --expect why.kind=null", 0),
+        ("diff same.npz same.npz --expect why.knid=null", 2),
+        ("diff off.npz same.npz --expect why.kind!=shiftd", 2),
+        ("diff hollow.npz same.npz --allow-missing --allow-extra --rename none=step", 2),
+        ("inspect same.npz --expect shares_storage_with=[]", 0),
     ],
 )
 @pytest.mark.parametrize("style", ["table", "json", "csv", "markdown"])
@@ -139,3 +145,23 @@ def test_the_tolerance_that_diff_offers_passes_and_a_smaller_one_does_not(run):
     for option, value in map(str.split, advice.split(" or ")):
         assert run(f"{line} {option} {value}").code == 0
         assert run(f"{line} {option} {float(value) * 0.98}").code == 1
+
+
+@pytest.mark.parametrize("file", ["torch/views.pt", "torch/big_endian.pt", "numpy/big_endian.npy"])
+def test_values_that_are_decoded_as_they_are_read_reduce_and_copy_right(cli, file):
+    for row in cli("inspect", FIXTURES / file, "--json", "--values").json["tensors"]:
+        reference = f"{FIXTURES / file}::{row['name']}".removesuffix("::None")
+        (total,) = cli("reduce", reference, "--op", "sum", "--get", "values").out.split()
+        expected = np.array(row["values"]).astype(complex).sum()
+        assert complex(total) == pytest.approx(expected, rel=1e-2, abs=1e-2), reference
+        assert cli("copy", reference, "--to", "sim:0").code == 0, reference
+
+
+def test_pieces_of_swapped_elements_are_read_right_from_a_large_file(cli):
+    values = oracles.ordinary((1500, 1000), "complex128", 0)
+    np.save("swapped.npy", values.astype(">c16"))
+    assert (
+        cli("reduce", "swapped.npy", "--slice", ":, 1:9", "--axis", 0, "-o", "mean.npy").code == 0
+    )
+    np.testing.assert_allclose(np.load("mean.npy"), values[:, 1:9].mean(0), 1e-12)
+    assert cli("copy", "swapped.npy", "--slice", ":300", "--to", "sim:0").code == 0

@@ -25,11 +25,20 @@ NAMES = [
         *[(text, 0) for text in ("shape=2", "shape = [2,]", "dtype=FP32", "place=Place(cpu)")],
         *[(text, 0) for text in ("contiguous", "finite=false", "nan>0", "nan<=1", "name=null")],
         *[(text, 0) for text in ("values=0.1,nan", "input.strides=1", "dtype!=bf16", "nbytes==8")],
+        *[(text, 0) for text in ("values.0=0.1", "shape.0=2", "shape.0>1")],
         *[(text, 1) for text in ("shape=2,1", "shape=", "dtype=f64", "place=cuda", "finite")],
         *[(text, 1) for text in ("values=0.1", "values=0.2,nan", "values<9", "nan>1", "name=x")],
         *[
             (text, 2)
-            for text in ("shap=2", "nan", "nan=x", "place=gpus", "finite=maybe", "shape>1")
+            for text in (
+                "shap=2",
+                "name.x=null",
+                "nan",
+                "nan=x",
+                "place=gpus",
+                "finite=maybe",
+                "shape>1",
+            )
         ],
         *[(text, 2) for text in ("", "=1", "copy.verdict=ok", "input.nonsense=1", "dtype!=floot")],
     ],

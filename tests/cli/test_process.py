@@ -87,6 +87,18 @@ def test_a_report_that_cannot_be_written_is_no_answer():
     assert shell("tensorctl place compare cpu cpu > /dev/full").returncode == 2
 
 
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize("output", ["-o -", "--json"])
+def test_output_that_is_cut_short_is_no_answer(unbuffered, output):
+    line = f"ulimit -f 1; tensorctl create --shape 999 {output} > cut"
+    assert shell(line, PYTHONUNBUFFERED=unbuffered).returncode == 2
+
+
+def test_closed_streams_give_no_false_verdict():
+    assert shell("tensorctl create >&-").returncode == 2
+    assert json.loads(shell("tensorctl create --json 2>&-").stdout)["ok"]
+
+
 def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
     np.save("x.npy", [1])
     done = shell("ulimit -f 64; tensorctl create --shape 100000 -o x.npy")

@@ -96,6 +96,7 @@ def test_options_as_people_type_them(cli, line, printed):
         ("create --shap 2", "--shape"),
         ("reduce --shape 2 --axis 1.0", "whole numbers"),
         ("reduce --shape 2,0 --op max --axis 1", "no elements"),
+        ("reduce --shape 2 --against cpu", "with itself"),
         ("reduce --shape 2 --rtol 1", "--against"),
         ("reduce --shape 2 --against sim --atol nan", "finite"),
         ("moveaxis --shape 2,3 --source 0,1 --destination 0", "one destination for each"),
@@ -159,7 +160,8 @@ def test_the_trace_leaves_out_what_is_read_back(cli):
 
 @pytest.mark.parametrize("op", ["mean", "sum", "std", "max"])
 def test_against_agrees_on_every_place(cli, place, op):
-    line = f"reduce --shape 300,1001 --fill random --dtype f64 --op {op} --against {place} --json"
+    line = f"reduce --shape 300,1001 --fill random --dtype f64 --op {op} --place sim:1"
+    line += f" --against {place} --json"
     outcome = run(cli, line)
     assert (outcome.code, outcome.json["against"]["place"]) == (0, str(place))
 

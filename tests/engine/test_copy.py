@@ -165,8 +165,13 @@ def test_verification_catches_a_planted_fault(monkeypatch, plant):
     assert engine.verified_copy(source, "sim:0", "stepped", "strided")[1].verdict == "wrong"
 
 
-@pytest.mark.parametrize("fill", [0, 0xA5, 0x5A])
+@pytest.mark.parametrize("fill", [0, 0xA5, 0xA4])
 def test_a_copy_that_does_nothing_is_caught_whatever_the_source_holds(monkeypatch, place, fill):
     source = engine.create((5,), fill, dtype="uint8")
     copy_nothing(monkeypatch)
     assert engine.verified_copy(source, place)[1].wrong == 5
+
+
+def test_an_element_that_was_never_written_is_wrong_whatever_it_should_hold(place):
+    every_byte = engine.create((4096,), dtype="uint8", layout="reversed")
+    assert engine.verified_copy(every_byte, place, mode="raw")[1].wrong == 4095

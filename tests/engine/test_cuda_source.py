@@ -55,12 +55,12 @@ def as_loop(source):
         f"const {kind} {name} = all_{name}[i];" for kind, name in inputs
     )
     if isinstance(source, cuda_source.ElementwiseSource):
-        body = f"{loop} {output}& out0 = out[i]; {source.operation}; }}"
+        body = f"{loop} {output}& y = out[i]; {source.operation}; }}"
     else:
         body = (
             f"typedef {source.reduce_type} T; T a = T({source.identity}); {loop} "
             f"T b = static_cast<T>({source.map_expr}); a = ({source.reduce_expr}); }}"
-            f"{output}& out0 = *out; {source.post_map_expr};"
+            f"{output}& y = *out; {source.post_map_expr};"
         )
     head = f'extern "C" __global__ void {source.name}({arrays}{output}* out, long long n)'
     return f"namespace in_{source.name} {{\n{source.preamble}\n{head} {{ {body} }}\n}}\n"
@@ -76,7 +76,7 @@ def test_all_cuda_source_compiles_with_nvrtc():
         kernel = (cupy.ElementwiseKernel if elementwise else cupy.ReductionKernel)(
             **source._asdict()
         )
-        assert kernel.nout == 1
+        assert elementwise or kernel.nin > 1  # see `folding`
     nvrtc = cupy.cuda.nvrtc
     program = nvrtc.createProgram(PROGRAM, "kernels.cu", [], [])
     try:
@@ -128,15 +128,15 @@ def test_widening_and_narrowing_are_exact_when_built_for_the_cpu(on_cpu, dtype):
 
 @pytest.mark.parametrize("dtype", REAL, ids=str)
 def test_the_folds_are_right_when_built_for_the_cpu(on_cpu, dtype):
-    def fold(kind, *inputs, centered=False, shifted=False):
+    def fold(kind, values, *inputs, scale=1.0, centered=False, shifted=False):
         source = cuda_source.folding(dtype, kind, centered=centered, shifted=shifted)
-        return on_cpu(source, *inputs)[0]
+        return on_cpu(source, values, scale, *inputs)[0]
 
     values = oracles.ordinary((99,), dtype.name, 0)
     wide = values.astype(np.float64)
     assert (fold("min", values), fold("max", values)) == (wide.min(), wide.max())
-    assert fold("sum", values, 0.5) == pytest.approx(wide.sum() / 2)
-    assert fold("squares", values, 2.0, 3.0, centered=True) == pytest.approx(
+    assert fold("sum", values, scale=0.5) == pytest.approx(wide.sum() / 2)
+    assert fold("squares", values, 3.0, scale=2.0, centered=True) == pytest.approx(
         (4 * (wide - 3) ** 2).sum()
     )
     if dtype.inexact:
@@ -148,9 +148,7 @@ def test_the_folds_are_right_when_built_for_the_cpu(on_cpu, dtype):
     wild = oracles.any_bits((99,), dtype.name, 0)
     assert int(fold("wrapping_sum", wild)) % 2**64 == sum(wild.tolist()) % 2**64
     if dtype.itemsize == 8:
-        assert (
-            fold("sum", values + 2**60, 1.0, values.dtype.type(2**60), shifted=True) == wide.sum()
-        )
+        assert fold("sum", values + 2**60, values.dtype.type(2**60), shifted=True) == wide.sum()
 
 
 @pytest.mark.parametrize(

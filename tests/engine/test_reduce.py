@@ -179,3 +179,9 @@ def test_extreme_values(place, op, dtype, data, expected):
 def test_a_bad_axis_is_an_error(axis):
     with pytest.raises(UsageError, match=r"out of range|twice"):
         engine.reduce(engine.create((2, 3)), "sum", axis)
+
+
+@pytest.mark.parametrize(("op", "value"), [("min", math.inf), ("max", -math.inf)])
+def test_infinities_survive_the_merging_of_partial_results(place, op, value):
+    tensor = engine.create((4, 100_000), value, dtype="float64", place=place)
+    assert engine.reduce(tensor, op, 1).tolist() == [value] * 4

@@ -57,6 +57,13 @@ def diff(
     if not compared and (rules.allow_missing or rules.allow_extra or rules.renames or rules.only):
         hint = f"try --rename '{rename}'" if rename else "see the names with tensorctl inspect"
         raise UsageError(f"no name is on both sides, so there is nothing to compare; {hint}")
+    excusing = len(compared) < len(pairs) and (rules.allow_missing or rules.allow_extra)
+    if excusing and not any(
+        _decoded(pair.actual).size for pair in pairs if pair.actual and pair.expected
+    ):
+        raise UsageError(
+            "the tensors on both sides have no elements, so there is nothing to compare"
+        )
     for glob, _ in rules.named_tolerances:
         require_match(compared, glob, "--tol")
     jobs = [[_decoded(entry) for entry in (pair.actual, pair.expected) if entry] for pair in pairs]

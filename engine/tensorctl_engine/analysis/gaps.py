@@ -138,6 +138,8 @@ def beyond(gaps: Gaps, tolerance: Tolerance) -> Array | None:
         np.greater(gap, bound, out=flags)
         if in_float32:
             _settle_near_bound(flags, bound, gaps, tolerance)
+        elif gap.dtype == np.uint64 and gaps.largest > 2**53:
+            _settle_large_integers(flags, bound, gaps, tolerance)
         elif gaps.largest == math.inf or gaps.size.max() == math.inf:
             _settle_overflows(flags, gaps, tolerance)
     if gaps.clashes is not None:
@@ -152,6 +154,14 @@ def _settle_near_bound(flags: Array, bound: Array, gaps: Gaps, tolerance: Tolera
     certain = np.greater(gaps.gap, bound, out=scratch("certain", flags.shape, np.bool_))
     if np.count_nonzero(certain) < count:
         _settle(flags, np.flatnonzero(flags ^ certain), gaps, tolerance, 1.0)
+
+
+def _settle_large_integers(flags: Array, bound: Array, gaps: Gaps, tolerance: Tolerance) -> None:
+    from fractions import Fraction
+
+    rtol, atol = map(Fraction, tolerance)
+    for at in np.flatnonzero((gaps.gap > 2**53) & np.isclose(gaps.gap, bound, 1e-15, 0)):
+        flags[at] = int(gaps.gap[at]) > atol + rtol * abs(int(gaps.expected[at]))
 
 
 def _settle_overflows(flags: Array, gaps: Gaps, tolerance: Tolerance) -> None:

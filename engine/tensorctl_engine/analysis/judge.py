@@ -53,6 +53,8 @@ class Judge(NamedTuple):
         gaps = measure(*values, self.tolerance, wide=wide)
         if self.coarser is None:
             flags = unequal_bits(*blocks) if self.bitwise else beyond(gaps, self.tolerance)
+            if self.bitwise and flags is not None and gaps.nonfinite is not None:
+                gaps = gaps._replace(clashes=gaps.nonfinite & flags)
             same_floats = self.dtypes[0] == self.dtypes[1] and self.dtypes[0].inexact
             return Judged(flags, gaps, blocks if same_floats else None)
         dtype, fine = self.dtypes[self.coarser], values[1 - self.coarser]

@@ -68,7 +68,7 @@ def explain_order(
     if reshaped and agree(*plain):
         return Why(
             "reshaped",
-            "the values are the same in C order; only the shape differs",
+            "the values are the same in C order",
         )
     for side, tensor in ((1, expected), (0, actual)):
         for reading, strides in _misreadings(tensor):

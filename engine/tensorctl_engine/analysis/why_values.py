@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -175,6 +176,12 @@ def _scalings(
     estimate = worst[0].actual / worst[0].expected
     if not cmath.isfinite(estimate) or not _steady(worst, judge, lambda value: value * estimate):
         return
+    if not any(dtype.inexact for dtype in judge.dtypes) and estimate:
+        # Whole factors are tried exactly, and by multiplying whichever side is the smaller.
+        side, factor = (EXPECTED, estimate) if abs(estimate) >= 1 else (ACTUAL, 1 / estimate)
+        detail = f"{SIDES[1 - side]} is {SIDES[side]} times {round(factor)}"
+        rule = partial(_exactly, operator.mul, round(factor))
+        yield _Guess(Why("scaled", detail), side, rule, judge)
     rtol, atol = judge.tolerance
     # Without this, any two tensors would pass for a scaling by almost 0.
     scaled = judge._replace(tolerance=Tolerance(rtol, atol * min(1.0, modulus(estimate))))
@@ -193,7 +200,7 @@ def _shifts(
         return
     if isinstance(estimate, int):
         why = Why("shifted", f"ACTUAL is EXPECTED plus {estimate}")
-        yield _Guess(why, EXPECTED, partial(_shifted_integers, estimate), judge)
+        yield _Guess(why, EXPECTED, partial(_exactly, operator.add, estimate), judge)
         return
     for shift in _tidy_first(estimate, _sampled(actual, expected, lambda a, e: np.mean(a - e))):
         rule = partial(_computed, np.add, shift)
@@ -233,14 +240,20 @@ def _tidy_first(*estimates: Any) -> list[Any]:
 def _computed(operation: np.ufunc, constant: complex, block: Array, dtype: DType) -> Array | None:
     values = widen(block, dtype, "guess")
     result = operation(values.astype(np.promote_types(values.dtype, np.float64)), constant)
+    if not dtype.inexact and constant and np.abs(values, dtype=np.float64).max() > 2**53:
+        return None
     if dtype.kind == "complex":
         return round_to(result, dtype)
     return None if result.dtype.kind == "c" else _back(result, dtype)
 
 
-def _shifted_integers(shift: int, block: Array, dtype: DType) -> Array | None:
-    if any(int(end) + shift not in dtype.integer_range for end in (block.min(), block.max())):
+def _exactly(
+    operation: Callable[[Any, Any], Any], constant: int, block: Array, dtype: DType
+) -> Array | None:
+    """Integer arithmetic, which may wrap on the way once the result is known to fit."""
+    ends = (operation(int(end), constant) for end in (block.min(), block.max()))
+    if any(end not in dtype.integer_range for end in ends):
         return None
     bits = block.view(dtype.bits.numpy)
-    shifted: Array = bits + bits.dtype.type(shift % 2 ** (8 * dtype.itemsize))
-    return shifted.view(block.dtype)
+    result: Array = operation(bits, bits.dtype.type(constant % 2 ** (8 * dtype.itemsize)))
+    return result.view(block.dtype)

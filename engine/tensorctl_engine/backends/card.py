@@ -140,8 +140,11 @@ class CardBackend(Backend):
         totals = []
         for part in _split_axis(tensor.layout, axis, lanes):
             partial = self.fold_once(tensor.view(part), tuple(first_pass), lane_fold)
-            totals.append(getattr(partial, fold.combiner)(axis=second_pass, keepdims=True))
-        return getattr(self.xp.concatenate(totals, axis=axis), fold.combiner)(axis=axis)
+            totals.append(self.merge(partial, second_pass, fold))
+        return self.merge(self.xp.concatenate(totals, axis=axis), (axis,), fold).squeeze(axis)
+
+    def merge(self, partials: PlacedArray, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
+        return getattr(partials, fold.combiner)(axis=axes, keepdims=True)
 
 
 def _split_axis(layout: Layout, axis: int, lanes: int) -> list[Layout]:

@@ -129,19 +129,24 @@ class CudaBackend(CardBackend):
             return int((flags[0] if len(flags) == 1 else flags[0] | flags[1]).sum())
 
     def fold_once(self, tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
-        parts = self._parts(tensor)
-        inputs = [parts[0]]
-        if fold.kind in ("nonfinite", "nan"):
-            inputs.append(parts[-1])
-        elif fold.kind in ("sum", "squares"):
-            given = (np.float64(fold.scale), fold.center, fold.origin)
-            inputs += [value for value in given if value is not None]
+        return self._fold_parts(self._parts(tensor), tensor.dtype.real, axes, fold)
+
+    def merge(self, partials: PlacedArray, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
+        if fold.combiner == "sum":
+            return super().merge(partials, axes, fold)
+        # CuPy's own min of infinities has been known to give the largest finite number.
+        return self._fold_parts([partials], DType.parse(partials.dtype), axes, Fold(fold.kind))
+
+    def _fold_parts(
+        self, parts: list[PlacedArray], dtype: DType, axes: tuple[int, ...], fold: Fold
+    ) -> PlacedArray:
+        imag = parts[-1] if fold.kind in ("nonfinite", "nan") else None
+        optional = (array for array in (imag, fold.center, fold.origin) if array is not None)
         centered, shifted = fold.center is not None, fold.origin is not None
-        source = cuda_source.folding(
-            tensor.dtype.real, fold.kind, centered=centered, shifted=shifted
-        )
+        source = cuda_source.folding(dtype, fold.kind, centered=centered, shifted=shifted)
+        kernel = self._kernel(self.xp.ReductionKernel, source)
         with self.active():
-            return self._kernel(self.xp.ReductionKernel, source)(*inputs, axis=axes, keepdims=True)
+            return kernel(parts[0], np.float64(fold.scale), *optional, axis=axes, keepdims=True)
 
     def values(self, tensor: Tensor) -> PlacedArray:
         widen = self._kernel(self.xp.ElementwiseKernel, cuda_source.widening(tensor.dtype.real))

@@ -99,25 +99,23 @@ def preamble(dtype: DType) -> str:
 
 
 def widening(dtype: DType) -> ElementwiseSource:
-    parameters = f"{carrier(dtype)} in0", f"{wide_type(dtype)[0]} out0"
-    return ElementwiseSource(
-        *parameters, "out0 = widen_element(in0)", f"widen_{dtype}", preamble(dtype)
-    )
+    parameters = f"{carrier(dtype)} x", f"{wide_type(dtype)[0]} y"
+    return ElementwiseSource(*parameters, "y = widen_element(x)", f"widen_{dtype}", preamble(dtype))
 
 
 def narrowing(dtype: DType) -> ElementwiseSource:
-    parameters = "float64 in0", f"{carrier(dtype)} out0"
-    operation = "out0 = narrow_element(in0)"
+    parameters = "float64 x", f"{carrier(dtype)} y"
+    operation = "y = narrow_element(x)"
     return ElementwiseSource(*parameters, operation, f"narrow_{dtype}", preamble(dtype))
 
 
 def folding(dtype: DType, kind: FoldKind, *, centered: bool, shifted: bool) -> ReductionSource:
-    """Its inputs are `in0`; then `imag` for counts; or `scale`, `center` and `origin` for sums."""
-    # CuPy's CUB path wants the names in0 and out0, and would rename others by plain substitution.
-    inputs = [f"{carrier(dtype)} in0"]
+    """Its inputs are `x` and `scale`; then `imag` for counts, or `center` and `origin` for sums."""
+    # Every fold takes `scale`: CuPy sends one with a single input through another template, CUB's.
+    inputs = [f"{carrier(dtype)} x", "float64 scale"]
     result, combine, identity = ("int64", "long long"), "a + b", "0"
     if kind in ("min", "max"):
-        result, term = wide_type(dtype), "widen_element(in0)"
+        result, term = wide_type(dtype), "widen_element(x)"
         combine = f"(a != a || a {'<' if kind == 'min' else '>'} b) ? a : b"
         identity = {
             "float64": (_INFINITY, f"-{_INFINITY}"),
@@ -126,26 +124,26 @@ def folding(dtype: DType, kind: FoldKind, *, centered: bool, shifted: bool) -> R
         }[result[0]][kind == "max"]
     elif kind == "wrapping_sum":
         # Signed overflow is undefined in C.
-        result, term = ("int64", "unsigned long long"), "(unsigned long long)widen_element(in0)"
+        result, term = ("int64", "unsigned long long"), "(unsigned long long)widen_element(x)"
     elif kind in ("nonfinite", "nan"):
         inputs.append(f"{carrier(dtype)} imag")
         test = "isnan" if kind == "nan" else "!isfinite"
-        term = f"({test}(widen_element(in0)) || {test}(widen_element(imag)))"
+        term = f"({test}(widen_element(x)) || {test}(widen_element(imag)))"
     else:
-        result, term = ("float64", "double"), "widen_element(in0)"
-        inputs += ["float64 scale"] + ["float64 center"] * centered + [f"{dtype} origin"] * shifted
+        result, term = ("float64", "double"), "widen_element(x)"
+        inputs += ["float64 center"] * centered + [f"{dtype} origin"] * shifted
         if shifted:
-            term = "((unsigned long long)in0 - (unsigned long long)origin)"
+            term = "((unsigned long long)x - (unsigned long long)origin)"
         term = f"((double){term} * scale{' - center * scale' * centered})"
         if kind == "squares":
             term = f"{term} * {term}"
     name = f"fold_{kind}_{dtype}{'_centered' * centered}{'_shifted' * shifted}"
     return ReductionSource(
         ", ".join(inputs),
-        f"{result[0]} out0",
+        f"{result[0]} y",
         f"({term})",
         combine,
-        "out0 = a",
+        "y = a",
         identity,
         name,
         result[1],

@@ -45,7 +45,7 @@ class FileStorage(Storage):
         runs, run_cells, gathered = _plan_runs(layout, _CHEAP_GAP_BYTES // size)
         nbytes = runs.size * run_cells * size
         if nbytes > max(_MAX_GAPPED_BYTES, layout.size * size):
-            return self._read_in_parts(layout, dtype, slot, -(-nbytes // _MAX_GAPPED_BYTES))
+            return _read_in_parts(self, layout, dtype, slot, -(-nbytes // _MAX_GAPPED_BYTES))
         buffer = scratch(slot, (nbytes,), np.uint8)
         self._fill(buffer, cells_of(runs), run_cells * size, dtype)
         return view_of(buffer, gathered, dtype.numpy)
@@ -64,12 +64,42 @@ class FileStorage(Storage):
             words = buffer.view(dtype.real.bits.numpy)
             np.copyto(words, words.view(words.dtype.newbyteorder()))
 
-    def _read_in_parts(self, layout: Layout, dtype: DType, slot: str, parts: int) -> Array:
-        buffer = scratch(slot, (layout.size * dtype.itemsize,), np.uint8)
-        values = view_of(buffer, Layout.dense(layout.shape, layout.memory_order), dtype.numpy)
-        for box in memory_boxes(layout, max(1, layout.size // parts)):
-            values[box] = self.read(layout.window(box), dtype, f"{slot}-part")
-        return values
+    @property
+    def decodes(self) -> bool:
+        return self.swapped
+
+    def in_pieces(self, whole: DType) -> Storage:
+        return _Pieces(self, whole) if self.decodes else self
+
+
+class _Pieces(Storage):
+    """Only whole elements can be decoded, so these are read first and cut up afterwards."""
+
+    place = CPU
+
+    def __init__(self, storage: FileStorage, whole: DType) -> None:
+        self._storage = storage
+        self._whole = whole
+        self.nbytes = storage.nbytes
+        self.run_weight = storage.run_weight
+        self.sequential = storage.sequential
+
+    def read(self, layout: Layout, dtype: DType, slot: str) -> Array:
+        span, count = layout.span, self._whole.itemsize // dtype.itemsize
+        if len(span) * dtype.itemsize > max(_MAX_GAPPED_BYTES, layout.size * dtype.itemsize):
+            return _read_in_parts(self, layout, dtype, slot, 2)
+        first, stop = span.start // count, -(-span.stop // count)
+        elements = self._storage.read(Layout((stop - first,), (1,), first), self._whole, slot)
+        moved = layout._replace(offset=layout.offset - first * count)
+        return view_of(elements.view(np.uint8), moved, dtype.numpy)
+
+
+def _read_in_parts(storage: Storage, layout: Layout, dtype: DType, slot: str, parts: int) -> Array:
+    buffer = scratch(slot, (layout.size * dtype.itemsize,), np.uint8)
+    values = view_of(buffer, Layout.dense(layout.shape, layout.memory_order), dtype.numpy)
+    for box in memory_boxes(layout, max(1, layout.size // parts)):
+        values[box] = storage.read(layout.window(box), dtype, f"{slot}-part")
+    return values
 
 
 def _plan_runs(layout: Layout, cheap_gap: int) -> tuple[Layout, int, Layout]:

@@ -234,6 +234,10 @@ class _FlaggedStorage(FileStorage):
         self._conjugated = "conj" in flags
         self._negated = "neg" in flags
 
+    @property
+    def decodes(self) -> bool:
+        return True
+
     def decode(self, buffer: Array, dtype: DType) -> None:
         super().decode(buffer, dtype)
         if self._conjugated and dtype.kind == "complex":

@@ -9,11 +9,13 @@ import numpy as np
 
 from tensorctl_engine import trace
 from tensorctl_engine.backends import backend_for
+from tensorctl_engine.blocks import BLOCK_ELEMENTS
 from tensorctl_engine.dtypes import DTYPES
 from tensorctl_engine.errors import CopyRefusedError, UsageError, choose
 from tensorctl_engine.layout import Layout
 from tensorctl_engine.named_layouts import LayoutSpec, build_layout, is_broadcast
 from tensorctl_engine.ops.copy import MODES, copy_elements, copy_span, moves_as_it_lies
+from tensorctl_engine.ops.creation import new_tensor
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.ops.transfer import assign
 from tensorctl_engine.place import CPU, Place
@@ -42,12 +44,14 @@ def verified_copy(
     place, mode = Place.parse(to), choose(mode, MODES, "mode")
     if is_broadcast(layout):
         raise UsageError("a broadcast destination has no cell for each element; use another layout")
-    mark = _mark_unlike(source)
+    mark = np.full(source.dtype.itemsize, _MARK, np.uint8).view(source.dtype.numpy).reshape(())
 
     def marked(cells: Layout) -> Tensor:
         blank = backend_for(place).empty(cells, source.dtype)
         if blank.size:
             backend_for(place).fill(_whole_storage(blank), mark)
+            with trace.recording():
+                _set_apart(blank, source, mark)
         return blank
 
     asked = build_layout(layout, source.shape)
@@ -70,14 +74,17 @@ def verified_copy(
     return destination, outcome
 
 
-def _mark_unlike(source: Tensor) -> Array:
-    """A value that the source does not start with, so that a copy that does nothing shows."""
-    mark = np.full(source.dtype.itemsize, _MARK, np.uint8)
-    if source.size:
-        with trace.recording():
-            if source[(0,) * len(source.shape)].numpy().tobytes() == mark.tobytes():
-                mark = ~mark
-    return mark.view(source.dtype.numpy).reshape(())
+def _set_apart(destination: Tensor, source: Tensor, mark: Array) -> None:
+    """Where the source itself holds the mark, give the destination another."""
+    if backend_for(source.place).count_unequal(source, mark) == source.size:
+        return
+    starting = new_tensor(source, layout="dense")
+    cells = starting.read().reshape(-1).view(source.dtype.bits.numpy)
+    word = mark.reshape(1).view(cells.dtype)[0]
+    for at in range(0, cells.size, BLOCK_ELEMENTS):
+        block = cells[at : at + BLOCK_ELEMENTS]
+        np.bitwise_xor(block == word, word, out=block)
+    assign(destination, starting)
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
