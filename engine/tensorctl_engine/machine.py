@@ -26,8 +26,11 @@ def usable_cores() -> int:
 
 def host_memory() -> tuple[int, int]:
     """Free and total bytes."""
-    import psutil
-
+    try:
+        import psutil
+    except ModuleNotFoundError:  # a bare source tree, as on a GPU machine that can install nothing
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return total, total
     memory = psutil.virtual_memory()
     limit = _cgroup("memory.max")[0]
     if limit == "max":
