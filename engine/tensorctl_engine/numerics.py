@@ -52,6 +52,11 @@ def _all_finite_halves(bits: Array) -> bool:
     return bool(bits.view(np.int16).max(initial=0) < 0x7C00 and bits.max(initial=0) < 0xFC00)
 
 
+def in_float64(values: Array) -> Array:
+    """A copy in float64, or in complex128."""
+    return values.astype(np.promote_types(values.dtype, np.float64))
+
+
 def python_number(scalar: Any) -> Any:
     """An element, or a 0-d array, of any of our dtypes as a bool, int, float or complex."""
     return scalar.item() if scalar.dtype.kind in "biuc" else float(scalar)

@@ -16,7 +16,7 @@ from tensorctl_engine.analysis.statistics import statistics
 from tensorctl_engine.analysis.tally import Tally, tally
 from tensorctl_engine.analysis.tolerance import EXACT, Tolerance, default_tolerance, has_default
 from tensorctl_engine.dtypes import DType
-from tensorctl_engine.numerics import widen
+from tensorctl_engine.numerics import in_float64, widen
 from tensorctl_engine.scratch import Array, scratch_like
 from tensorctl_engine.sweep import Blocks, sweep
 from tensorctl_engine.tensor import Tensor
@@ -179,5 +179,5 @@ def _magnitude_of(block: Array, tensor: Tensor) -> _Magnitude:
     if math.isfinite(total):
         return _Magnitude(total / tensor.size, sizes.size)
     finite = np.flatnonzero(np.isfinite(values.reshape(-1)))
-    shares = np.abs(values.reshape(-1).take(finite) / np.float64(tensor.size))
+    shares = np.abs(in_float64(values.reshape(-1).take(finite)) / tensor.size)
     return _Magnitude(float(shares.sum()), finite.size)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorctl_engine.analysis.tolerance import EXACT, Tolerance
+from tensorctl_engine.numerics import in_float64
 from tensorctl_engine.scratch import Array, scratch
 
 # Large blocks of narrow floats are measured in float32. Whatever lies within this share of its
@@ -169,7 +170,7 @@ def _settle_overflows(flags: Array, gaps: Gaps, tolerance: Tolerance) -> None:
 
 
 def _settle(flags: Array, where: Array, gaps: Gaps, tolerance: Tolerance, scale: float) -> None:
-    actual, expected = (side[where] * np.float64(scale) for side in (gaps.actual, gaps.expected))
+    actual, expected = (in_float64(side[where]) * scale for side in (gaps.actual, gaps.expected))
     bound = tolerance.atol * scale + tolerance.rtol * np.abs(expected)
     flags[where] = np.abs(actual - expected) > bound
 

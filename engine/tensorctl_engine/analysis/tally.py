@@ -12,7 +12,7 @@ from tensorctl_engine.analysis.gaps import Gaps, largest_ulps
 from tensorctl_engine.analysis.judge import Judge, Pairs, same_bits, sweep_pairs
 from tensorctl_engine.analysis.positions import Index, corner, earlier, in_tensor, unravel
 from tensorctl_engine.layout import Box, inverse
-from tensorctl_engine.numerics import python_number, widen
+from tensorctl_engine.numerics import in_float64, python_number, widen
 from tensorctl_engine.scratch import Array, scratch
 from tensorctl_engine.tensor import Tensor
 
@@ -193,5 +193,5 @@ def _largest_ratio(gaps: Gaps, known: float) -> float:
     if ratios.dtype == np.float64 or largest <= known:
         return largest
     where = np.flatnonzero(ratios == largest)[: None if largest == math.inf else 1]
-    actual, expected = (side[where] * np.float64(1) for side in (gaps.actual, gaps.expected))
+    actual, expected = (in_float64(side[where]) for side in (gaps.actual, gaps.expected))
     return float((np.abs(actual - expected) / np.abs(expected)).max())

@@ -16,7 +16,7 @@ from tensorctl_engine.analysis.tally import Mismatch
 from tensorctl_engine.analysis.tolerance import Tolerance
 from tensorctl_engine.blocks import memory_boxes
 from tensorctl_engine.dtypes import DTYPES, DType
-from tensorctl_engine.numerics import python_number, round_to, widen
+from tensorctl_engine.numerics import in_float64, python_number, round_to, widen
 from tensorctl_engine.scratch import Array
 from tensorctl_engine.tensor import Tensor
 
@@ -223,7 +223,7 @@ def _sampled(actual: Tensor, expected: Tensor, fit: Callable[[Array, Array], Any
     box = next(memory_boxes(actual.layout, _SAMPLE_ELEMENTS))
     with np.errstate(all="ignore"):
         first, second = (
-            widen(tensor.read(box), tensor.dtype, "guess").reshape(-1) * np.float64(1)
+            in_float64(widen(tensor.read(box), tensor.dtype, "guess")).reshape(-1)
             for tensor in (actual, expected)
         )
         finite = np.isfinite(first) & np.isfinite(second)
@@ -239,7 +239,7 @@ def _tidy_first(*estimates: Any) -> list[Any]:
 
 def _computed(operation: np.ufunc, constant: complex, block: Array, dtype: DType) -> Array | None:
     values = widen(block, dtype, "guess")
-    result = operation(values.astype(np.promote_types(values.dtype, np.float64)), constant)
+    result = operation(in_float64(values), constant)
     if not dtype.inexact and constant and np.abs(values, dtype=np.float64).max() > 2**53:
         return None
     if dtype.kind == "complex":
