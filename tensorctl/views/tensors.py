@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import takewhile
+from math import prod
 
 import numpy as np
 
@@ -58,10 +60,7 @@ def tensor_fields(tensor: Tensor, name: str | None) -> Fields:
 
 def has_few_values(tensor: Tensor) -> bool:
     """The empty lists of a shape such as [1000000, 0] count too."""
-    count = 1
-    for length in tensor.shape[: (*tensor.shape, 0).index(0)]:
-        count *= length
-    return count <= MAX_VALUES
+    return prod(takewhile(bool, tensor.shape)) <= MAX_VALUES
 
 
 def tensor_table(tensors: Mapping[str, Tensor]) -> Table:

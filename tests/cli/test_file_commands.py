@@ -117,6 +117,8 @@ def test_inspect_gives_the_saved_place_strides_and_sharing(run):
     sharing = {(row["name"], other) for row in rows for other in row["shares_storage_with"]}
     assert sharing
     assert sharing == {pair[::-1] for pair in sharing}
+    alone = run(f"inspect {FIXTURES}/torch/views.pt::waves --get shares_storage_with")
+    assert alone.out == "conj,conj_neg\n"
     assert not all(row["contiguous"] for row in rows)
 
 

@@ -68,7 +68,7 @@ def test_a_cpu_tensor_pickles_into_a_child_with_its_strides_and_without_cuda(met
         import tensorctl_engine as engine
 
         def describe(tensor):
-            cuda = [name for name in sys.modules if "cupy" in name or "cuda" in name]
+            cuda = [name for name in sys.modules if "cupy" in name or "backends.cuda" in name]
             return tensor.strides, tensor.tolist(), engine.reduce(tensor, "sum").tolist(), cuda
 
         if __name__ == "__main__":

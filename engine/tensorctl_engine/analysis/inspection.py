@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.schedule import run_jobs
@@ -31,10 +30,6 @@ def inspect(
     with_statistics: bool = True,
     with_histograms: bool = False,
 ) -> list[Inspected]:
-    sharers: dict[Hashable, list[str | None]] = defaultdict(list)
-    for entry in entries:
-        if entry.storage_key is not None:
-            sharers[entry.file, entry.storage_key].append(entry.name)
     names = selected([entry.name for entry in entries], only, skip)
     chosen = [entry for entry in entries if entry.name in names]
     readable = [at for at, entry in enumerate(chosen) if isinstance(entry.content, Tensor)]
@@ -54,7 +49,7 @@ def inspect(
         histograms = dict(zip(readable, counts, strict=True))
 
     def others(entry: SavedTensor) -> list[str | None]:
-        group = sharers.get((entry.file, entry.storage_key), ())[: MAX_SHARERS_LISTED + 1]
+        group = entry.storage_views[: MAX_SHARERS_LISTED + 1]
         return [name for name in group if name != entry.name][:MAX_SHARERS_LISTED]
 
     return [

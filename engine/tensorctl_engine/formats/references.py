@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
+from collections.abc import Hashable
 
 from tensorctl_engine.errors import FileError, UsageError, suggestion
 from tensorctl_engine.formats.fields import check_tensor_count
@@ -21,6 +23,7 @@ def open_tensors(reference: str, raw: Raw | None = None) -> list[SavedTensor]:
     if not tensors:
         raise FileError(f"{path} holds no tensors; check the step that wrote it")
     _check_names(tensors, path)
+    _link_views(tensors)
     if name is None:
         return tensors
     if chosen := [saved for saved in tensors if saved.name == name]:
@@ -82,6 +85,18 @@ def _check_names(tensors: list[SavedTensor], path: str) -> None:
                 f"two tensors in {where} end up with the name '{saved.name}'; rename one of them"
             )
         files[saved.name] = saved.file
+
+
+def _link_views(tensors: list[SavedTensor]) -> None:
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for at, saved in enumerate(tensors):
+        if saved.storage_key is not None:
+            groups[saved.file, saved.storage_key].append(at)
+    for group in groups.values():
+        if len(group) > 1:
+            names = [tensors[at].name for at in group]
+            for at in group:
+                tensors[at] = tensors[at]._replace(storage_views=names)
 
 
 def _split(reference: str) -> tuple[str, str | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tensorctl_engine.errors import FileError
@@ -30,6 +30,8 @@ class SavedTensor(NamedTuple):
     storage_key: Hashable | None = None
     # Something that the reader had to assume, and that the user should be told.
     note: str | None = None
+    # The names of all the views of its storage, its own included, where there are several.
+    storage_views: Sequence[str | None] = ()
 
     @property
     def reference(self) -> str:

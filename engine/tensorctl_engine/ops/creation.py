@@ -91,10 +91,12 @@ def new_tensor(
 def _blank(layout: Layout, dtype: DType, place: Place) -> Tensor:
     """Gaps are zeroed, since a raw copy or a pickle would carry off whatever was there."""
     blank = backend_for(place).empty(layout, dtype)
-    distinct = layout.window(
-        tuple(slice(0, n if step else min(n, 1)) for n, step in zip(*layout[:2], strict=True))
+    # Along a broadcast axis, all the elements are one cell.
+    lengths = (
+        n if step else min(n, 1) for n, step in zip(layout.shape, layout.strides, strict=True)
     )
-    if distinct.size < layout.span.stop or not distinct.nested:
+    occupied = layout._replace(shape=tuple(lengths))
+    if occupied.size < layout.span.stop or not occupied.nested:
         fill_constant(blank.view(Layout.dense((blank.storage.nbytes,)), UINT8), 0)
     return blank
 
