@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from math import prod
+from typing import Any
 
 from tensorctl_engine.layout import Box, Layout, Shape, inverse
 
@@ -82,3 +83,12 @@ def simplified(*layouts: Layout) -> list[Layout]:
         Layout(tuple(shape) or (1,), tuple(kept) or (1,), layout.offset)
         for layout, kept in zip(layouts, strides, strict=True)
     ]
+
+
+def positions_in(box: Box, strides: Sequence[int], xp: Any) -> Any:
+    """`sum(index * strides)` for each index in the box, as an int64 array of NumPy or CuPy."""
+    positions = xp.zeros((), "int64")
+    for cut, step in zip(box, strides, strict=True):
+        along = xp.arange(cut.start * step, cut.stop * step, step, dtype="int64")
+        positions = positions[..., None] + along
+    return positions

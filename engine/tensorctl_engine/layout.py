@@ -84,6 +84,11 @@ class Layout(NamedTuple):
         """The same strides, with the lowest element in cell 0."""
         return Layout(self.shape, self.strides, self.offset - self.span.start if self.size else 0)
 
+    def unbroadcast(self) -> Layout:
+        """The first slice along each axis of stride 0, which holds all that the axis does."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self._replace(shape=tuple([n if stride else min(n, 1) for n, stride in pairs]))
+
     def permuted(self, order: Sequence[int]) -> Layout:
         """The view whose axis `i` is this one's axis `order[i]`."""
         shape = tuple([self.shape[axis] for axis in order])

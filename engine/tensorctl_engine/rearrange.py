@@ -8,15 +8,14 @@ from math import prod
 
 import numpy as np
 
-from tensorctl_engine.layout import Shape
-from tensorctl_engine.scratch import Array, scratch
+from tensorctl_engine.layout import Shape, inverse
+from tensorctl_engine.scratch import CACHE_LINE, Array, outer_first, scratch
 
 # NumPy spends about 10 ns on each run of the destination's innermost axis, however short.
 _SHORT_RUN = 12
 _SMALL_BLOCK = 1 << 12
 # Reading at a stride that is a multiple of this keeps evicting the same few cache sets.
 _CONFLICTING_STRIDE = 512
-_CACHE_LINE = 64
 
 
 def copy_block(target: Array, source: Array) -> None:
@@ -47,13 +46,9 @@ def packed(block: Array, slot: str, order: Sequence[int] | None = None) -> Array
     return dense
 
 
-def _outer_first(array: Array) -> list[int]:
-    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-
-
 def _merged(target: Array, source: Array) -> Sequence[Array]:
     """Both arrays in the target's memory order, with the axes that they agree on joined."""
-    order = _outer_first(target)
+    order = outer_first(target)
     pair = [target.transpose(order), source.transpose(order)]
     return np.nditer(pair, op_flags=[["readwrite"], ["readonly"]], order="C").itviews
 
@@ -61,21 +56,21 @@ def _merged(target: Array, source: Array) -> Sequence[Array]:
 def off_conflicting_strides(source: Array, axis: int) -> Array:
     """The same values, in a padded copy where reading along `axis` would thrash the cache."""
     stride, width = source.strides[axis], source.size // source.shape[axis]
-    if not stride or stride % _CONFLICTING_STRIDE or width * source.itemsize < _CACHE_LINE:
+    if not stride or stride % _CONFLICTING_STRIDE or width * source.itemsize < CACHE_LINE:
         return source
-    order = [axis, *(other for other in _outer_first(source) if other != axis)]
+    order = [axis, *(other for other in outer_first(source) if other != axis)]
     rows = source.transpose(order)
-    padded = scratch("padded", (len(rows), width + _CACHE_LINE // source.itemsize), source.dtype)
+    padded = scratch("padded", (len(rows), width + CACHE_LINE // source.itemsize), source.dtype)
     staged = padded[:, :width].reshape(rows.shape)
     np.copyto(staged, rows)
-    return staged.transpose(np.argsort(order))
+    return staged.transpose(inverse(order))
 
 
 def _gather(target: Array, source: Array) -> None:
     """Where every axis is short, permute by a table of positions."""
-    order = _outer_first(source)
+    order = outer_first(source)
     flat = np.ascontiguousarray(source.transpose(order)).reshape(-1)
-    positions = _positions(tuple(source.shape[axis] for axis in order), tuple(np.argsort(order)))
+    positions = _positions(tuple(source.shape[axis] for axis in order), tuple(inverse(order)))
     gathered = flat.take(positions, out=scratch("gathered", flat.shape, flat.dtype), mode="wrap")
     np.copyto(target, gathered.reshape(target.shape), casting="unsafe")
 

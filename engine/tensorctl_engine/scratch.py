@@ -14,14 +14,14 @@ from tensorctl_engine.layout import inverse
 
 Array = npt.NDArray[Any]
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _buffers = threading.local()
 
 
 def aligned_bytes(count: int) -> Array:
     """Uninitialised bytes that start on a cache line, where vector loads are fastest."""
-    padded = np.empty(count + _CACHE_LINE, np.uint8)
-    start = -padded.__array_interface__["data"][0] % _CACHE_LINE
+    padded = np.empty(count + CACHE_LINE, np.uint8)
+    start = -padded.__array_interface__["data"][0] % CACHE_LINE
     return padded[start : start + count]
 
 
@@ -35,10 +35,15 @@ def scratch(slot: str, shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
     return np.ndarray(shape, dtype, buffer)
 
 
+def outer_first(array: Array) -> list[int]:
+    """The array's axes, from the longest stride to the shortest."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
 def scratch_like(slot: str, block: Array, dtype: npt.DTypeLike) -> Array:
     """Scratch of the block's shape whose axes lie in the same order as the block's."""
     if block.flags.c_contiguous:
         return scratch(slot, block.shape, dtype)
-    order = sorted(range(block.ndim), key=lambda axis: -abs(block.strides[axis]))
+    order = outer_first(block)
     buffer = scratch(slot, [block.shape[axis] for axis in order], dtype)
     return buffer.transpose(inverse(order))

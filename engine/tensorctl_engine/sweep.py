@@ -73,6 +73,22 @@ def sweep(
         yield from parallel.imap(lambda task: work(blocks_in(task)), tasks, threads)
 
 
+def for_each_block(
+    tensors: Sequence[Tensor],
+    work: Callable[..., None],
+    *,
+    label: str,
+    elements: int = BLOCK_ELEMENTS,
+) -> None:
+    """`sweep`, for work that takes one block of each tensor and writes into one of them."""
+
+    def run(blocks: Blocks) -> None:
+        for _, arrays in blocks:
+            work(*arrays)
+
+    deque(sweep(tensors, run, label=label, elements=elements), maxlen=0)
+
+
 def for_each_box(
     tensor: Tensor, cuts: Iterable[Box], work: Callable[[Box], None], label: str
 ) -> None:

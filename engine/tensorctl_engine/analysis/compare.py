@@ -11,14 +11,14 @@ import numpy as np
 
 from tensorctl_engine.analysis.hypothesis import Why
 from tensorctl_engine.analysis.judge import ACTUAL, EXPECTED, Judge, Pairs, same_bits, sweep_pairs
-from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
+from tensorctl_engine.analysis.schedule import sweep_one
 from tensorctl_engine.analysis.statistics import statistics
 from tensorctl_engine.analysis.tally import Tally, tally
 from tensorctl_engine.analysis.tolerance import EXACT, Tolerance, default_tolerance, has_default
 from tensorctl_engine.dtypes import DType
 from tensorctl_engine.numerics import in_float64, widen
 from tensorctl_engine.scratch import Array, scratch_like
-from tensorctl_engine.sweep import Blocks, sweep
+from tensorctl_engine.sweep import Blocks
 from tensorctl_engine.tensor import Tensor
 
 PASSING = ("identical", "close", "rounded")
@@ -162,10 +162,7 @@ def mean_magnitude(tensor: Tensor) -> float:
             parts = (_magnitude_of(block, tensor) for _, (block,) in blocks)
             return reduce(_Magnitude.plus, parts)
 
-    elements = (1 << 21) // max(4, tensor.dtype.itemsize)
-    parts = sweep(
-        [tensor], add_up, label="measuring", elements=elements, max_threads=ANALYSIS_THREADS
-    )
+    parts = sweep_one(tensor, add_up, "measuring")
     return reduce(_Magnitude.plus, parts, _Magnitude()).mean(tensor.size)
 
 

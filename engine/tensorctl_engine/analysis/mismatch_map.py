@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorctl_engine.analysis.judge import Judge, Pairs, sweep_pairs
+from tensorctl_engine.blocks import positions_in
 from tensorctl_engine.layout import Layout
 from tensorctl_engine.scratch import Array
 from tensorctl_engine.tensor import Tensor
@@ -29,7 +30,8 @@ def mismatch_map(actual: Tensor, expected: Tensor, judge: Judge) -> MismatchMap:
     down, across = -(-height // _MAX_ROWS), -(-width // _MAX_COLUMNS)
     heights = np.diff([*range(0, height, down), height])
     widths = np.diff([*range(0, width, across), width])
-    steps, order = Layout.dense(actual.shape).strides, actual.layout.memory_order
+    order = actual.layout.memory_order
+    steps = Layout.dense(actual.shape).permuted(order).strides
 
     def count(pairs: Pairs) -> Array:
         counts = np.zeros(heights.size * widths.size, np.int64)
@@ -37,10 +39,7 @@ def mismatch_map(actual: Tensor, expected: Tensor, judge: Judge) -> MismatchMap:
             flags = judge(first, second).mismatches
             if flags is None or not flags.any():
                 continue
-            positions = np.zeros((), np.int64)
-            for axis in order:
-                along = np.arange(box[axis].start, box[axis].stop) * steps[axis]
-                positions = positions[..., np.newaxis] + along
+            positions = positions_in(tuple(box[axis] for axis in order), steps, np)
             wrong = positions.reshape(-1)[flags]
             rows = wrong // width
             cells = rows // down * widths.size + (wrong - rows * width) // across

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tensorctl_engine import parallel, progress
+from tensorctl_engine.sweep import Blocks, sweep
 from tensorctl_engine.tensor import Tensor
 
 Result = TypeVar("Result")
 
 # Each thread holds some megabytes of scratch, and together they must fit the memory budget.
 ANALYSIS_THREADS = 4
+_BLOCK_BYTES = 2 << 20
 _TASK_BYTES = 8 << 20
 _LARGEST_FOR_ONE_THREAD = 128 << 20
 # Below this size the time goes to Python, where a second thread only queues for the lock.
@@ -53,6 +55,12 @@ def run_jobs(
         deque(parallel.imap(run, _batches(largest_first, sizes), ANALYSIS_THREADS), maxlen=0)
         run([at for at in range(len(jobs)) if at not in shared])
     return [results[at] for at in range(len(jobs))]
+
+
+def sweep_one(tensor: Tensor, work: Callable[[Blocks], Result], label: str) -> Iterator[Result]:
+    """`sweep`, with blocks and threads that fit the memory budget once values are widened."""
+    elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
+    return sweep([tensor], work, label=label, elements=elements, max_threads=ANALYSIS_THREADS)
 
 
 def _batches(jobs: list[int], sizes: list[int]) -> Iterator[list[int]]:

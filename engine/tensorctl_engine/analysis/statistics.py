@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorctl_engine.analysis.positions import Index, corner, earlier, first_true, unravel
-from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
+from tensorctl_engine.analysis.schedule import sweep_one
 from tensorctl_engine.analysis.stacking import read_stack, run_stacked
 from tensorctl_engine.analysis.summary import Summary, summarise, summarise_rows
 from tensorctl_engine.backends import backend_for
@@ -16,10 +16,8 @@ from tensorctl_engine.blocks import memory_boxes
 from tensorctl_engine.layout import inverse
 from tensorctl_engine.numerics import widen
 from tensorctl_engine.rearrange import packed
-from tensorctl_engine.sweep import Blocks, sweep
+from tensorctl_engine.sweep import Blocks
 from tensorctl_engine.tensor import Tensor
-
-_BLOCK_BYTES = 1 << 21
 
 Found = tuple[Summary, Index | None]
 
@@ -85,10 +83,7 @@ def _on_host(tensor: Tensor) -> Iterable[Found]:
                     first = earlier(first, first_true(flags, box))
         return total, first
 
-    elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
-    return sweep(
-        [tensor], summarise_blocks, label="reading", elements=elements, max_threads=ANALYSIS_THREADS
-    )
+    return sweep_one(tensor, summarise_blocks, "reading")
 
 
 def _on_card(tensor: Tensor) -> Iterable[Found]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 import numpy as np
 
 from tensorctl_engine.backends.base import Backend, Description, Fold
@@ -16,7 +14,7 @@ from tensorctl_engine.place import Place
 from tensorctl_engine.rearrange import copy_block, off_conflicting_strides, packed
 from tensorctl_engine.scratch import Array, aligned_bytes, scratch
 from tensorctl_engine.storage import HostStorage, Storage
-from tensorctl_engine.sweep import Blocks, sweep
+from tensorctl_engine.sweep import Blocks, for_each_block, sweep
 from tensorctl_engine.tensor import Tensor
 
 _UNCHECKED_ALLOCATION = 1 << 26
@@ -43,19 +41,17 @@ class HostBackend(Backend):
         return HostStorage(aligned_bytes(nbytes), self.place)
 
     def fill(self, target: Tensor, value: Array) -> None:
-        def fill_blocks(blocks: Blocks) -> None:
-            for _, (block,) in blocks:
-                copy_block(_bits(block), np.broadcast_to(_bits(value), block.shape))
+        def fill_block(block: Array) -> None:
+            copy_block(_bits(block), np.broadcast_to(_bits(value), block.shape))
 
-        deque(sweep(_elementwise(target), fill_blocks, label="filling"), maxlen=0)
+        for_each_block(_elementwise(target), fill_block, label="filling")
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        def copy_blocks(blocks: Blocks) -> None:
-            for _, (into, block) in blocks:
-                copy_block(_bits(into), _bits(block))
+        def copy_bits(into: Array, block: Array) -> None:
+            copy_block(_bits(into), _bits(block))
 
         tile = _TILE_BYTES // source.dtype.itemsize
-        deque(sweep(_elementwise(target, source), copy_blocks, label="copying", elements=tile), 0)
+        for_each_block(_elementwise(target, source), copy_bits, label="copying", elements=tile)
 
     def count_unequal(self, tensor: Tensor, other: Tensor | Array) -> int:
         def count(blocks: Blocks) -> int:

@@ -72,10 +72,7 @@ def copy_elements(source: Tensor, destination: Tensor, mode: str) -> Copied:
 
 
 def _repeats(layout: Layout) -> bool:
-    broadcast = any(
-        n > 1 and not step for n, step in zip(layout.shape, layout.strides, strict=True)
-    )
-    return broadcast or layout.size > len(layout.span)
+    return layout.unbroadcast() != layout or layout.size > len(layout.span)
 
 
 def _copy_raw(source: Tensor, destination: Tensor) -> Copied:

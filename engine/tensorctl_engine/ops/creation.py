@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,8 @@ from tensorctl_engine.ops.fills import fill_arange, fill_constant, fill_random
 from tensorctl_engine.ops.transfer import assign
 from tensorctl_engine.place import CPU, Place
 from tensorctl_engine.rearrange import copy_block
-from tensorctl_engine.sweep import Blocks, sweep
+from tensorctl_engine.scratch import Array
+from tensorctl_engine.sweep import for_each_block
 from tensorctl_engine.tensor import Tensor, share_array
 
 FILLS = ("arange", "zeros", "ones", "random")
@@ -42,7 +42,7 @@ def create(
     result = _blank(
         build_layout(layout, checked_shape(shape)), DType.parse(dtype), Place.parse(place)
     )
-    distinct = result[:1] if is_broadcast(layout) and result.shape else result
+    distinct = result.view(result.layout.unbroadcast())
     if fill == "arange":
         fill_arange(distinct)
     elif fill == "random":
@@ -91,19 +91,14 @@ def new_tensor(
 def _blank(layout: Layout, dtype: DType, place: Place) -> Tensor:
     """Gaps are zeroed, since a raw copy or a pickle would carry off whatever was there."""
     blank = backend_for(place).empty(layout, dtype)
-    # Along a broadcast axis, all the elements are one cell.
-    lengths = (
-        n if step else min(n, 1) for n, step in zip(layout.shape, layout.strides, strict=True)
-    )
-    occupied = layout._replace(shape=tuple(lengths))
+    occupied = layout.unbroadcast()
     if occupied.size < layout.span.stop or not occupied.nested:
         fill_constant(blank.view(Layout.dense((blank.storage.nbytes,)), UINT8), 0)
     return blank
 
 
 def _convert_into(target: Tensor, source: Tensor) -> None:
-    def convert_blocks(blocks: Blocks) -> None:
-        for _, (block, into) in blocks:
-            copy_block(into, convert(block, source.dtype, target.dtype))
+    def convert_block(block: Array, into: Array) -> None:
+        copy_block(into, convert(block, source.dtype, target.dtype))
 
-    deque(sweep([source, target], convert_blocks, label="converting"), maxlen=0)
+    for_each_block([source, target], convert_block, label="converting")

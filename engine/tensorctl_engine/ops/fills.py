@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.blocks import memory_boxes, simplified
+from tensorctl_engine.blocks import memory_boxes, positions_in, simplified
 from tensorctl_engine.dtypes import BOOL, FLOAT64, DType
 from tensorctl_engine.layout import Box, Layout
 from tensorctl_engine.literals import array_from_data
@@ -54,10 +54,7 @@ def _count(target: Tensor, positions: Layout, period: int) -> None:
 
     def count_chunk(box: Box) -> None:
         with backend.active():
-            values = backend.xp.zeros((), np.int64)
-            for cut, step in zip(box, positions.strides, strict=True):
-                along = backend.xp.arange(cut.start * step, cut.stop * step, step, dtype=np.int64)
-                values = values[..., np.newaxis] + along
+            values = positions_in(box, positions.strides, backend.xp)
             if target.size > period:
                 values -= values // period * period
             backend.store(target.window(box), values)
