@@ -25,8 +25,11 @@ def main() -> NoReturn:
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()
-    except OSError:
-        # A report has dealt with this already; the flush at exit would change the code.
+    except OSError as error:
+        if code == 0 and not isinstance(error, BrokenPipeError):
+            _report(error, [])
+            code = NO_ANSWER
+        # Otherwise the flush at exit would fail again, and change the code.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if code == INTERRUPTED:
         os._exit(code)  # without waiting for threads that are in the middle of a block

@@ -83,8 +83,9 @@ def test_a_closed_pipe_ends_the_run_quietly(arguments, code):
     assert (done.returncode, done.stderr) == (code, b"")
 
 
-def test_a_report_that_cannot_be_written_is_no_answer():
-    assert shell("tensorctl place compare cpu cpu > /dev/full").returncode == 2
+@pytest.mark.parametrize("arguments", ["place compare cpu cpu", "completion bash", "--version"])
+def test_a_report_that_cannot_be_written_is_no_answer(arguments):
+    assert shell(f"tensorctl {arguments} > /dev/full").returncode == 2
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])

@@ -140,6 +140,16 @@ def test_place_list_has_a_row_for_a_card_even_where_there_is_none(cli):
     assert 0 < rows["cpu"]["free_bytes"] <= rows["cpu"]["total_bytes"]
 
 
+def test_a_place_that_miscalculates_is_not_available(cli, monkeypatch):
+    def store(self, target, values, real=simulated.SimulatedBackend.store):
+        real(self, target, values + 1)
+
+    monkeypatch.setattr(simulated.SimulatedBackend, "store", store)
+    assert "sim:0\tfalse" in run(cli, "place list --get place,available").out
+    outcome = run(cli, "place require sim:0")
+    assert (outcome.code, "a small mean gave [3.0, 5.0]" in outcome.err) == (2, True)
+
+
 def test_the_matrix_refuses_exactly_the_strided_destinations_across_places(cli):
     body = run(cli, "copy --matrix --json").json
     places = {cell["from"] for cell in body["cells"]}
