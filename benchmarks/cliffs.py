@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from benchmarks.data import Array, noise, numpy_dtype
 from benchmarks.harness import Row, tensorctl, time_process
-from tensorctl_engine.named_layouts import LAYOUTS
+from tensorctl_engine.core.named_layouts import LAYOUTS
 
 SQUARE = (8192, 8192)
 

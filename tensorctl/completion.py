@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tensorctl_engine.errors import TensorctlError
+from tensorctl_engine.core.errors import TensorctlError
 
 _FILE_METAVARS = ("INPUT", "FILE", "ACTUAL", "EXPECTED", "PATH", "DIR")
 
@@ -71,7 +71,7 @@ def _names_in_file(current: str) -> list[str]:
 
 def _places() -> list[str]:
     """Cards are counted from their device files, since asking the driver takes far longer."""
-    from tensorctl_engine.place import USUAL_PLACES
+    from tensorctl_engine.core.place import USUAL_PLACES
 
     cards = 1
     while os.path.exists(f"/dev/nvidia{cards}"):
@@ -81,19 +81,19 @@ def _places() -> list[str]:
 
 
 def _frameworks() -> Iterable[str]:
-    from tensorctl_engine.conformance.frameworks import FRAMEWORKS
+    from tensorctl_engine.check.frameworks import FRAMEWORKS
 
     return FRAMEWORKS
 
 
 def _dtypes() -> Iterable[str]:
-    from tensorctl_engine.dtypes import DTYPES
+    from tensorctl_engine.core.dtypes import DTYPES
 
     return DTYPES
 
 
 def _layouts() -> Iterable[str]:
-    from tensorctl_engine.named_layouts import LAYOUTS
+    from tensorctl_engine.core.named_layouts import LAYOUTS
 
     return LAYOUTS
 

@@ -9,7 +9,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from tensorctl_engine.errors import TensorctlError
+from tensorctl_engine.core.errors import TensorctlError
 
 NO_ANSWER, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 

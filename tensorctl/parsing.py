@@ -8,12 +8,12 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorctl_engine.dtypes import DType
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.layout import Shape, checked_shape
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.layout import Shape, checked_shape
 
 if TYPE_CHECKING:
-    from tensorctl_engine.named_layouts import LayoutSpec
+    from tensorctl_engine.core.named_layouts import LayoutSpec
 
 _CONSTANTS = {
     "nan": math.nan,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from tensorctl.parsing import parse_layout, parse_literal, parse_raw, parse_shape, parse_slice
 from tensorctl.tensor_options import TensorOptions
-from tensorctl_engine.dtypes import FLOAT32, DType
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.named_layouts import LayoutSpec
+from tensorctl_engine.core.dtypes import FLOAT32, DType
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.named_layouts import LayoutSpec
+from tensorctl_engine.core.place import CPU, Place
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.ops.creation import create, new_tensor
-from tensorctl_engine.place import CPU, Place
-from tensorctl_engine.tensor import Tensor
 
 
 class TensorInput:

@@ -10,13 +10,13 @@ from tensorctl.output.report import Fields, Line, Report, Section
 from tensorctl.tensor_input import TensorInput
 from tensorctl.tensor_options import TensorOptions
 from tensorctl.views import tensors as views
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.place import CPU, Place
-from tensorctl_engine.tensor import Tensor
-from tensorctl_engine.trace import Event
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.place import CPU, Place
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.runtime.trace import Event
 
 if TYPE_CHECKING:
-    from tensorctl_engine.analysis.compare import Comparison
+    from tensorctl_engine.analysis.diff.compare import Comparison
 
 
 class Findings(NamedTuple):
@@ -36,8 +36,8 @@ def check_output(options: TensorOptions) -> None:
     """Refuse a bad -o before any work is done."""
     if options.output is None:
         return
-    from tensorctl_engine.atomic import refuse_overwriting
     from tensorctl_engine.formats.writing import format_for
+    from tensorctl_engine.io.atomic import refuse_overwriting
 
     format_for(options.output)
     if options.output == "-" and sys.stdout.isatty():

@@ -8,13 +8,13 @@ ENGINE = ROOT / "engine" / "tensorctl_engine"
 
 # A part of the engine may import its own layer and those before it.
 LAYERS = [
-    {"errors", "place", "dtypes", "layout", "named_layouts", "blocks"},
-    {"machine", "parallel", "progress", "trace", "atomic"},
-    {"scratch", "rearrange", "numerics", "literals", "storage", "tensor", "sweep"},
-    {"backends"},
+    {"core"},
+    {"runtime"},
+    {"backends", "io"},
     {"ops"},
     {"formats"},
-    {"analysis", "conformance"},
+    {"analysis"},
+    {"check", "record"},
     {"__init__"},
 ]
 LAYER_OF = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
@@ -36,7 +36,7 @@ def test_the_engine_imports_one_way_and_knows_no_command_line(path):
     for name in imports_of(path):
         package, _, rest = name.partition(".")
         assert package not in ("tensorctl", "typer", "tabulate", "tqdm")
-        assert package not in ("cupy", "cupyx") or path.name.startswith("cuda")
+        assert package not in ("cupy", "cupyx") or "cuda" in path.parts
         if package == "tensorctl_engine":
             assert LAYER_OF[rest.partition(".")[0]] <= own, name
 

@@ -9,12 +9,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensorctl_engine.analysis.compare import compare as compare
+    from tensorctl_engine.analysis.diff.compare import compare as compare
+    from tensorctl_engine.analysis.diff.tolerance import Tolerance as Tolerance
     from tensorctl_engine.analysis.statistics import statistics as statistics
-    from tensorctl_engine.analysis.tolerance import Tolerance as Tolerance
-    from tensorctl_engine.dtypes import DType as DType
-    from tensorctl_engine.errors import CopyRefusedError as CopyRefusedError
-    from tensorctl_engine.errors import TensorctlError as TensorctlError
+    from tensorctl_engine.core.dtypes import DType as DType
+    from tensorctl_engine.core.errors import CopyRefusedError as CopyRefusedError
+    from tensorctl_engine.core.errors import TensorctlError as TensorctlError
+    from tensorctl_engine.core.place import Place as Place
+    from tensorctl_engine.core.tensor import Tensor as Tensor
     from tensorctl_engine.formats import load as load
     from tensorctl_engine.formats import open_tensors as open_tensors
     from tensorctl_engine.formats.writing import save as save
@@ -28,17 +30,15 @@ if TYPE_CHECKING:
     from tensorctl_engine.ops.probe import probe_places as probe_places
     from tensorctl_engine.ops.reduce import reduce as reduce
     from tensorctl_engine.ops.verify import verified_copy as verified_copy
-    from tensorctl_engine.place import Place as Place
-    from tensorctl_engine.tensor import Tensor as Tensor
 
 _HOMES = {
-    "CopyRefusedError": "errors",
-    "DType": "dtypes",
-    "Place": "place",
-    "Tensor": "tensor",
-    "TensorctlError": "errors",
-    "Tolerance": "analysis.tolerance",
-    "compare": "analysis.compare",
+    "CopyRefusedError": "core.errors",
+    "DType": "core.dtypes",
+    "Place": "core.place",
+    "Tensor": "core.tensor",
+    "TensorctlError": "core.errors",
+    "Tolerance": "analysis.diff.tolerance",
+    "compare": "analysis.diff.compare",
     "contiguous": "ops.moveaxis",
     "copy": "ops.copy",
     "create": "ops.creation",

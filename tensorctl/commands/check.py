@@ -8,11 +8,11 @@ from typer import Argument, Option
 from tensorctl.options import Only
 from tensorctl.output.report import Report
 from tensorctl.wiring import OptionGroup, command, new_app
-from tensorctl_engine.errors import UsageError, choose
-from tensorctl_engine.place import Place
+from tensorctl_engine.core.errors import UsageError, choose
+from tensorctl_engine.core.place import Place
 
 if TYPE_CHECKING:
-    from tensorctl_engine.conformance.selection import Selection
+    from tensorctl_engine.check.selection import Selection
 
 app = new_app()
 FAILABLE = ("warn", "unsupported", "skipped")
@@ -101,7 +101,7 @@ def check(
     if any(vars(results).values()):
         raise UsageError("--list runs nothing, so it has no results to judge or write; drop it")
     from tensorctl.views.checks import listing
-    from tensorctl_engine.conformance.run import list_jobs
+    from tensorctl_engine.check.run import list_jobs
 
     return listing(list_jobs(selection))
 
@@ -111,8 +111,8 @@ def _words(texts: list[str] | None) -> list[str]:
 
 
 def _selection(names: list[str], scope: Scope) -> "Selection":
-    from tensorctl_engine.conformance.api_config import read_config
-    from tensorctl_engine.conformance.selection import Selection, named_framework
+    from tensorctl_engine.check.api_config import read_config
+    from tensorctl_engine.check.selection import Selection, named_framework
 
     frameworks = {each.name: each for each in map(named_framework, _words(names))}
     return Selection(
@@ -129,10 +129,10 @@ def _run(selection: "Selection", results: Results, inputs: list[str]) -> Report:
     from tensorctl.views.checks import report
     from tensorctl.views.junit import write_junit
     from tensorctl.views.repros import write_repros
-    from tensorctl_engine.atomic import refuse_overwriting
-    from tensorctl_engine.conformance.gate import judge_run, read_baseline
-    from tensorctl_engine.conformance.run import run_checks
-    from tensorctl_engine.conformance.status import Status
+    from tensorctl_engine.check.gate import judge_run, read_baseline
+    from tensorctl_engine.check.run import run_checks
+    from tensorctl_engine.check.status import Status
+    from tensorctl_engine.io.atomic import refuse_overwriting
 
     statuses = (*FAILABLE, "fail", "crash")
     fail_on = [Status(choose(word, statuses, "status")) for word in _words(results.fail_on)]

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from tensorctl.wiring import new_app
-from tensorctl_engine.errors import choose
+from tensorctl_engine.core.errors import choose
 
 app = new_app()
 

@@ -7,8 +7,8 @@ from typer import Option
 from tensorctl.output.report import Report
 from tensorctl.tensor_options import TensorOptions
 from tensorctl.wiring import command, new_app
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.place import Place
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.place import Place
 
 app = new_app()
 
@@ -58,8 +58,8 @@ def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: st
     from tensorctl.tensor_input import TensorInput
     from tensorctl.tensor_job import Findings, check_output, tensor_report
     from tensorctl.views.copies import copy_lines
-    from tensorctl_engine import trace
     from tensorctl_engine.ops.verify import verified_copy
+    from tensorctl_engine.runtime import trace
 
     layout = parse_layout(to_layout, "--to-layout")
     check_output(options)
@@ -82,8 +82,8 @@ def _every_pair(
 ) -> Report:
     from tensorctl.tensor_input import TensorInput
     from tensorctl.views.copies import cell_fields, matrix_sections
-    from tensorctl_engine.errors import choose
-    from tensorctl_engine.named_layouts import LAYOUTS
+    from tensorctl_engine.core.errors import choose
+    from tensorctl_engine.core.named_layouts import LAYOUTS
     from tensorctl_engine.ops.matrix import copy_matrix
     from tensorctl_engine.ops.probe import probe_places
 

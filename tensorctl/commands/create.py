@@ -19,7 +19,7 @@ def create(options: TensorOptions) -> Report:
     """
     from tensorctl.tensor_input import TensorInput
     from tensorctl.tensor_job import check_output, tensor_report
-    from tensorctl_engine import trace
+    from tensorctl_engine.runtime import trace
 
     check_output(options)
     source = TensorInput(options, default_shape="0")

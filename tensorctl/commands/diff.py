@@ -7,11 +7,11 @@ from typer import Argument, Option
 from tensorctl.options import Atol, Only, Raw, Rtol, Skip
 from tensorctl.output.report import Report
 from tensorctl.wiring import command, new_app
-from tensorctl_engine.errors import UsageError
+from tensorctl_engine.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from tensorctl_engine.analysis.diff import Diff
-    from tensorctl_engine.analysis.mismatch_map import MismatchMap
+    from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap
+    from tensorctl_engine.analysis.diff.run import Diff
 
 app = new_app()
 
@@ -60,9 +60,9 @@ def diff(
     """
     from tensorctl.parsing import parse_named_tolerance, parse_raw, parse_rename, parse_tolerance
     from tensorctl.views.diffs import diff_sections, row_fields
-    from tensorctl_engine.analysis.diff import DiffRules, diff
-    from tensorctl_engine.analysis.pairing import Rename
-    from tensorctl_engine.analysis.tolerance import Tolerance, given_tolerance
+    from tensorctl_engine.analysis.diff.pairing import Rename
+    from tensorctl_engine.analysis.diff.run import DiffRules, diff
+    from tensorctl_engine.analysis.diff.tolerance import Tolerance, given_tolerance
     from tensorctl_engine.formats import open_tensors
 
     if all(side.partition("::")[0] == "-" for side in (actual, expected)):
@@ -94,7 +94,7 @@ def diff(
 
 
 def _maps(result: "Diff") -> "dict[str | None, MismatchMap]":
-    from tensorctl_engine.analysis.mismatch_map import mismatch_map
+    from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 
     return {
         pair.name: mismatch_map(pair.actual.tensor, pair.expected.tensor, comparison.judge)

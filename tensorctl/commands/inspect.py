@@ -7,7 +7,7 @@ from typer import Argument, Option
 from tensorctl.options import Only, Raw, Skip
 from tensorctl.output.report import Report
 from tensorctl.wiring import command, new_app
-from tensorctl_engine.errors import UsageError
+from tensorctl_engine.core.errors import UsageError
 
 app = new_app()
 

@@ -36,8 +36,9 @@ def moveaxis(
         check_output,
         tensor_report,
     )
-    from tensorctl_engine import Tensor, trace
+    from tensorctl_engine import Tensor
     from tensorctl_engine.ops.moveaxis import contiguous, moveaxis
+    from tensorctl_engine.runtime import trace
 
     axes = parse_axes(source_axes, "--source"), parse_axes(destination_axes, "--destination")
     other = against_place(against, options)
@@ -53,7 +54,7 @@ def moveaxis(
         result = moved(tensor)
     findings = NO_FINDINGS
     if other is not None:
-        from tensorctl_engine.analysis.compare import compare
+        from tensorctl_engine.analysis.diff.compare import compare
 
         comparison = compare(result, moved(source.make(other)), exact=True)
         findings = against_findings(other, result, comparison)

@@ -8,8 +8,8 @@ from typer import Argument
 from tensorctl.output.report import Line, Report, Section, Table
 from tensorctl.output.text import byte_size
 from tensorctl.wiring import command, new_app
-from tensorctl_engine.errors import PlaceUnavailableError
-from tensorctl_engine.place import Place
+from tensorctl_engine.core.errors import PlaceUnavailableError
+from tensorctl_engine.core.place import Place
 
 if TYPE_CHECKING:
     from tensorctl_engine.ops.probe import PlaceStatus

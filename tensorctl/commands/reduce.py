@@ -44,9 +44,9 @@ def reduce(
         check_output,
         tensor_report,
     )
-    from tensorctl_engine import trace
-    from tensorctl_engine.errors import UsageError
+    from tensorctl_engine.core.errors import UsageError
     from tensorctl_engine.ops.reduce import reduce
+    from tensorctl_engine.runtime import trace
 
     axes = parse_axes(axis, "--axis") if axis else None
     given = parse_tolerance(rtol, "--rtol"), parse_tolerance(atol, "--atol")
@@ -60,8 +60,8 @@ def reduce(
         result = reduce(tensor, op, axes, keepdims=keepdims)
     findings = NO_FINDINGS
     if other is not None:
-        from tensorctl_engine.analysis.against import compare_reductions
-        from tensorctl_engine.analysis.tolerance import given_tolerance
+        from tensorctl_engine.analysis.diff.against import compare_reductions
+        from tensorctl_engine.analysis.diff.tolerance import given_tolerance
 
         twin = source.make(other)
         reference = reduce(twin, op, axes, keepdims=keepdims)

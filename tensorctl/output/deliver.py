@@ -12,7 +12,7 @@ from tensorctl.output import render
 from tensorctl.output.fields import look_up
 from tensorctl.output.report import Fields, Report
 from tensorctl.output.text import bare, printable
-from tensorctl_engine.errors import UsageError, choose
+from tensorctl_engine.core.errors import UsageError, choose
 
 
 def deliver(work: Callable[[], Report], options: OutputOptions) -> int:

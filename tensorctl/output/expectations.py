@@ -11,9 +11,9 @@ from tensorctl.output.fields import look_up
 from tensorctl.output.report import Fields, Report
 from tensorctl.output.text import bare
 from tensorctl.parsing import parse_integers, parse_literal
-from tensorctl_engine.dtypes import DTYPES, DType
-from tensorctl_engine.errors import UsageError, choose
-from tensorctl_engine.place import Place
+from tensorctl_engine.core.dtypes import DTYPES, DType
+from tensorctl_engine.core.errors import UsageError, choose
+from tensorctl_engine.core.place import Place
 
 _ORDERINGS = {"<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge}
 _PLACE_FIELDS = {"place", "from", "to", "a", "b"}
@@ -119,7 +119,7 @@ def _as_stored(wanted: Any, dtype: DType | None) -> Any:
         return [_as_stored(item, dtype) for item in wanted]
     if dtype is None or not dtype.inexact:
         return wanted
-    from tensorctl_engine.literals import array_from_data
+    from tensorctl_engine.ops.literals import array_from_data
 
     try:
         stored = complex(array_from_data(wanted, dtype).astype(complex))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensorctl.output.report import Fields, OnDemand
-from tensorctl_engine.errors import UsageError, suggestion
+from tensorctl_engine.core.errors import UsageError, suggestion
 
 # The objects that can be null, and the keys that they otherwise have.
 _KEYS_OF_NULL = {"why": ("kind", "detail"), "map": ("rows_per_cell", "columns_per_cell", "shares")}

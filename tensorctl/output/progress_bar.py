@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tensorctl_engine import progress
+from tensorctl_engine.runtime import progress
 
 _QUIET_SECONDS = 0.5
 

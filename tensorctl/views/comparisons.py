@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from tensorctl.output.report import Drawing, Fields, Line, Section
 from tensorctl.output.text import bracketed, counted, number
-from tensorctl_engine.analysis.compare import Comparison
+from tensorctl_engine.analysis.diff.compare import Comparison
 from tensorctl_engine.analysis.tally import Tally
-from tensorctl_engine.dtypes import DType
-from tensorctl_engine.place import Place
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.place import Place
+from tensorctl_engine.core.tensor import Tensor
 
 if TYPE_CHECKING:
-    from tensorctl_engine.analysis.mismatch_map import MismatchMap
+    from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap
 
 _MEASURES = (
     *("mismatches", "first_at", "max_abs", "max_abs_at", "max_rel", "max_ulp", "rtol", "atol"),

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import bracketed, counted, number
 from tensorctl.views.comparisons import comparison_fields, detail_lines, map_drawing
-from tensorctl_engine.analysis.diff import Diff, DiffRow
+from tensorctl_engine.analysis.diff.run import Diff, DiffRow
 
 if TYPE_CHECKING:
-    from tensorctl_engine.analysis.mismatch_map import MismatchMap
+    from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap
 
 _DETAILED_UNASKED = 5
 

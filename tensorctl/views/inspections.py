@@ -13,8 +13,8 @@ from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import bracketed, byte_size, counted, number
 from tensorctl.views.tensors import has_few_values, layout_fields, preview
 from tensorctl_engine.analysis.inspection import Inspected
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.saved import Undecodable
-from tensorctl_engine.tensor import Tensor
 
 _LAYOUT = ("dtype", "shape", "strides", "place", "contiguous")
 _SPREAD = ("min", "max", "mean", "std")

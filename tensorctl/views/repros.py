@@ -3,9 +3,9 @@
 import os
 import re
 
-from tensorctl_engine.atomic import atomic_write
-from tensorctl_engine.conformance.gate import Gate
-from tensorctl_engine.conformance.result import Check
+from tensorctl_engine.check.gate import Gate
+from tensorctl_engine.check.result import Check
+from tensorctl_engine.io.atomic import atomic_write
 
 
 def file_name(check: Check) -> str:

@@ -11,10 +11,10 @@ import numpy as np
 
 from tensorctl.output.report import Drawing, Fields, Line, OnDemand, Section, Table
 from tensorctl.output.text import bare, bracketed, byte_size
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.named_layouts import cells_of
-from tensorctl_engine.tensor import Tensor
-from tensorctl_engine.trace import Event
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.named_layouts import cells_of
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.runtime.trace import Event
 
 MAX_VALUES = 1000
 _COUNTED_UNASKED = 1 << 20

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import tensorctl_engine as engine
 from tensorctl.views.comparisons import comparison_fields
 from tensorctl_engine import Tolerance
-from tensorctl_engine.analysis.compare_stack import compare_stack
-from tensorctl_engine.analysis.mismatch_map import mismatch_map
+from tensorctl_engine.analysis.diff.compare_stack import compare_stack
+from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tests import oracles
 from tests.oracles import DTYPES, WRITABLE, seeds, shapes
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorctl_engine as engine
-from tensorctl_engine import trace
 from tensorctl_engine.analysis.histogram import histogram
 from tensorctl_engine.analysis.statistics import statistics_of_each
+from tensorctl_engine.runtime import trace
 from tests import oracles
 from tests.oracles import DTYPES, WRITABLE, seeds, shapes
 

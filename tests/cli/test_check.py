@@ -10,10 +10,10 @@ import pytest
 
 from tensorctl.main import run
 from tensorctl.views import junit, repros
-from tensorctl_engine.conformance.frameworks import FRAMEWORKS
-from tensorctl_engine.conformance.frameworks.numpy import NUMPY
-from tests.conformance.broken_adapter import BROKEN
-from tests.conformance.running import run_alone
+from tensorctl_engine.check.frameworks import FRAMEWORKS
+from tensorctl_engine.check.frameworks.numpy import NUMPY
+from tests.check.broken_adapter import BROKEN
+from tests.check.running import run_alone
 
 FAILS, PASSES = "view/fill-stepped", "view/fill-dense"
 CRASHES, WARNS = "reduce/prod-dense-int8-axis0", "reduce/argmax-nan-first-tiny-all"

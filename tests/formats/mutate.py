@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from tensorctl_engine.blocks import memory_boxes
-from tensorctl_engine.errors import TensorctlError
+from tensorctl_engine.core.blocks import memory_boxes
+from tensorctl_engine.core.errors import TensorctlError
 from tensorctl_engine.formats import Undecodable, open_tensors
 from tests.formats.samples import FIXTURES, TRUTH, fixture_bytes, write_zip, zip_members
 

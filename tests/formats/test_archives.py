@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensorctl_engine.errors import FileError, LimitError
+from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats import open_one, open_tensors
 from tests.formats.samples import FIXTURES, fixture_bytes, values, write_zip, written, zip_members
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors import SafetensorError, deserialize
 
-from tensorctl_engine.dtypes import DTYPES
-from tensorctl_engine.errors import FileError, LimitError
+from tensorctl_engine.core.dtypes import DTYPES
+from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats import open_tensors
 from tests.formats.samples import fixture_bytes, values, written
 

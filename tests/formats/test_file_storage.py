@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorctl_engine.dtypes import DTYPES
-from tensorctl_engine.formats import file_storage
-from tensorctl_engine.formats.byte_source import ByteSource
-from tensorctl_engine.formats.file_storage import FileStorage
-from tensorctl_engine.layout import Layout
+from tensorctl_engine.core.dtypes import DTYPES
+from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.workspace import Workspace
+from tensorctl_engine.io import file_storage
+from tensorctl_engine.io.byte_source import ByteSource
+from tensorctl_engine.io.file_storage import FileStorage
 
 DATA = np.random.default_rng(0).bytes(12 << 20)
 
@@ -41,7 +42,7 @@ def check_read(shape, strides, name, start=0, swapped=False):
 
     source = Memory(start, start + nbytes)
     storage = FileStorage(source, start, nbytes, swapped=swapped)
-    found = storage.read(Layout(shape, strides, offset), DTYPES[name], "test")
+    found = storage.read(Layout(shape, strides, offset), DTYPES[name], Workspace())
     assert (found.shape, found.dtype) == (shape, name)
     assert found.tobytes() == expected.tobytes()
     return source.reads

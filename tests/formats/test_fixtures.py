@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tensorctl_engine.errors import FileError
+from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.core.place import Place
 from tensorctl_engine.formats import Undecodable, open_tensors
-from tensorctl_engine.place import Place
 from tests.formats.samples import FIXTURES, TRUTH, by_name
 
 
@@ -88,7 +88,10 @@ def test_an_assumed_dtype_is_noted():
 @pytest.mark.parametrize(
     ("file", "unwanted"),
     [
-        ("numpy/plain.npy", ["json", "zipfile", "zlib_ng", "tensorctl_engine.formats.unpickler"]),
+        (
+            "numpy/plain.npy",
+            ["json", "zipfile", "zlib_ng", "tensorctl_engine.formats.pickle.unpickler"],
+        ),
         ("safetensors/dtypes.safetensors", ["zipfile", "safetensors"]),
         ("torch/checkpoint.pt", ["torch", "argparse"]),
         ("paddle/nested.pdparams", ["paddle", "zipfile"]),

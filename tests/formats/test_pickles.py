@@ -10,8 +10,11 @@ import types
 import numpy as np
 import pytest
 
-from tensorctl_engine.errors import FileError, LimitError
-from tensorctl_engine.formats import fields, open_tensors, pickle_walk, unpickler
+from tensorctl_engine.core.errors import FileError, LimitError
+from tensorctl_engine.formats import open_tensors
+from tensorctl_engine.formats.pickle import unpickler
+from tensorctl_engine.formats.pickle import walk as pickle_walk
+from tensorctl_engine.io import fields
 from tests.formats.samples import FIXTURES, by_name, values, write_zip, written, zip_members
 
 ONE, TWO = np.array([1.0]), np.array([2.0])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tensorctl_engine.dtypes import DTYPES
-from tensorctl_engine.errors import FileError, UsageError
+from tensorctl_engine.core.dtypes import DTYPES
+from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.formats import files_behind, open_one, open_tensors
 from tests.formats.samples import FIXTURES, by_name, fixture_bytes, values, written
 

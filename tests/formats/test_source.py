@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensorctl_engine.errors import FileError
+from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.formats import open_one
 from tests.formats.samples import FIXTURES, TRUTH, fixture_bytes, values
 

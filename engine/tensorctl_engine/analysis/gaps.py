@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.analysis.tolerance import EXACT, Tolerance
-from tensorctl_engine.numerics import in_float64
-from tensorctl_engine.scratch import Array, scratch
+from tensorctl_engine.analysis.diff.tolerance import EXACT, Tolerance
+from tensorctl_engine.backends.host.numerics import in_float64
+from tensorctl_engine.core.workspace import FRESH, Array
 
 # Large blocks of narrow floats are measured in float32. Whatever lies within this share of its
 # bound is measured again in float64, so that no verdict depends on float32's rounding.
@@ -59,7 +59,7 @@ def _suits_float32(tolerance: Tolerance) -> bool:
 
 
 def _absolute(values: Array, work: np.dtype[Any], slot: str) -> Array:
-    result = scratch(slot, values.shape, np.finfo(work).dtype)
+    result = FRESH.take(values.shape, np.finfo(work).dtype)
     if values.dtype.kind == "c":
         np.abs(values.astype(work, copy=False), out=result)
     else:
@@ -68,16 +68,15 @@ def _absolute(values: Array, work: np.dtype[Any], slot: str) -> Array:
 
 
 def _of_integers(actual: Array, expected: Array, common: np.dtype[Any], narrow: bool) -> Gaps:
-    gap = np.maximum(actual, expected, out=scratch("gap", actual.shape, common))
-    gap -= np.minimum(actual, expected, out=scratch("work", actual.shape, common))
+    gap = np.maximum(actual, expected, out=FRESH.take(actual.shape, common))
+    gap -= np.minimum(actual, expected, out=FRESH.take(actual.shape, common))
     gap = gap.view(f"u{common.itemsize}")
     size = _absolute(expected, np.dtype(np.float32 if narrow else np.float64), "size")
     return Gaps(actual, expected, gap, gap.max().item(), size, None, None)
 
 
 def _float_gaps(actual: Array, expected: Array, work: np.dtype[Any]) -> Array:
-    slot = "work" if work.kind == "c" else "gap"
-    difference = np.subtract(actual, expected, out=scratch(slot, actual.shape, work), dtype=work)
+    difference = np.subtract(actual, expected, out=FRESH.take(actual.shape, work), dtype=work)
     remainders = _beyond_float64(actual) - _beyond_float64(expected)
     if not isinstance(remainders, int):
         difference += remainders
@@ -115,7 +114,7 @@ def _without_nonfinite(actual: Array, expected: Array) -> tuple[Array, Array, Ar
 def _kept(values: Array, keep: Array, slot: str) -> Array:
     """Zero elsewhere. Multiplying the bits is several times faster than `np.where`."""
     bits = values.view(f"u{values.itemsize}")
-    kept: Array = np.multiply(bits, keep, out=scratch(slot, bits.shape, bits.dtype))
+    kept: Array = np.multiply(bits, keep, out=FRESH.take(bits.shape, bits.dtype))
     return kept.view(values.dtype)
 
 
@@ -126,15 +125,13 @@ def beyond(gaps: Gaps, tolerance: Tolerance) -> Array | None:
     margin = 1 - _FLOAT32_DOUBT * in_float32
     if gaps.largest <= atol * margin:
         return gaps.clashes
-    flags = scratch("beyond", gap.shape, np.bool_)
+    flags = FRESH.take(gap.shape, np.bool_)
     if tolerance == EXACT:
         np.not_equal(gap, 0, out=flags)
     elif gap.dtype.kind == "u" and not rtol:
         np.greater(gap, int(atol), out=flags)
     else:
-        bound = np.multiply(
-            gaps.size, rtol * margin, out=scratch("work", gap.shape, gaps.size.dtype)
-        )
+        bound = np.multiply(gaps.size, rtol * margin, out=FRESH.take(gap.shape, gaps.size.dtype))
         bound += atol * margin
         np.greater(gap, bound, out=flags)
         if in_float32:
@@ -152,7 +149,7 @@ def _settle_near_bound(flags: Array, bound: Array, gaps: Gaps, tolerance: Tolera
     if not (count := np.count_nonzero(flags)):
         return
     bound *= 1 + 2 * _FLOAT32_DOUBT
-    certain = np.greater(gaps.gap, bound, out=scratch("certain", flags.shape, np.bool_))
+    certain = np.greater(gaps.gap, bound, out=FRESH.take(flags.shape, np.bool_))
     if np.count_nonzero(certain) < count:
         _settle(flags, np.flatnonzero(flags ^ certain), gaps, tolerance, 1.0)
 
@@ -178,7 +175,7 @@ def _settle(flags: Array, where: Array, gaps: Gaps, tolerance: Tolerance, scale:
 def largest_ulps(actual: Array, expected: Array, ignored: Array | None) -> int:
     """The most representable values between two blocks of one float or complex dtype."""
     first, second = (block.view(f"i{block.real.itemsize}") for block in (actual, expected))
-    steps = np.bitwise_xor(first, second, out=scratch("work", first.shape, first.dtype))
+    steps = np.bitwise_xor(first, second, out=FRESH.take(first.shape, first.dtype))
     if ignored is None and steps.min() >= 0:
         np.subtract(first, second, out=steps)
         return max(int(steps.max()), -int(steps.min()))
@@ -193,7 +190,7 @@ def steps_between(actual: Array, expected: Array) -> Array:
     width = actual.real.itemsize
     first, second = actual.view(f"i{width}"), expected.view(f"i{width}")
     steps, other, signs = (
-        scratch(slot, first.shape, first.dtype) for slot in ("work", "other", "signs")
+        FRESH.take(first.shape, first.dtype) for slot in ("work", "other", "signs")
     )
     magnitude = (1 << (8 * width - 1)) - 1
     np.bitwise_and(first, magnitude, out=signs)

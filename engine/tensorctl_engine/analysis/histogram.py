@@ -8,12 +8,12 @@ import numpy as np
 
 from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
 from tensorctl_engine.analysis.statistics import Statistics
-from tensorctl_engine.analysis.summary import distances, magnitudes
-from tensorctl_engine.numerics import widen
-from tensorctl_engine.rearrange import packed
-from tensorctl_engine.scratch import Array
-from tensorctl_engine.sweep import Blocks, sweep
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.rearrange import packed
+from tensorctl_engine.backends.host.summarise import magnitudes, terms
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime.sweep import Blocks, sweep
 
 BINS = 16
 _BLOCK_ELEMENTS = 1 << 16
@@ -24,23 +24,25 @@ def histogram(tensor: Tensor, known: Statistics) -> list[int] | None:
     low, high = known.min, known.max
     if low is None or high is None:
         return None
+    scale = 2.0**-8 if max(-low, high) > 1e300 else 1.0
+    width = high * scale - low * scale if tensor.dtype.inexact else high - low
     order = tensor.layout.memory_order
 
-    def count_block(block: Array) -> Array:
-        values = widen(packed(block, "packed", order), tensor.dtype, "statistics").reshape(-1)
+    def count_block(block: Array, workspace: Workspace) -> Array:
+        values = widen(packed(block, workspace, order), tensor.dtype, workspace).reshape(-1)
         if not known.finite:
             values = values[np.isfinite(values)]
         if tensor.dtype.kind == "complex":
-            values = np.minimum(magnitudes(np, values), sys.float_info.max)
-        terms, scale = distances(values, low, max(-low, high))
-        width = high * scale - low * scale if tensor.dtype.inexact else high - low
-        terms *= BINS
-        terms /= width or 1
-        return np.bincount(np.minimum(terms, BINS - 1).astype(np.intp), minlength=BINS)
+            values = np.minimum(magnitudes(values), sys.float_info.max)
+        bins = terms(values, low, scale, workspace) * BINS
+        bins /= width or 1
+        return np.bincount(np.minimum(bins, BINS - 1).astype(np.intp), minlength=BINS)
 
-    def count_blocks(blocks: Blocks) -> Array:
+    def count_blocks(blocks: Blocks, workspace: Workspace) -> Array:
         with np.errstate(all="ignore"):
-            counts: Array = np.sum([count_block(block) for _, (block,) in blocks], axis=0)
+            counts: Array = np.sum(
+                [count_block(block, workspace) for _, (block,) in blocks], axis=0
+            )
         return counts
 
     parts = sweep(

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tensorctl_engine.analysis.schedule import run_jobs
 from tensorctl_engine.analysis.selection import selected
 from tensorctl_engine.analysis.statistics import Statistics, statistics_of_each
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.tensor import Tensor
 
 # Thousands of views of one flat buffer would otherwise make a report of quadratic size.
 MAX_SHARERS_LISTED = 100

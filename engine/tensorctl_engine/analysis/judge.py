@@ -7,17 +7,17 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from tensorctl_engine.analysis.diff.tolerance import EXACT, Tolerance
 from tensorctl_engine.analysis.gaps import Gaps, beyond, measure
 from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
-from tensorctl_engine.analysis.tolerance import EXACT, Tolerance
-from tensorctl_engine.dtypes import DType
-from tensorctl_engine.layout import Box
-from tensorctl_engine.machine import usable_cores
-from tensorctl_engine.numerics import round_to, widen
-from tensorctl_engine.rearrange import packed
-from tensorctl_engine.scratch import Array, scratch
-from tensorctl_engine.sweep import Blocks, sweep
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.backends.host.numerics import round_to, widen
+from tensorctl_engine.backends.host.rearrange import packed
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.layout import Box
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import FRESH, Array, Workspace
+from tensorctl_engine.runtime.machine import usable_cores
+from tensorctl_engine.runtime.sweep import Blocks, sweep
 
 Result = TypeVar("Result")
 Pairs = Iterator[tuple[Box, Array, Array]]
@@ -47,8 +47,8 @@ class Judge(NamedTuple):
         """For flat blocks in their own dtypes, under `np.errstate(all="ignore")`."""
         blocks = actual, expected
         values = (
-            widen(actual, self.dtypes[0], "actual"),
-            widen(expected, self.dtypes[1], "expected"),
+            widen(actual, self.dtypes[0], FRESH),
+            widen(expected, self.dtypes[1], FRESH),
         )
         gaps = measure(*values, self.tolerance, wide=wide)
         if self.coarser is None:
@@ -64,7 +64,7 @@ class Judge(NamedTuple):
             return Judged(beyond(gaps, self.tolerance), gaps, grid)
         if gaps.nonfinite is None and not loses_imaginary and same_bits(*grid):
             return Judged(None, gaps, None)
-        flags = _unequal_values(values[self.coarser], widen(grid[1], dtype, "rounded"))
+        flags = _unequal_values(values[self.coarser], widen(grid[1], dtype, FRESH))
         if loses_imaginary:
             flags |= fine.imag != 0
         return Judged(flags if gaps.clashes is None else flags | gaps.clashes, gaps, grid)
@@ -79,9 +79,7 @@ def _unequal_values(first: Array, second: Array) -> Array:
 
 def unequal_bits(first: Array, second: Array) -> Array:
     words = [block.view(f"u{min(block.itemsize, 8)}") for block in (first, second)]
-    flags: Array = np.not_equal(
-        words[0], words[1], out=scratch("unequal", words[0].shape, np.bool_)
-    )
+    flags: Array = np.not_equal(words[0], words[1], out=FRESH.take(words[0].shape, np.bool_))
     return flags if first.itemsize <= 8 else flags.view(np.uint16) != 0
 
 
@@ -101,13 +99,13 @@ def sweep_pairs(
     """
     order = actual.layout.memory_order
 
-    def on_flat_blocks(blocks: Blocks) -> Result:
+    def on_flat_blocks(blocks: Blocks, workspace: Workspace) -> Result:
         with np.errstate(all="ignore"):
             return work(
                 (
                     box,
-                    packed(a, "packed", order).reshape(-1),
-                    packed(e, "paired", order).reshape(-1),
+                    packed(a, FRESH, order).reshape(-1),
+                    packed(e, FRESH, order).reshape(-1),
                 )
                 for box, (a, e) in blocks
             )

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from tensorctl_engine import parallel, progress
-from tensorctl_engine.sweep import Blocks, sweep
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Workspace
+from tensorctl_engine.runtime import parallel, progress
+from tensorctl_engine.runtime.sweep import Blocks, sweep
 
 Result = TypeVar("Result")
 
@@ -57,7 +58,9 @@ def run_jobs(
     return [results[at] for at in range(len(jobs))]
 
 
-def sweep_one(tensor: Tensor, work: Callable[[Blocks], Result], label: str) -> Iterator[Result]:
+def sweep_one(
+    tensor: Tensor, work: Callable[[Blocks, Workspace], Result], label: str
+) -> Iterator[Result]:
     """`sweep`, with blocks and threads that fit the memory budget once values are widened."""
     elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
     return sweep([tensor], work, label=label, elements=elements, max_threads=ANALYSIS_THREADS)

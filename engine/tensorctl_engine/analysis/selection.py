@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
-from tensorctl_engine.errors import UsageError, suggestion
+from tensorctl_engine.core.errors import UsageError, suggestion
 
 
 def matches(name: str | None, glob: str) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from tensorctl_engine.analysis.schedule import run_jobs
-from tensorctl_engine.parallel import batched
-from tensorctl_engine.scratch import Array, scratch
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime.parallel import batched
 
 Result = TypeVar("Result")
 
@@ -42,9 +42,10 @@ def run_stacked(
     return [results[at] for at in range(len(jobs))]
 
 
-def read_stack(tensors: Sequence[Tensor], slot: str) -> Array:
-    """A row of scratch for each tensor, in C order."""
-    stack = scratch(slot, (len(tensors), *tensors[0].shape), tensors[0].dtype.numpy)
+def read_stack(tensors: Sequence[Tensor], workspace: Workspace) -> Array:
+    """The tensors along a new first axis."""
+    stack = workspace.take((len(tensors), *tensors[0].shape), tensors[0].dtype.numpy)
     for at, tensor in enumerate(tensors):
-        stack[at] = tensor.read()
-    return stack.reshape(len(tensors), -1)
+        with workspace:
+            stack[at] = tensor.read(None, workspace)
+    return stack

@@ -10,11 +10,10 @@ import numpy as np
 
 from tensorctl_engine.analysis.gaps import Gaps, largest_ulps
 from tensorctl_engine.analysis.judge import Judge, Pairs, same_bits, sweep_pairs
-from tensorctl_engine.analysis.positions import Index, corner, earlier, in_tensor, unravel
-from tensorctl_engine.layout import Box, inverse
-from tensorctl_engine.numerics import in_float64, python_number, widen
-from tensorctl_engine.scratch import Array, scratch
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.backends.host.numerics import in_float64, python_number, widen
+from tensorctl_engine.core.layout import Box, Index, corner, earlier, in_tensor, inverse, unravel
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import FRESH, Array
 
 WORST_KEPT = 3
 
@@ -70,7 +69,7 @@ class Tally:
         dtype = self.judge.dtypes[0]
         if not dtype.inexact:
             return 0
-        return actual.size - int(np.count_nonzero(np.isfinite(widen(actual, dtype, "actual"))))
+        return actual.size - int(np.count_nonzero(np.isfinite(widen(actual, dtype, FRESH))))
 
     def _shaped(self, flat: Array, box: Box) -> Array:
         """A flat block with the tensor's own axes."""
@@ -126,7 +125,7 @@ class Tally:
         best_possible = math.inf if clashing else gaps.largest
         if len(self.worst) == WORST_KEPT and best_possible <= self.worst[-1].gap:
             return
-        ranking = np.multiply(gaps.gap, flags, out=scratch("work", flags.shape, gaps.gap.dtype))
+        ranking = np.multiply(gaps.gap, flags, out=FRESH.take(flags.shape, gaps.gap.dtype))
         if clashing:
             ranking[gaps.clashes] = math.inf
         if not ranking.any():
@@ -188,7 +187,7 @@ def _exact_gap(actual: Any, expected: Any) -> float:
 
 def _largest_ratio(gaps: Gaps, known: float) -> float:
     """Infinite where a 0 was expected and something else was found."""
-    ratios = np.divide(gaps.gap, gaps.size, out=scratch("work", gaps.size.shape, gaps.size.dtype))
+    ratios = np.divide(gaps.gap, gaps.size, out=FRESH.take(gaps.size.shape, gaps.size.dtype))
     largest = float(np.fmax.reduce(ratios, initial=0))
     if ratios.dtype == np.float64 or largest <= known:
         return largest

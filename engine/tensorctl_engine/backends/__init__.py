@@ -6,13 +6,13 @@ import importlib
 from functools import cache
 
 from tensorctl_engine.backends.base import Backend
-from tensorctl_engine.errors import PlaceUnavailableError
-from tensorctl_engine.place import Place
+from tensorctl_engine.core.errors import PlaceUnavailableError
+from tensorctl_engine.core.place import Place
 
 _BACKENDS = {
-    "cpu": ("host", "HostBackend"),
-    "gpu": ("cuda", "CudaBackend"),
-    "gpu_pinned": ("cuda", "PinnedBackend"),
+    "cpu": ("host.backend", "HostBackend"),
+    "gpu": ("cuda.backend", "CudaBackend"),
+    "gpu_pinned": ("cuda.backend", "PinnedBackend"),
     "sim": ("simulated", "SimulatedBackend"),
 }
 

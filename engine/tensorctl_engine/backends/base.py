@@ -6,13 +6,14 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
-from tensorctl_engine import trace
-from tensorctl_engine.dtypes import DType
-from tensorctl_engine.layout import Layout
-from tensorctl_engine.place import Place
-from tensorctl_engine.scratch import Array
-from tensorctl_engine.storage import Storage
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.backends.summary import Summary
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.place import Place
+from tensorctl_engine.core.storage import Storage
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
+from tensorctl_engine.runtime import trace
 
 # An array of the backend's own `xp`, on its place.
 PlacedArray = Any
@@ -89,8 +90,8 @@ class Backend(ABC):
         """Reduce a non-empty tensor whose axes are in memory order, keeping `axes` at size 1."""
 
     @abstractmethod
-    def values(self, tensor: Tensor) -> PlacedArray:
-        """The elements, flat and in C order, in a dtype on which `xp` computes correctly."""
+    def summarise(self, tensor: Tensor, center: float = 0, scale: float = 1.0) -> Summary:
+        """One pass over all the elements of a tensor of any layout, which may be empty."""
 
     @abstractmethod
     def store(self, target: Tensor, values: PlacedArray) -> None:

@@ -8,17 +8,17 @@ from math import prod
 
 import numpy as np
 
-from tensorctl_engine import trace
 from tensorctl_engine.backends.base import Backend, Fold, PlacedArray
-from tensorctl_engine.blocks import memory_boxes
-from tensorctl_engine.dtypes import DType
-from tensorctl_engine.layout import Box, Layout
-from tensorctl_engine.place import PINNED
-from tensorctl_engine.rearrange import copy_block
-from tensorctl_engine.scratch import Array, scratch
-from tensorctl_engine.storage import HostStorage, Storage
-from tensorctl_engine.sweep import for_each_box
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.backends.host.rearrange import copy_block
+from tensorctl_engine.core.blocks import memory_boxes
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.layout import Box, Layout
+from tensorctl_engine.core.place import PINNED
+from tensorctl_engine.core.storage import HostStorage, Storage
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime import trace
+from tensorctl_engine.runtime.sweep import for_each_box
 
 STAGING_BYTES = 4 << 20
 # A card is kept busy only by many outputs, so a reduction with fewer gets partial ones first.
@@ -37,8 +37,8 @@ class CardStorage(Storage):
         self.nbytes = memory.size
         self.address = address
 
-    def read(self, layout: Layout, dtype: DType, slot: str) -> Array:
-        buffer = HostStorage(scratch(slot, (layout.size * dtype.itemsize,), np.uint8))
+    def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
+        buffer = HostStorage(workspace.take((layout.size * dtype.itemsize,), np.uint8))
         on_host = Tensor(buffer, Layout.dense(layout.shape, layout.memory_order), dtype)
         self.backend.receive(on_host, Tensor(self, layout, dtype))
         return on_host.read()
@@ -78,11 +78,11 @@ class CardBackend(Backend):
         target, source = _in_memory_order_of(source, target)
         landing = target if target.contiguous else self._dense_like(target)
 
-        def send_chunk(box: Box) -> None:
-            block = source.read(box, "transfer")
+        def send_chunk(box: Box, workspace: Workspace) -> None:
+            block = source.read(box, workspace)
             staged = block if _is_pinned_and_dense(source, block) else self._staged_like(block)
             if staged is not block:
-                copy_block(staged, block)
+                copy_block(staged, block, workspace)
             self.upload(landing.window(box), staged.reshape(-1).view(np.uint8))
             trace.transferred(source.place, self.place, block.nbytes)
 
@@ -104,12 +104,12 @@ class CardBackend(Backend):
             source = dense
             steps.insert(0, f"rearrange on {self.place}")
 
-        def receive_chunk(box: Box) -> None:
+        def receive_chunk(box: Box, workspace: Workspace) -> None:
             block = target.storage.array(target.layout.window(box), target.dtype)
             staged = block if _is_pinned_and_dense(target, block) else self._staged_like(block)
             self.download(staged.reshape(-1).view(np.uint8), source.window(box))
             if staged is not block:
-                copy_block(block, staged)
+                copy_block(block, staged, workspace)
             trace.transferred(self.place, target.place, block.nbytes)
 
         _in_chunks(source, receive_chunk)
@@ -169,7 +169,7 @@ def _is_pinned_and_dense(tensor: Tensor, block: Array) -> bool:
     return tensor.place == PINNED and block.flags.c_contiguous
 
 
-def _in_chunks(dense: Tensor, move: Callable[[Box], None]) -> None:
+def _in_chunks(dense: Tensor, move: Callable[[Box, Workspace], None]) -> None:
     """Each thread moves chunks through a staging buffer and a stream of its own."""
     chunks = memory_boxes(dense.layout, STAGING_BYTES // dense.dtype.itemsize)
     for_each_box(dense, chunks, move, "transferring")

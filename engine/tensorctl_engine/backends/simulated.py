@@ -6,12 +6,13 @@ import numpy as np
 
 from tensorctl_engine.backends.base import Description, Fold
 from tensorctl_engine.backends.card import CardBackend, CardStorage
-from tensorctl_engine.backends.host import HostBackend, check_free_memory
-from tensorctl_engine.machine import host_memory
-from tensorctl_engine.place import Place
-from tensorctl_engine.scratch import Array, aligned_bytes, scratch
-from tensorctl_engine.storage import HostStorage, Storage
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.backends.host.backend import HostBackend, check_free_memory
+from tensorctl_engine.backends.summary import Summary
+from tensorctl_engine.core.place import Place
+from tensorctl_engine.core.storage import HostStorage, Storage
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, aligned_bytes
+from tensorctl_engine.runtime.machine import host_memory
 
 
 class SimulatedBackend(CardBackend):
@@ -31,7 +32,7 @@ class SimulatedBackend(CardBackend):
         return CardStorage(self, memory, memory.__array_interface__["data"][0])
 
     def staging_buffer(self, nbytes: int) -> Array:
-        return scratch("staging", (nbytes,), np.uint8)
+        return aligned_bytes(nbytes)
 
     def upload(self, target: Tensor, source: Array) -> None:
         _move_bytes(self.dense_bytes_of(target), source)
@@ -56,8 +57,8 @@ class SimulatedBackend(CardBackend):
     def fold_once(self, tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> Array:
         return self._kernels.fold(self._inside(tensor), axes, fold)
 
-    def values(self, tensor: Tensor) -> Array:
-        return self._kernels.values(self._inside(tensor))
+    def summarise(self, tensor: Tensor, center: float = 0, scale: float = 1.0) -> Summary:
+        return self._kernels.summarise(self._inside(tensor), center, scale)
 
     def store(self, target: Tensor, values: Array) -> None:
         self._kernels.store(self._inside(target), values)

@@ -11,8 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensorctl_engine.errors import FileError
-from tensorctl_engine.formats.damage import UnknownFormatError
+from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.saved import SavedTensor
 from tensorctl_engine.formats.shards import (
@@ -24,7 +23,8 @@ from tensorctl_engine.formats.shards import (
     read_shards,
 )
 from tensorctl_engine.formats.signatures import read_file
-from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.io.damage import UnknownFormatError
+from tensorctl_engine.io.source import SourceFile
 
 _ENDINGS = r"npy|npz|safetensors|pt|pth|bin|ckpt|pdparams|pdopt|pdtensor|pkl|raw"
 # A file with such a name must be readable. Any other is read only if its first bytes say so.

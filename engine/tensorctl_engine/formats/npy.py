@@ -10,16 +10,16 @@ import re
 import warnings
 from functools import lru_cache
 
-from tensorctl_engine.errors import LimitError
-from tensorctl_engine.formats.byte_source import ByteSource
-from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.formats.fields import stated_shape
-from tensorctl_engine.formats.file_storage import FileStorage
-from tensorctl_engine.formats.limits import MAX_NPY_HEADER_BYTES
+from tensorctl_engine.core.errors import LimitError
+from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.numpy_types import stored_type
 from tensorctl_engine.formats.saved import SavedTensor, Undecodable
-from tensorctl_engine.layout import Layout
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.io.byte_source import ByteSource
+from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
+from tensorctl_engine.io.fields import stated_shape
+from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.limits import MAX_NPY_HEADER_BYTES
 
 _HEADER_STARTS = {b"\x93NUMPY\1\0": 10, b"\x93NUMPY\2\0": 12, b"\x93NUMPY\3\0": 12}
 _USUAL_HEADER_BYTES = 128

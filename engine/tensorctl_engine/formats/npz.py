@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tensorctl_engine.formats.archive import Archive
 from tensorctl_engine.formats.npy import read_array
 from tensorctl_engine.formats.saved import SavedTensor, Undecodable
+from tensorctl_engine.io.archive import Archive
 
 
 def read_npz(archive: Archive) -> list[SavedTensor]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import NamedTuple
 
-from tensorctl_engine.dtypes import BFLOAT16, DTYPES, DType
+from tensorctl_engine.core.dtypes import BFLOAT16, DTYPES, DType
+from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.formats.saved import Undecodable
-from tensorctl_engine.layout import Shape
 
 _BY_CODE = {
     f"{dtype.kind[0]}{dtype.itemsize}": dtype

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from tensorctl_engine.dtypes import BFLOAT16
-from tensorctl_engine.formats.damage import damaged
-from tensorctl_engine.formats.pickle_walk import Decoded, find_tensors
-from tensorctl_engine.formats.pickled import Call
-from tensorctl_engine.formats.pickled_numpy import PickledArray, as_array, decode_array
-from tensorctl_engine.formats.pickled_torch import TorchDecoder
+from tensorctl_engine.core.dtypes import BFLOAT16
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.pickle.numpy_arrays import PickledArray, as_array, decode_array
+from tensorctl_engine.formats.pickle.objects import Call
+from tensorctl_engine.formats.pickle.torch_tensors import TorchDecoder
+from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
+from tensorctl_engine.formats.pickle.walk import Decoded, find_tensors
 from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.formats.source import SourceFile
-from tensorctl_engine.formats.unpickler import load_only_pickle
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.io.damage import damaged
+from tensorctl_engine.io.source import SourceFile
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_ARRAYS = "UnpackBigParamInfor@@"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from tensorctl_engine.dtypes import DType
-from tensorctl_engine.errors import FileError
-from tensorctl_engine.formats.file_storage import FileStorage
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.core.layout import Layout, Shape, checked_shape
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.formats.source import SourceFile
-from tensorctl_engine.layout import Layout, Shape, checked_shape
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.source import SourceFile
 
 Raw = tuple[DType, Shape | None]
 

@@ -6,14 +6,14 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable
 
-from tensorctl_engine.errors import FileError, UsageError, suggestion
-from tensorctl_engine.formats.fields import check_tensor_count
+from tensorctl_engine.core.errors import FileError, UsageError, suggestion
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.saved import SavedTensor
 from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
 from tensorctl_engine.formats.signatures import read_file
-from tensorctl_engine.formats.source import SourceFile
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.io.fields import check_tensor_count
+from tensorctl_engine.io.source import SourceFile
 
 
 def open_tensors(reference: str, raw: Raw | None = None) -> list[SavedTensor]:

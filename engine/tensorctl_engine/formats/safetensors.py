@@ -5,18 +5,18 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple
 
-from tensorctl_engine.dtypes import DTYPES
-from tensorctl_engine.errors import LimitError
-from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.formats.fields import check_tensor_count, is_count, stated_shape
-from tensorctl_engine.formats.file_storage import FileStorage
-from tensorctl_engine.formats.json_object import parse_json
-from tensorctl_engine.formats.limits import MAX_JSON_BYTES
+from tensorctl_engine.core.dtypes import DTYPES
+from tensorctl_engine.core.errors import LimitError
+from tensorctl_engine.core.layout import Layout, Shape
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.saved import SavedTensor, Undecodable
 from tensorctl_engine.formats.shards import natural_order
-from tensorctl_engine.formats.source import SourceFile
-from tensorctl_engine.layout import Layout, Shape
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
+from tensorctl_engine.io.fields import check_tensor_count, is_count, stated_shape
+from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.json_object import parse_json
+from tensorctl_engine.io.limits import MAX_JSON_BYTES
+from tensorctl_engine.io.source import SourceFile
 
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values()}
 

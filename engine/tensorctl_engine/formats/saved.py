@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.errors import FileError
-from tensorctl_engine.layout import Shape
-from tensorctl_engine.place import CPU, Place
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.core.layout import Shape
+from tensorctl_engine.core.place import CPU, Place
+from tensorctl_engine.core.tensor import Tensor
 
 
 class Undecodable(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 
-from tensorctl_engine.errors import FileError, LimitError
-from tensorctl_engine.formats.damage import UnknownFormatError, damaged
-from tensorctl_engine.formats.limits import MAX_JSON_BYTES
+from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats.saved import SavedTensor
 from tensorctl_engine.formats.signatures import read_file
-from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.io.damage import UnknownFormatError, damaged
+from tensorctl_engine.io.limits import MAX_JSON_BYTES
+from tensorctl_engine.io.source import SourceFile
 
 # For each shard's path, the names that it must hold.
 Shards = dict[str, list[str]]
@@ -29,7 +29,7 @@ def is_json(source: SourceFile) -> bool:
 def indexed_shards(index: SourceFile) -> Shards:
     from pathlib import PurePath
 
-    from tensorctl_engine.formats.json_object import parse_json
+    from tensorctl_engine.io.json_object import parse_json
 
     if index.size > MAX_JSON_BYTES:
         raise LimitError(f"{index.name} is past the limit of 100 MB for an index of shards")

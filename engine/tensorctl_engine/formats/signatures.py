@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from importlib import import_module
 
-from tensorctl_engine.formats.damage import UnknownFormatError
 from tensorctl_engine.formats.raw import Raw, read_raw
 from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.io.damage import UnknownFormatError
+from tensorctl_engine.io.source import SourceFile
 
 # Each value is a module here with a `read(source)`. The first match wins. A pattern must be too
 # narrow for a raw dump to match by chance.

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import sys
 
-from tensorctl_engine.formats.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.formats.file_storage import FileStorage
-from tensorctl_engine.formats.pickle_walk import find_tensors
-from tensorctl_engine.formats.pickled_torch import (
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.pickle.torch_tensors import (
     StorageBytes,
     StorageRecord,
     TorchDecoder,
     storage_record,
 )
+from tensorctl_engine.formats.pickle.unpickler import Unpickler
+from tensorctl_engine.formats.pickle.walk import find_tensors
 from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.formats.source import SourceFile
-from tensorctl_engine.formats.unpickler import Unpickler
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
+from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.source import SourceFile
 
 _PROTOCOL = 1001
 _COUNT_BYTES = 8

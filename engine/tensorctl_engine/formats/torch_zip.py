@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from functools import cache
 
-from tensorctl_engine.formats.archive import Archive
-from tensorctl_engine.formats.byte_source import ByteSource
-from tensorctl_engine.formats.damage import damaged
-from tensorctl_engine.formats.pickle_walk import find_tensors
-from tensorctl_engine.formats.pickled import DICT, Call
-from tensorctl_engine.formats.pickled_torch import StorageBytes, StorageRecord, TorchDecoder
+from tensorctl_engine.formats.pickle.objects import DICT, Call
+from tensorctl_engine.formats.pickle.torch_tensors import StorageBytes, StorageRecord, TorchDecoder
+from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
+from tensorctl_engine.formats.pickle.walk import find_tensors
 from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.formats.unpickler import load_only_pickle
+from tensorctl_engine.io.archive import Archive
+from tensorctl_engine.io.byte_source import ByteSource
+from tensorctl_engine.io.damage import damaged
 
 
 def read_torch_zip(archive: Archive, folder: str) -> list[SavedTensor]:

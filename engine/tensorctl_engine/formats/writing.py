@@ -8,15 +8,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tensorctl_engine import parallel, progress
-from tensorctl_engine.atomic import atomic_write
-from tensorctl_engine.blocks import memory_boxes
-from tensorctl_engine.dtypes import DType
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.layout import Box, Layout
+from tensorctl_engine.core.blocks import memory_boxes
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.layout import Box, Layout
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
+from tensorctl_engine.io.atomic import atomic_write
 from tensorctl_engine.ops.creation import new_tensor
-from tensorctl_engine.scratch import Array
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.runtime import parallel, progress
 
 _CHUNK_BYTES = 8 << 20
 

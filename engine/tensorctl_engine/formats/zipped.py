@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tensorctl_engine.formats.archive import Archive
-from tensorctl_engine.formats.damage import UnknownFormatError
 from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.formats.source import SourceFile
+from tensorctl_engine.io.archive import Archive
+from tensorctl_engine.io.damage import UnknownFormatError
+from tensorctl_engine.io.source import SourceFile
 
 
 def read(source: SourceFile) -> list[SavedTensor]:

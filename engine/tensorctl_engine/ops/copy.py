@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.errors import CopyRefusedError, UsageError, choose
-from tensorctl_engine.layout import Layout
-from tensorctl_engine.named_layouts import overlaps
+from tensorctl_engine.core.errors import CopyRefusedError, UsageError, choose
+from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.named_layouts import overlaps
+from tensorctl_engine.core.place import Place
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.ops.transfer import assign
-from tensorctl_engine.place import Place
-from tensorctl_engine.tensor import Tensor
 
 MODES = ("strict", "strided", "raw")
 

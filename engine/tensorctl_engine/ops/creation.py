@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.dtypes import FLOAT32, UINT8, DType
-from tensorctl_engine.errors import UsageError, choose
-from tensorctl_engine.layout import Layout, checked_shape
-from tensorctl_engine.literals import array_from_data
-from tensorctl_engine.named_layouts import LayoutSpec, build_layout, is_broadcast
-from tensorctl_engine.numerics import convert
+from tensorctl_engine.backends.host.numerics import convert
+from tensorctl_engine.backends.host.rearrange import copy_block
+from tensorctl_engine.core.dtypes import FLOAT32, UINT8, DType
+from tensorctl_engine.core.errors import UsageError, choose
+from tensorctl_engine.core.layout import Layout, checked_shape
+from tensorctl_engine.core.named_layouts import LayoutSpec, build_layout, is_broadcast
+from tensorctl_engine.core.place import CPU, Place
+from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.ops.fills import fill_arange, fill_constant, fill_random
+from tensorctl_engine.ops.literals import array_from_data
 from tensorctl_engine.ops.transfer import assign
-from tensorctl_engine.place import CPU, Place
-from tensorctl_engine.rearrange import copy_block
-from tensorctl_engine.scratch import Array
-from tensorctl_engine.sweep import for_each_block
-from tensorctl_engine.tensor import Tensor, share_array
+from tensorctl_engine.runtime.sweep import for_each_block
 
 FILLS = ("arange", "zeros", "ones", "random")
 
@@ -98,7 +98,7 @@ def _blank(layout: Layout, dtype: DType, place: Place) -> Tensor:
 
 
 def _convert_into(target: Tensor, source: Tensor) -> None:
-    def convert_block(block: Array, into: Array) -> None:
-        copy_block(into, convert(block, source.dtype, target.dtype))
+    def convert_block(block: Array, into: Array, workspace: Workspace) -> None:
+        copy_block(into, convert(block, source.dtype, target.dtype, workspace), workspace)
 
     for_each_block([source, target], convert_block, label="converting")

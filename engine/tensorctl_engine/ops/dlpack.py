@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.place import CPU, PINNED, Place
-from tensorctl_engine.tensor import Tensor, share_array
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.place import CPU, PINNED, Place
+from tensorctl_engine.core.tensor import Tensor, share_array
 
 # DLDeviceType
 _HOST_PLACES = {1: CPU, 3: PINNED}
@@ -27,7 +27,7 @@ def from_dlpack(producer: Any) -> Tensor:
         raise UsageError("this tensor's memory holds its negation; call resolve_neg() first")
     device_type, number = producer.__dlpack_device__()
     if device_type == _CUDA:
-        from tensorctl_engine.backends.cuda import CudaBackend
+        from tensorctl_engine.backends.cuda.backend import CudaBackend
 
         backend = backend_for(Place("gpu", number))
         assert isinstance(backend, CudaBackend)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.blocks import memory_boxes, positions_in, simplified
-from tensorctl_engine.dtypes import BOOL, FLOAT64, DType
-from tensorctl_engine.layout import Box, Layout
-from tensorctl_engine.literals import array_from_data
-from tensorctl_engine.numerics import round_to
+from tensorctl_engine.backends.host.numerics import round_to
+from tensorctl_engine.core.blocks import memory_boxes, positions_in, simplified
+from tensorctl_engine.core.dtypes import BOOL, FLOAT64, DType
+from tensorctl_engine.core.layout import Box, Layout
+from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.ops.literals import array_from_data
 from tensorctl_engine.ops.transfer import assign
-from tensorctl_engine.scratch import Array
-from tensorctl_engine.sweep import for_each_box
-from tensorctl_engine.tensor import Tensor, share_array
+from tensorctl_engine.runtime.sweep import for_each_box
 
 # Each chunk of a random tensor has a generator of its own, so changing this changes the values.
 _RANDOM_CHUNK = 1 << 20
@@ -52,7 +52,7 @@ def fill_arange(target: Tensor) -> None:
 def _count(target: Tensor, positions: Layout, period: int) -> None:
     backend = backend_for(target.place)
 
-    def count_chunk(box: Box) -> None:
+    def count_chunk(box: Box, workspace: Workspace) -> None:
         with backend.active():
             values = positions_in(box, positions.strides, backend.xp)
             if target.size > period:
@@ -65,7 +65,7 @@ def _count(target: Tensor, positions: Layout, period: int) -> None:
 
 
 def fill_random(target: Tensor, seed: int) -> None:
-    def draw_chunk(box: Box) -> None:
+    def draw_chunk(box: Box, workspace: Workspace) -> None:
         window = target.window(box)
         generator = np.random.Generator(np.random.SFC64([seed, *(cut.start for cut in box)]))
         values = _draw(generator, window.size, target.dtype)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tensorctl_engine import progress
+from tensorctl_engine.core.place import Place
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.ops.verify import CopyOutcome, verified_copy
-from tensorctl_engine.place import Place
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.runtime import progress
 
 
 class Cell(NamedTuple):

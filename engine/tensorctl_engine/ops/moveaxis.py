@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.layout import checked_axes
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.layout import checked_axes
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.ops.creation import new_tensor
-from tensorctl_engine.tensor import Tensor
 
 
 def moveaxis(

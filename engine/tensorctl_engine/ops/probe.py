@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.backends.cuda_driver import card_count, first_line
-from tensorctl_engine.errors import PlaceUnavailableError
+from tensorctl_engine.backends.cuda.driver import card_count, first_line
+from tensorctl_engine.core.errors import PlaceUnavailableError
+from tensorctl_engine.core.place import CPU, PINNED, Place
 from tensorctl_engine.ops.creation import new_tensor
 from tensorctl_engine.ops.reduce import reduce
-from tensorctl_engine.place import CPU, PINNED, Place
 
 
 class PlaceStatus(NamedTuple):

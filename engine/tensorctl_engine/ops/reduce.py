@@ -7,15 +7,16 @@ from math import prod
 
 import numpy as np
 
-from tensorctl_engine import parallel
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.blocks import block_shape, boxes, simplified
-from tensorctl_engine.errors import UsageError, choose
-from tensorctl_engine.layout import Box, Layout, checked_axes
+from tensorctl_engine.core.blocks import block_shape, boxes, simplified
+from tensorctl_engine.core.errors import UsageError, choose
+from tensorctl_engine.core.layout import Box, Layout, checked_axes
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import FRESH, Workspace
 from tensorctl_engine.ops.fills import fill_constant
 from tensorctl_engine.ops.reductions import REDUCTIONS, Passes, Reduction
-from tensorctl_engine.sweep import for_each_box
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.runtime import parallel
+from tensorctl_engine.runtime.sweep import for_each_box
 
 
 def reduce(
@@ -65,7 +66,7 @@ def _compute(result: Tensor, tensor: Tensor, reduction: Reduction) -> None:
         [tensor.storage.run_weight, 1],
     )
 
-    def reduce_chunk(box: Box) -> None:
+    def reduce_chunk(box: Box, workspace: Workspace = FRESH) -> None:
         target = result.view(
             outputs.window(tuple([slice(0, 1) if a in axes else cut for a, cut in enumerate(box)]))
         )

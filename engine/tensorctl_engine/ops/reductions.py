@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorctl_engine.backends.base import Backend, Fold, FoldKind, PlacedArray
-from tensorctl_engine.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
-from tensorctl_engine.errors import UsageError
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.ops.moments import moments
 
-# Powers of two, which scale exactly. They bring any float64 sum, or sum of squares, into range.
+# A power of two, which scales exactly. It brings any float64 sum into range.
 _SUM_SCALE = 2.0**-64
-_SQUARES_SCALE = 2.0**-600
-_UNDERFLOWING_SQUARES = 2.0**-900
 
 
 class Passes(NamedTuple):
@@ -96,29 +95,20 @@ def _std(passes: Passes) -> PlacedArray:
 
 
 def _real_std(passes: Passes) -> PlacedArray:
-    xp, dtype, length = passes.backend.xp, passes.tensor.dtype, passes.length
-    if dtype in (INT64, UINT64):
-        # Distances from the minimum keep the low bits that float64 would drop.
-        origin = passes.run("min")
-        center = passes.run("sum", origin=origin) / length
-        return xp.sqrt(passes.run("squares", center=center, origin=origin) / length)
-    center = _mean(passes)
-    if dtype != FLOAT64:
-        return xp.sqrt(passes.run("squares", center=center) / length)
-    # Without this, the mean's own rounding error would show as a spread.
-    residue = passes.run("sum", center=center) / length
-    center = xp.where(xp.isfinite(residue), center + residue, center)
-    squares = passes.run("squares", center=center)
-    deviation = xp.sqrt(squares / length)
-    for lost, scale in (
-        (xp.isinf(squares), _SQUARES_SCALE),
-        (squares < _UNDERFLOWING_SQUARES, 1 / _SQUARES_SCALE),
-    ):
-        if lost.any():
-            again = xp.sqrt(passes.run("squares", center=center, scale=scale) / length)
-            restored = xp.minimum(again / scale, sys.float_info.max)
-            deviation = xp.where(lost & xp.isfinite(again), restored, deviation)
-    return deviation
+    xp = passes.backend.xp
+    # Distances from the minimum keep the low bits that float64 would drop.
+    origin = passes.run("min") if passes.tensor.dtype in (INT64, UINT64) else None
+
+    def power_sums(
+        center: PlacedArray = None, scale: float = 1.0, wanted: PlacedArray = None
+    ) -> tuple[PlacedArray, PlacedArray]:
+        terms = {"center": center, "scale": scale, "origin": origin}
+        return passes.run("sum", **terms), passes.run("squares", **terms)
+
+    sums = power_sums()
+    # Only the squares of float64 can leave the range, so for others these are known already.
+    settled = False if passes.tensor.dtype == FLOAT64 else xp.isinf(sums[1]) | (sums[1] == 0)
+    return moments(xp, passes.length, sums, power_sums, ~(xp.isnan(sums[1]) | settled)).std
 
 
 def _float_result(dtype: DType) -> DType:

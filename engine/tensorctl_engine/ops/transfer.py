@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tensorctl_engine import trace
 from tensorctl_engine.backends import backend_for
 from tensorctl_engine.backends.card import CardBackend
-from tensorctl_engine.layout import Layout
-from tensorctl_engine.place import CPU
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.place import CPU
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.runtime import trace
 
 
 def assign(target: Tensor, source: Tensor) -> list[str]:

@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine import trace
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.blocks import BLOCK_ELEMENTS
-from tensorctl_engine.dtypes import DTYPES
-from tensorctl_engine.errors import CopyRefusedError, UsageError, choose
-from tensorctl_engine.layout import Layout
-from tensorctl_engine.named_layouts import LayoutSpec, build_layout, is_broadcast
+from tensorctl_engine.core.blocks import BLOCK_ELEMENTS
+from tensorctl_engine.core.dtypes import DTYPES
+from tensorctl_engine.core.errors import CopyRefusedError, UsageError, choose
+from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.named_layouts import LayoutSpec, build_layout, is_broadcast
+from tensorctl_engine.core.place import CPU, Place
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.ops.copy import MODES, copy_elements, copy_span, moves_as_it_lies
 from tensorctl_engine.ops.creation import new_tensor
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.ops.transfer import assign
-from tensorctl_engine.place import CPU, Place
-from tensorctl_engine.scratch import Array
-from tensorctl_engine.tensor import Tensor
+from tensorctl_engine.runtime import trace
 
 _MARK = 0xA5
 _CHECKSUM_ROW = 4096

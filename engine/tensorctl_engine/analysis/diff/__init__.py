@@ -1,0 +1,1 @@
+"""Pairing the tensors of two files, and judging each pair."""

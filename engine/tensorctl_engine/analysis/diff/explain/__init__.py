@@ -1,0 +1,1 @@
+"""Finding out why two tensors differ."""

@@ -1,0 +1,1 @@
+"""Arithmetic on blocks of host memory, with NumPy."""

@@ -1,0 +1,111 @@
+"""Summarising host memory: a block, a stack of small tensors, or a whole tensor."""
+
+from __future__ import annotations
+
+import math
+import sys
+from functools import reduce
+
+import numpy as np
+
+from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.rearrange import packed
+from tensorctl_engine.backends.summary import Summary
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.layout import in_tensor, inverse, unravel
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime.sweep import Blocks, sweep
+
+# BLAS starts threads of its own for long vectors, and NumPy keeps the lock for few of them.
+_DOT_LENGTH = 256
+_BLOCK_BYTES = 2 << 20
+
+
+def summarise_on_host(tensor: Tensor, center: float, scale: float) -> Summary:
+    order = tensor.layout.memory_order
+
+    def summarise_blocks(blocks: Blocks, workspace: Workspace) -> Summary:
+        total = Summary()
+        for box, (block,) in blocks:
+            stack = packed(block, workspace, order).transpose(inverse(order))[np.newaxis]
+            (found,) = summarise_stack(stack, tensor.dtype, workspace, center, scale)
+            if found.first_nonfinite is not None:
+                found = found._replace(first_nonfinite=in_tensor(found.first_nonfinite, box))
+            total = total.merged(found)
+        return total
+
+    elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
+    parts = sweep([tensor], summarise_blocks, label="reading", elements=elements)
+    return reduce(Summary.merged, parts, Summary())
+
+
+@np.errstate(all="ignore")
+def summarise_stack(
+    stack: Array, dtype: DType, workspace: Workspace, center: float = 0, scale: float = 1.0
+) -> list[Summary]:
+    """One for each index of the first axis. The stack has elements, and no gaps."""
+    values = widen(stack, dtype, workspace)
+    rows = magnitudes(values.ravel("K").reshape(len(stack), -1))
+    lows, highs = rows.min(axis=1).tolist(), rows.max(axis=1).tolist()
+    if len(stack) == 1 and not (math.isfinite(lows[0]) and math.isfinite(highs[0])):
+        return [_without_nonfinite(values[0, ...], workspace, center, scale)]
+    is_zero = np.equal(rows, 0, out=workspace.take(rows.shape, np.bool_))
+    totals, squares = power_sums(terms(rows, center, scale, workspace))
+    return [
+        Summary(rows.shape[1], 0, 0, int(np.count_nonzero(is_zero[at])), low, high, total, square)
+        if math.isfinite(low) and math.isfinite(high)
+        else _without_nonfinite(values[at, ...], workspace, center, scale)
+        for at, (low, high, total, square) in enumerate(
+            zip(lows, highs, totals.tolist(), squares.tolist(), strict=True)
+        )
+    ]
+
+
+def _without_nonfinite(values: Array, workspace: Workspace, center: float, scale: float) -> Summary:
+    is_finite = np.isfinite(values)
+    kept = values.ravel("K").take(np.flatnonzero(is_finite.ravel("K")))
+    if kept.dtype.kind == "c":
+        kept = np.minimum(magnitudes(kept), sys.float_info.max)
+    found = Summary()
+    if kept.size:
+        with workspace:
+            dtype = DType.parse(kept.dtype)
+            (found,) = summarise_stack(kept[np.newaxis], dtype, workspace, center, scale)
+    if kept.size == values.size:
+        return found
+    nan = int(np.count_nonzero(np.isnan(values)))
+    first = unravel(int(is_finite.argmin()), values.shape)
+    return found._replace(nan=nan, inf=values.size - kept.size - nan, first_nonfinite=first)
+
+
+def magnitudes(values: Array) -> Array:
+    """The moduli of complex values, in float64. Real values are left as they are."""
+    return np.abs(values.astype(np.complex128, copy=False)) if values.dtype.kind == "c" else values
+
+
+def terms(values: Array, center: float, scale: float, workspace: Workspace) -> Array:
+    """`(values - center) * scale` in float64, which may be `values` itself."""
+    if values.dtype == np.float64 and not center and scale == 1:
+        return values
+    result = workspace.take(values.shape, np.float64)
+    if center and values.dtype.kind != "f":
+        pivot = values.dtype.type(center)
+        distance = np.maximum(values, pivot) - np.minimum(values, pivot)
+        np.copyto(result, distance.view(f"u{values.itemsize}"))
+        result *= np.where(values < pivot, -scale, scale)
+        return result
+    np.copyto(result, values)
+    if scale != 1:
+        result *= scale
+    if center:
+        result -= center * scale
+    return result
+
+
+def power_sums(rows: Array) -> tuple[Array, Array]:
+    """The sum of each row of float64 values, and the sum of its squares."""
+    whole = rows.shape[1] - rows.shape[1] % _DOT_LENGTH
+    pieces, rest = rows[:, :whole].reshape(len(rows), -1, _DOT_LENGTH), rows[:, whole:]
+    totals = np.einsum("ijk->ij", pieces).sum(axis=1) + rest.sum(axis=1)
+    return totals, np.vecdot(pieces, pieces).sum(axis=1) + np.vecdot(rest, rest)

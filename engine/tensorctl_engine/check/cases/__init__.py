@@ -1,0 +1,36 @@
+"""The families of cases. Each module writes its cases for a target, as products of its tables."""
+
+from collections.abc import Iterator
+
+from tensorctl_engine.check.case import Case
+from tensorctl_engine.check.cases import (
+    copy,
+    create,
+    dlpack,
+    empty,
+    moveaxis,
+    place,
+    process,
+    reduce,
+    view,
+)
+from tensorctl_engine.check.framework import Target
+
+FAMILIES = {
+    "place": place.cases,
+    "create": create.cases,
+    "process": process.cases,
+    "empty": empty.cases,
+    "reduce": reduce.cases,
+    "moveaxis": moveaxis.cases,
+    "view": view.cases,
+    "copy": copy.cases,
+    "dlpack": dlpack.cases,
+}
+
+
+def all_cases(target: Target) -> Iterator[Case]:
+    own = list(target.framework.own_cases(target))
+    for family, cases in FAMILIES.items():
+        yield from cases(target)
+        yield from (case for case in own if case.id.startswith(f"{family}/"))

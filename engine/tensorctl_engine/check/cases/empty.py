@@ -1,0 +1,64 @@
+"""Reductions of tensors that have no elements."""
+
+from collections.abc import Iterator
+
+from tensorctl_engine.check.case import Case, case_id, raises
+from tensorctl_engine.check.framework import Target
+from tensorctl_engine.check.operand import Operand, Shape
+from tensorctl_engine.check.reductions import (
+    Axis,
+    Reduction,
+    axis_name,
+    offered,
+    reduced_axes,
+)
+
+SHAPES_AND_AXES: list[tuple[Shape, Axis]] = [
+    ((2, 0, 4), 1),
+    ((2, 0, 4), 0),
+    ((2, 0, 4), -1),
+    ((2, 0, 4), None),
+    ((2, 0, 4), (0, 1)),
+    ((0,), 0),
+]
+NO_ANSWER = "no element can be picked from an empty axis, and the docs do not say what comes back"
+
+
+def cases(target: Target) -> Iterator[Case]:
+    for reduction in offered(target):
+        for shape, axis in SHAPES_AND_AXES:
+            if not (reduction.gives_index and isinstance(axis, tuple)):
+                yield reduced(target, reduction, shape, axis)
+    for reduction in offered(target, "mean", "sum"):
+        yield reduced(target, reduction, (2, 0, 4), 1, keepdims=True)
+        for dtype in target.dtypes("float64", "complex64"):
+            yield reduced(target, reduction, (2, 0, 4), 1, dtype)
+
+
+def reduced(
+    target: Target,
+    reduction: Reduction,
+    shape: Shape,
+    axis: Axis,
+    dtype: str = "float32",
+    keepdims: bool = False,
+) -> Case:
+    name = case_id(
+        "empty",
+        reduction.name,
+        "x".join(map(str, shape)),
+        axis_name(axis),
+        None if dtype == "float32" else dtype,
+        "keepdims" if keepdims else None,
+    )
+    steps = [
+        f'data = np.zeros({shape}, "{Operand(dtype=dtype).base_dtype}")',
+        f"x = {target.tensor('data', dtype)}",
+    ]
+    if reduction.selects and any(shape[each] == 0 for each in reduced_axes(axis, len(shape))):
+        valid = reduction.call(target, axis, x=target.tensor(f'np.ones({(2,) * len(shape)}, "f4")'))
+        return Case(
+            name, [valid, *steps], raises(reduction.call(target, axis)), left_open=NO_ANSWER
+        )
+    steps += reduction.compare(target, "data", dtype, axis, keepdims)
+    return Case(name, steps, reduction.verdict(dtype))

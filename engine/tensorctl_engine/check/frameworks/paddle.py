@@ -1,0 +1,99 @@
+"""PaddlePaddle, from 2.6."""
+
+from tensorctl_engine.check.framework import Difference, Framework
+from tensorctl_engine.check.operand import ALL_DTYPES
+
+BY_AXIS = (
+    *("mean", "sum", "prod", "min", "max", "amin", "amax", "argmin", "argmax", "any", "all"),
+    *("nansum", "nanmean", "count_nonzero"),
+)
+
+PADDLE = Framework(
+    name="paddle",
+    module="paddle",
+    imports="import paddle",
+    places={
+        "cpu": "paddle.CPUPlace()",
+        "gpu": "paddle.CUDAPlace({index})",
+        "gpu_pinned": "paddle.CUDAPinnedPlace()",
+    },
+    dtypes=[dtype for dtype in ALL_DTYPES if dtype not in ("uint16", "uint32", "uint64")],
+    calls={
+        "cards": "paddle.device.cuda.device_count()",
+        "tensor": "paddle.to_tensor({data}, place={place})",
+        "to_bfloat16": 'paddle.to_tensor({data}, place={place}).astype("bfloat16")',
+        "to_float32": '{x}.astype("float32")',
+        "read": "{x}.numpy()",
+        "list:tolist": "{x}.tolist()",
+        "typed:list": 'paddle.to_tensor([{value}], "{dtype}", place={place})',
+        "typed:full": 'paddle.to_tensor(paddle.full([1], {value}, "{dtype}"), place={place})',
+        "make:constructor": "paddle.Tensor({data}, place={place})",
+        "place_of": "{x}.place",
+        "card_used": "paddle.device.cuda.max_memory_allocated(0) > 0",
+        "fork": "",
+        "share": "import paddle.incubate.multiprocessing",
+        "permute": "{x}.transpose({axes})",
+        "reverse": "{x}[::-1]",
+        "broadcast": "{x}.expand({shape})",
+        "moveaxis": "paddle.moveaxis({x}, {source}, {destination})",
+        "keepdims": ", keepdim=True",
+        **{f"reduce:{name}": f"paddle.{name}({{x}}, axis={{axis}}{{keep}})" for name in BY_AXIS},
+        "reduce:var": "paddle.var({x}, axis={axis}, unbiased=False{keep})",
+        "reduce:std": "paddle.std({x}, axis={axis}, unbiased=False{keep})",
+        "reduce:var_unbiased": "paddle.var({x}, axis={axis}{keep})",
+        "reduce:std_unbiased": "paddle.std({x}, axis={axis}{keep})",
+        "assign": "{x}[{index}] = {value}",
+        "write:fill": "{x}.fill_(77)",
+        "write:zero": "{x}.zero_()",
+        "write:add": "{x}.add_({other})",
+        "write:multiply": "{x}.multiply_({other})",
+        "write:scale": "{x}.scale_(2)",
+        "write:negate": "{x}.neg_()",
+        "write:clip": "{x}.clip_(3, 5)",
+        "write:masked_fill": "{x}.masked_fill_({mask}, 77)",
+        "write:index_fill": "{x}.index_fill_({index}, 0, 77)",
+        "write:index_add": "{x}.index_add_({index}, 0, {row})",
+        "write:cumsum": "{x}.cumsum_(0)",
+        "write:tril": "{x}.tril_()",
+        "write:fill_diagonal": "{x}.fill_diagonal_(77)",
+        "copy:copy_": "{x}.copy_({source}, True)",
+        "copy:assign": "paddle.assign({source}, output={x})",
+        "copy:set_value": "{x}.set_value({source})",
+        "upload:set_value_ndarray": "{x}.set_value({source})",
+        "transfer:copy_": "{x}.copy_({source}, True)",
+        "move": "paddle.to_tensor({x}, place={place})",
+        "clone:clone": "{x}.clone()",
+        "clone:contiguous": "{x}.contiguous()",
+        "clone:to_tensor": "paddle.to_tensor({x}, place={place})",
+        "clone:deepcopy": "copy.deepcopy({x})",
+        "dlpack:from": "paddle.utils.dlpack.from_dlpack({x})",
+        "dlpack:capsule_from": "paddle.utils.dlpack.from_dlpack({x}.__dlpack__())",
+        "roundtrip:to_itself": "paddle.utils.dlpack.from_dlpack({x})",
+        "roundtrip:capsule": "paddle.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack({x}))",
+    },
+    differences=[
+        Difference(
+            "*int8* *int16* *int32* *int64* *bool* *float16* *complex*",
+            "Paddle has no kernel for this dtype on this place",
+            "kernel .* is not registered",
+        ),
+        Difference(
+            "*/mean-*int32* */mean-*int64* */mean-*bool*", "mean keeps an integer or bool dtype"
+        ),
+        Difference(
+            "process/pickle-*", "these tensors do not offer pickle", "cannot pickle 'Tensor'"
+        ),
+        Difference(
+            "copy/copy_-*-from-* copy/copy_-*-to-*",
+            "across places, the destination has to be contiguous",
+            "(?i)contiguous",
+        ),
+        Difference("create/full-complex*", "full takes real numbers", "convert complex to float"),
+        Difference("dlpack/*", "from_dlpack takes capsules only", "must be PyCapsule"),
+        Difference(
+            "view/assign_mask-tensor-*",
+            "a value assigned through a mask has to broadcast to the whole tensor",
+            "for expand_v2 op",
+        ),
+    ],
+)

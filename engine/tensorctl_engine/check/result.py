@@ -1,0 +1,111 @@
+"""The result of a case: its status, judged from what its script did and from the docs alone."""
+
+from dataclasses import dataclass
+
+from tensorctl_engine.check.case import Case
+from tensorctl_engine.check.framework import Difference, Target
+from tensorctl_engine.check.interpreter import Outcome
+from tensorctl_engine.check.status import DEFECTS, Status
+
+LONGEST_TEXT = 400
+# Errors that come from a slip in code, and so are never a clean refusal.
+SLIPS = ("NameError", "UnboundLocalError", "AttributeError", "KeyError", "IndexError", "SystemExit")
+# What no framework is to blame for.
+COMMON_DIFFERENCES = (
+    Difference(
+        "reduce/mean-long-*",
+        "too little memory is free",
+        "MemoryError|allocate memory|out of memory|RESOURCE_EXHAUSTED",
+        Status.SKIPPED,
+    ),
+    Difference(
+        "*/argm*", "this NumPy has no keepdims there", r"argm..(_dispatcher)?\(\) got an unexpected"
+    ),
+    Difference(
+        "dlpack/*",
+        "NumPy or the framework predates __dlpack__",
+        "no attribute '(from_dlpack|__dlpack__)'",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Check:
+    framework: str
+    version: str
+    place: str
+    id: str
+    status: Status
+    expected: str | None = None
+    got: str | None = None
+    repro: str | None = None
+    reason: str | None = None
+    """Why it was skipped, or why it is not counted as a defect."""
+
+    @property
+    def family(self) -> str:
+        return self.id.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A case, bound to the framework and place that it runs on."""
+
+    target: Target
+    version: str
+    case: Case
+
+    @property
+    def script(self) -> str:
+        return self.case.script(self.target.header)
+
+    def check(self, status: Status, **details: str | None) -> Check:
+        name, place = self.target.framework.name, str(self.target.place)
+        return Check(name, self.version, place, self.case.id, status, **details)
+
+    def judge(self, outcome: Outcome, timeout: float) -> Check:
+        verdict_starts = self.case.verdict_starts(self.script)
+        wrong = outcome.assertion and outcome.line >= verdict_starts
+        error = None if wrong else outcome.error
+        if outcome.died:
+            status, reason = Status.CRASH, None
+        elif outcome.error is None:
+            status, reason = Status.PASS, None
+        else:
+            status, reason = self._excuse(error)
+        got = outcome.died or error or outcome.got
+        expected = outcome.expected or "no error"
+        repro = self._repro(timeout if outcome.died else None) if status in DEFECTS else None
+        return self.check(
+            status, expected=_cut(expected), got=_cut(got), repro=repro, reason=reason
+        )
+
+    def _excuse(self, error: str | None) -> tuple[Status, str | None]:
+        """The status of an error, or of a wrong result where there is none."""
+        for difference in (*self.target.framework.differences, *COMMON_DIFFERENCES):
+            if difference.covers(self.case.id, error):
+                return difference.status, difference.reason
+        if self.target.framework.exacting:
+            return Status.FAIL, None
+        if error and self.case.may_refuse and not error.startswith(SLIPS):
+            return Status.UNSUPPORTED, self.case.may_refuse
+        if not error and self.case.left_open:
+            return Status.WARN, self.case.left_open
+        return Status.FAIL, None
+
+    def _repro(self, time_limit: float | None) -> str:
+        # Escaped, so that nothing in a version can end the comment.
+        title = (
+            f"{self.case.id} on {self.target.framework.name} {self.version}, {self.target.place}"
+        )
+        lines = [f"# {title.encode('unicode_escape').decode()}"]
+        if time_limit:  # so that a repro that hangs, or whose death does, ends and fails
+            lines += [
+                "import faulthandler",
+                f"faulthandler.dump_traceback_later({time_limit:g}, exit=True)",
+            ]
+        return "\n".join([*lines, self.script])
+
+
+def _cut(text: str | None) -> str | None:
+    return text if text is None or len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "..."

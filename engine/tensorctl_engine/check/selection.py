@@ -1,0 +1,47 @@
+"""Which frameworks, places and cases a run covers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from tensorctl_engine.check.api_config import ConfigLine
+from tensorctl_engine.check.framework import Framework
+from tensorctl_engine.check.frameworks import FRAMEWORKS
+from tensorctl_engine.core.errors import choose
+from tensorctl_engine.core.place import Place
+
+ALIASES = {"pytorch": "torch", "paddlepaddle": "paddle"}
+
+
+def named_framework(word: str) -> Framework:
+    name = choose(word, [*FRAMEWORKS, *ALIASES], "framework")
+    return FRAMEWORKS[ALIASES.get(name, name)]
+
+
+def matches(case_id: str, glob: str) -> bool:
+    """A family's bare name stands for all of its cases."""
+    glob = glob.strip().lower()
+    return fnmatchcase(case_id, glob) or case_id.startswith(f"{glob}/")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An empty field narrows nothing."""
+
+    frameworks: Sequence[Framework] = ()
+    places: Sequence[Place] = ()
+    only: Sequence[str] = ()
+    python: str | None = None
+    config: Sequence[ConfigLine] = ()
+    timeout: float = 30
+
+    def takes_case(self, case_id: str) -> bool:
+        return not self.only or any(matches(case_id, glob) for glob in self.only)
+
+    def covers(self, framework: str, place: str, case_id: str) -> bool:
+        """Whether the user asked for this case, be it there to run or not."""
+        return (
+            (not self.frameworks or framework in (each.name for each in self.frameworks))
+            and (not self.places or place in map(str, self.places))
+            and self.takes_case(case_id)
+        )

@@ -1,0 +1,193 @@
+"""Finding the tensors in a pickle's objects, and giving them dotted names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from tensorctl_engine.core.errors import LimitError
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.pickle.objects import DICT, Call, Reference
+from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.io.fields import check_expansion, check_tensor_count
+from tensorctl_engine.io.limits import (
+    MAX_NAME_LENGTH,
+    MAX_NESTING,
+    MAX_PICKLE_OBJECTS,
+    MAX_REVISITED_ENTRIES,
+)
+
+# A nameless tensor, and the objects that hold its attributes.
+Decoded = tuple[SavedTensor, list[Any]]
+Decoder = Callable[[Any], Decoded | None]
+# A label of None adds nothing to the name.
+_Child = tuple[str | None, Any]
+
+_FEW_ENTRIES = 16
+_CONTAINERS = (Call, list, tuple, Reference)
+# Left out of names, so that a whole module reads like its state_dict.
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def find_tensors(root: object, file: str, decode: Decoder) -> list[SavedTensor]:
+    walk = _Walk(file, decode)
+    walk.visit(root, None)
+    found = walk.found
+    users = Counter(saved.storage_key for _, saved in found)
+    stored: dict[object, int] = {}
+    viewed = 0
+    tensors = []
+    for name, saved in found:
+        if isinstance(saved.content, Tensor):
+            stored[saved.storage_key] = saved.content.storage.nbytes
+            viewed += saved.content.nbytes
+        if name is None and len(found) > 1:  # a bare tensor, with others as its attributes
+            name = "data"
+        shared = saved.storage_key if users[saved.storage_key] > 1 else None
+        tensors.append(saved._replace(name=name, storage_key=shared))
+    check_expansion(viewed, sum(stored.values()), file)
+    return tensors
+
+
+class _Walk:
+    """Depth first. An object is followed by every path to it, except those through itself."""
+
+    def __init__(self, file: str, decode: Decoder) -> None:
+        self.found: list[tuple[str | None, SavedTensor]] = []
+        self._file = file
+        self._decode = decode
+        self._ancestors: set[int] = set()
+        # By id, which is safe since the root keeps every object alive.
+        self._seen: dict[int, tuple[SavedTensor | None, list[_Child]]] = {}
+        self._revisited = 0
+        self._objects = 0
+        self._absorbed: set[int] = set()
+
+    def visit(self, node: object, name: str | None) -> bool:
+        """Whether the object leads to a tensor, or back to an ancestor that might."""
+        key = id(node)
+        if key in self._ancestors:
+            return True
+        if key in self._seen:
+            saved, children = self._seen[key]
+            self._revisited += len(children)
+        elif decoded := self._decode(node):
+            saved, children = decoded[0], [(None, holder) for holder in decoded[1]]
+        else:
+            saved, children = None, list(islice(_children(node), MAX_PICKLE_OBJECTS + 1))
+            self._objects += len(children)
+            self._count_shared_parts(node)
+        self._seen[key] = saved, children
+        if saved:
+            self.found.append((name, saved))
+        self._check_limits(name if saved else None)
+        self._ancestors.add(key)
+        fruitful = []
+        for label, child in children:
+            path = name if label is None else label if name is None else f"{name}.{label}"
+            if isinstance(child, _CONTAINERS) and self.visit(child, path):
+                fruitful.append((label, child))
+        self._ancestors.remove(key)
+        self._seen[key] = saved, fruitful
+        return bool(saved or fruitful)
+
+    def _count_shared_parts(self, node: object) -> None:
+        """A call's arguments and state are searched as part of it, so once for each user."""
+        if not isinstance(node, Call):
+            return
+        inner = node.state[:2] if isinstance(node.state, list | tuple) else ()
+        for part in (node.args, node.state, *inner, *node.args[:1]):
+            entries = part.pairs if isinstance(part, Call) else part
+            if isinstance(entries, list | tuple) and len(entries) > _FEW_ENTRIES:
+                self._revisited += len(entries) * (id(entries) in self._absorbed)
+                self._absorbed.add(id(entries))
+
+    def _check_limits(self, name: str | None) -> None:
+        check_tensor_count(len(self.found), self._file)
+        if len(self._ancestors) > MAX_NESTING:
+            fault = f"nests its objects past the limit of {MAX_NESTING} levels"
+        elif self._objects > MAX_PICKLE_OBJECTS:
+            fault = f"is past the limit of {MAX_PICKLE_OBJECTS:,} objects"
+        elif self._revisited > MAX_REVISITED_ENTRIES:
+            fault = f"repeats its objects past the limit of {MAX_REVISITED_ENTRIES:,} entries"
+        elif name and len(name) > MAX_NAME_LENGTH:
+            fault = f"names a tensor past the limit of {MAX_NAME_LENGTH:,} characters"
+        else:
+            return
+        raise LimitError(f"{self._file} {fault}; save a flat dict of the tensors")
+
+
+def _children(node: object) -> Iterator[_Child]:
+    if isinstance(node, list | tuple):
+        yield from _numbered(node)
+    elif isinstance(node, Call):
+        yield from _contents(node)
+
+
+def _numbered(values: list[Any] | tuple[Any, ...], prefix: str = "") -> Iterator[_Child]:
+    for position, value in enumerate(values):
+        if isinstance(value, _CONTAINERS):
+            yield f"{prefix}{position}", value
+
+
+def _contents(call: Call) -> Iterator[_Child]:
+    items, args, state = call.pairs, call.args, call.state
+    match call:
+        case Call("collections.OrderedDict", (list(rows),)) if all(map(_is_pair, rows)):
+            items, args = [*rows, *items], ()  # as Python 2 saved it
+    match state:
+        case (None | Call(), Call()):  # __dict__ and __slots__
+            attributes = [pair for part in state if part for pair in part.pairs]
+            if all(_is_dict(part) for part in state if part):
+                items, state = [*attributes, *items], None
+        case Call() if _is_dict(state):
+            items, state = [*state.pairs, *items], None
+    # A dict with attribute access saves each value twice, and a model's output three times.
+    listed: set[tuple[str | None, int]] = set()
+    for position, (key, value) in enumerate(items):
+        if isinstance(value, _CONTAINERS):
+            label = _label(key, position)
+            if (label, id(value)) not in listed:
+                listed.add((label, id(value)))
+                yield label, value
+        if isinstance(key, _CONTAINERS):
+            yield f"keys.{position}", key
+    yield from _numbered(call.elements)
+    if len(args) == 1 and not items and not call.elements and state is None:
+        yield None, args[0]
+    else:
+        named = {identity for _, identity in listed}
+        unnamed = [None if id(arg) in named else arg for arg in args]
+        yield from _numbered(unnamed, "args." if items or call.elements or state else "")
+    if state is not None:
+        yield None, state
+    if isinstance(call.maker, _CONTAINERS):
+        yield "maker", call.maker
+
+
+def _is_dict(node: object) -> bool:
+    return isinstance(node, Call) and node.maker is DICT
+
+
+def _is_pair(row: object) -> bool:
+    return isinstance(row, list | tuple) and len(row) == 2
+
+
+def _label(key: object, position: int) -> str | None:
+    """A key as part of a name. One with no text of its own, such as a tensor, gives its place."""
+    match key:
+        case str() if key in _MODULE_TABLES:
+            return None
+        case str() | int() | float() | None:
+            return str(key)
+        case bytes():
+            return key.decode("utf-8", "backslashreplace")
+        case Call(_, (str() | int() as value,)) | Call("_codecs.encode", (str(value), _)):
+            return str(value)  # a member of an enum, or bytes under protocol 2
+        case tuple() if len(key) <= _FEW_ENTRIES and all(
+            isinstance(part, str | int | float) for part in key
+        ):
+            return ".".join(map(str, key))
+    return str(position)

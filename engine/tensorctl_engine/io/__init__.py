@@ -1,0 +1,1 @@
+"""Reading bytes by offset, and writing files whole."""

@@ -1,0 +1,126 @@
+"""A storage whose bytes stay in their file, and are read a block at a time."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorctl_engine.core.blocks import memory_boxes
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.named_layouts import cells_of
+from tensorctl_engine.core.place import CPU
+from tensorctl_engine.core.storage import Storage, view_of
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.io.byte_source import ByteSource
+
+# Reading across a gap this small is cheaper than another system call.
+_CHEAP_GAP_BYTES = 4096
+# Gaps may swell a read to this size; past it, the read is made in parts.
+_MAX_GAPPED_BYTES = 1 << 22
+
+
+class FileStorage(Storage):
+    """`nbytes` of a source from byte `start` on. Reads give the values, in native byte order."""
+
+    place = CPU
+    run_weight = 256
+
+    def __init__(
+        self, source: ByteSource, start: int, nbytes: int, *, swapped: bool = False
+    ) -> None:
+        self.source = source
+        self.start = start
+        self.nbytes = nbytes
+        self.swapped = swapped
+        self.sequential = source.sequential
+
+    def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
+        if not layout.size:
+            return np.empty(layout.shape, dtype.numpy)
+        size = dtype.itemsize
+        if layout.contiguous:
+            block = workspace.take(layout.shape, dtype.numpy)
+            self._fill(block.reshape(-1).view(np.uint8), [layout.offset], block.nbytes, dtype)
+            return block
+        runs, run_cells, gathered = _plan_runs(layout, _CHEAP_GAP_BYTES // size)
+        nbytes = runs.size * run_cells * size
+        if nbytes > max(_MAX_GAPPED_BYTES, layout.size * size):
+            return _read_in_parts(self, layout, dtype, workspace, -(-nbytes // _MAX_GAPPED_BYTES))
+        buffer = workspace.take((nbytes,), np.uint8)
+        self._fill(buffer, cells_of(runs), run_cells * size, dtype)
+        return view_of(buffer, gathered, dtype.numpy)
+
+    def release(self) -> None:
+        self.source.release()
+
+    def _fill(self, buffer: Array, first_cells: list[int], run_bytes: int, dtype: DType) -> None:
+        start, size = self.start, dtype.itemsize
+        self.source.read_runs([start + cell * size for cell in first_cells], run_bytes, buffer.data)
+        self.decode(buffer, dtype)
+
+    def decode(self, buffer: Array, dtype: DType) -> None:
+        """Turn stored bytes into values, in place."""
+        if self.swapped:
+            words = buffer.view(dtype.real.bits.numpy)
+            np.copyto(words, words.view(words.dtype.newbyteorder()))
+
+    @property
+    def decodes(self) -> bool:
+        return self.swapped
+
+    def in_pieces(self, whole: DType) -> Storage:
+        return _Pieces(self, whole) if self.decodes else self
+
+
+class _Pieces(Storage):
+    """Only whole elements can be decoded, so these are read first and cut up afterwards."""
+
+    place = CPU
+
+    def __init__(self, storage: FileStorage, whole: DType) -> None:
+        self._storage = storage
+        self._whole = whole
+        self.nbytes = storage.nbytes
+        self.run_weight = storage.run_weight
+        self.sequential = storage.sequential
+
+    def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
+        span, count = layout.span, self._whole.itemsize // dtype.itemsize
+        if len(span) * dtype.itemsize > max(_MAX_GAPPED_BYTES, layout.size * dtype.itemsize):
+            return _read_in_parts(self, layout, dtype, workspace, 2)
+        first, stop = span.start // count, -(-span.stop // count)
+        elements = self._storage.read(Layout((stop - first,), (1,), first), self._whole, workspace)
+        moved = layout._replace(offset=layout.offset - first * count)
+        return view_of(elements.view(np.uint8), moved, dtype.numpy)
+
+
+def _read_in_parts(
+    storage: Storage, layout: Layout, dtype: DType, workspace: Workspace, parts: int
+) -> Array:
+    buffer = workspace.take((layout.size * dtype.itemsize,), np.uint8)
+    values = view_of(buffer, Layout.dense(layout.shape, layout.memory_order), dtype.numpy)
+    for box in memory_boxes(layout, max(1, layout.size // parts)):
+        with workspace:
+            values[box] = storage.read(layout.window(box), dtype, workspace)
+    return values
+
+
+def _plan_runs(layout: Layout, cheap_gap: int) -> tuple[Layout, int, Layout]:
+    """Where each run starts, the cells in a run, and the layout once the runs lie end to end."""
+    run_cells = 1
+    outer: list[int] = []
+    for axis in reversed(layout.memory_order):
+        length, step = layout.shape[axis], abs(layout.strides[axis])
+        if length > 1 and step:
+            if outer or step - run_cells > cheap_gap:
+                outer.append(axis)
+            else:
+                run_cells += (length - 1) * step
+    strides = list(layout.strides)
+    packed = run_cells
+    for axis in outer:
+        strides[axis] = packed if strides[axis] > 0 else -packed
+        packed *= layout.shape[axis]
+    runs = layout.permuted(outer[::-1])
+    runs = Layout(runs.shape, tuple(map(abs, runs.strides)), layout.span.start)
+    return runs, run_cells, Layout(layout.shape, tuple(strides)).rebased()

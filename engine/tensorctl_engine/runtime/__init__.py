@@ -1,0 +1,1 @@
+"""Running work a block at a time on all cores, and reporting on it."""
