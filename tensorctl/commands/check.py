@@ -111,7 +111,7 @@ def _words(texts: list[str] | None) -> list[str]:
 
 
 def _selection(names: list[str], scope: Scope) -> "Selection":
-    from tensorctl_engine.check.api_config import read_config
+    from tensorctl_engine.check.cases.api_config import read_config
     from tensorctl_engine.check.selection import Selection, named_framework
 
     frameworks = {each.name: each for each in map(named_framework, _words(names))}
@@ -129,9 +129,9 @@ def _run(selection: "Selection", results: Results, inputs: list[str]) -> Report:
     from tensorctl.views.checks import report
     from tensorctl.views.junit import write_junit
     from tensorctl.views.repros import write_repros
-    from tensorctl_engine.check.gate import judge_run, read_baseline
+    from tensorctl_engine.check.baseline import judge_run, read_baseline
+    from tensorctl_engine.check.case import Status
     from tensorctl_engine.check.run import run_checks
-    from tensorctl_engine.check.status import Status
     from tensorctl_engine.io.atomic import refuse_overwriting
 
     statuses = (*FAILABLE, "fail", "crash")

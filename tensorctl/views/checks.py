@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from tensorctl.output.report import Fields, Line, Report, Section, Table
 from tensorctl.output.text import counted
 from tensorctl.views.like_failures import grouped, like_failures, operation_of
-from tensorctl_engine.check.gate import Gate, Row
+from tensorctl_engine.check.baseline import Gate, Row
+from tensorctl_engine.check.case import DEFECTS, Status
 from tensorctl_engine.check.result import Check, Job
-from tensorctl_engine.check.status import DEFECTS, Status
 
 LOST = "passed in the baseline, and was not there to run now"
 LONGEST_VALUE = 140

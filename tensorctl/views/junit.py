@@ -5,8 +5,8 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from tensorctl.output.text import printable
 from tensorctl.views.checks import LOST, finding
-from tensorctl_engine.check.gate import Gate, Row
-from tensorctl_engine.check.status import Status
+from tensorctl_engine.check.baseline import Gate, Row
+from tensorctl_engine.check.case import Status
 from tensorctl_engine.io.atomic import atomic_write
 
 COUNTERS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from tensorctl_engine.check.gate import Row
-from tensorctl_engine.check.status import Status
+from tensorctl_engine.check.baseline import Row
+from tensorctl_engine.check.case import Status
 
 Item = TypeVar("Item")
 

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tensorctl_engine.check.gate import Gate
+from tensorctl_engine.check.baseline import Gate
 from tensorctl_engine.check.result import Check
 from tensorctl_engine.io.atomic import atomic_write
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tensorctl_engine.check.api_config import parse_line, read_config
 from tensorctl_engine.check.cases import configured
+from tensorctl_engine.check.cases.api_config import parse_line, read_config
 from tensorctl_engine.check.framework import Target
 from tensorctl_engine.check.frameworks.numpy import NUMPY
 from tensorctl_engine.core.errors import FileError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorctl_engine.check.api_config import read_config
+from tensorctl_engine.check.cases.api_config import read_config
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.selection import matches
 from tensorctl_engine.core.place import CPU

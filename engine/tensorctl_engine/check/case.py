@@ -2,9 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from textwrap import indent
 
 ID_PATTERN = r"[a-z]+/[a-z0-9_-]+"
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    CRASH = "crash"
+    WARN = "warn"
+    UNSUPPORTED = "unsupported"
+    SKIPPED = "skipped"
+
+
+DEFECTS = frozenset({Status.FAIL, Status.CRASH})
+# The statuses of cases that were really put to the test. A run needs at least one.
+TESTED = frozenset({Status.PASS, Status.WARN, *DEFECTS})
 
 # A verdict compares the script's `got` with its `expected`. None uses `assert`, which -O removes,
 # and those for arrays compare shapes first, because NumPy's own assertions broadcast.

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from tensorctl_engine.check.case import Case
-from tensorctl_engine.check.status import Status
+from tensorctl_engine.check.case import Case, Status
 from tensorctl_engine.core.place import CPU, PINNED, Place
 
 

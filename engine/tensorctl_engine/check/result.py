@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from tensorctl_engine.check.case import Case
+from tensorctl_engine.check.case import DEFECTS, Case, Status
 from tensorctl_engine.check.framework import Difference, Target
-from tensorctl_engine.check.interpreter import Outcome
-from tensorctl_engine.check.status import DEFECTS, Status
+from tensorctl_engine.check.runner.interpreter import Outcome
 
 LONGEST_TEXT = 400
 # Errors that come from a slip in code, and so are never a clean refusal.

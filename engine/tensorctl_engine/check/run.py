@@ -5,19 +5,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from tensorctl_engine.check.case import Case
+from tensorctl_engine.check.case import TESTED, Case
 from tensorctl_engine.check.cases import FAMILIES, all_cases, configured
 from tensorctl_engine.check.framework import Framework, Target
 from tensorctl_engine.check.frameworks import FRAMEWORKS
-from tensorctl_engine.check.interpreter import (
+from tensorctl_engine.check.result import Check, Job
+from tensorctl_engine.check.runner.interpreter import (
     FrameworkAbsentError,
     FrameworkError,
     Interpreter,
 )
-from tensorctl_engine.check.isolation import run_jobs
-from tensorctl_engine.check.result import Check, Job
+from tensorctl_engine.check.runner.isolation import run_isolated
 from tensorctl_engine.check.selection import Selection, matches
-from tensorctl_engine.check.status import TESTED
 from tensorctl_engine.core.errors import PlaceUnavailableError, UsageError, suggestion
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.runtime import progress
@@ -36,7 +35,9 @@ def run_checks(selection: Selection) -> list[Check]:
     with ExitStack() as workers:
         plan = _plan(selection, workers)
         with progress.task("check", sum(len(jobs) for _, jobs in plan), " cases") as advance:
-            checks = [check for worker, jobs in plan for check in run_jobs(worker, jobs, advance)]
+            checks = [
+                check for worker, jobs in plan for check in run_isolated(worker, jobs, advance)
+            ]
     _require_tested(checks, "no case ran")
     for framework in selection.frameworks:
         own = [check for check in checks if check.framework == framework.name]

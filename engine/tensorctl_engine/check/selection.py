@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from tensorctl_engine.check.api_config import ConfigLine
+from tensorctl_engine.check.cases.api_config import ConfigLine
 from tensorctl_engine.check.framework import Framework
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.core.errors import choose

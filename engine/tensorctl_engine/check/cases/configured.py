@@ -5,12 +5,12 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from tensorctl_engine.check.api_config import ConfigLine, TensorSpec, UncheckableError
 from tensorctl_engine.check.case import Case, case_id, close
 from tensorctl_engine.check.cases import empty, moveaxis, reduce
+from tensorctl_engine.check.cases.api_config import ConfigLine, TensorSpec, UncheckableError
+from tensorctl_engine.check.cases.operand import Operand
+from tensorctl_engine.check.cases.reductions import REDUCTIONS, RTOL, Axis, reduced_axes
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand
-from tensorctl_engine.check.reductions import REDUCTIONS, RTOL, Axis, reduced_axes
 
 FAMILY = "cases"
 MOST_ELEMENTS = 2**26

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import product
 
 from tensorctl_engine.check.case import Case, case_id
+from tensorctl_engine.check.cases.operand import Operand, assorted, in_each_dtype, operands
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand, assorted, in_each_dtype, operands
 
 Pair = tuple[Operand, Operand]
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id
-from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import (
+from tensorctl_engine.check.cases.operand import (
     ALL_DTYPES,
     Operand,
     in_each_dtype,
     ndarray_operands,
 )
+from tensorctl_engine.check.framework import Target
 
 # Values that do not survive a detour through a narrower type, or through a float.
 HARD_VALUES = {

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from tensorctl_engine.check.case import Case, case_id
+from tensorctl_engine.check.cases.operand import Operand, assorted, in_each_dtype, ndarray_operands
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand, assorted, in_each_dtype, ndarray_operands
 
 
 def cases(target: Target) -> Iterator[Case]:

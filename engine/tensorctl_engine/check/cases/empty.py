@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 
 from tensorctl_engine.check.case import Case, case_id, raises
-from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand, Shape
-from tensorctl_engine.check.reductions import (
+from tensorctl_engine.check.cases.operand import Operand, Shape
+from tensorctl_engine.check.cases.reductions import (
     Axis,
     Reduction,
     axis_name,
     offered,
     reduced_axes,
 )
+from tensorctl_engine.check.framework import Target
 
 SHAPES_AND_AXES: list[tuple[Shape, Axis]] = [
     ((2, 0, 4), 1),

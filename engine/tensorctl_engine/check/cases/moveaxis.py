@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id, raises
+from tensorctl_engine.check.cases.operand import Operand, assorted
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand, assorted
 
 CUBE = Operand(given_shape=(2, 3, 4))
 MOVES = {

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id
 from tensorctl_engine.check.cases.create import ways
+from tensorctl_engine.check.cases.operand import Operand, assorted, operands
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand, assorted, operands
 
 
 def cases(target: Target) -> Iterator[Case]:

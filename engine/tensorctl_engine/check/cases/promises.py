@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import product
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id, close
+from tensorctl_engine.check.cases.operand import SIZES, Operand, operands
+from tensorctl_engine.check.cases.reductions import REDUCTIONS, axis_name
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import SIZES, Operand, operands
-from tensorctl_engine.check.reductions import REDUCTIONS, axis_name
 
 # Each named layout of shape (2, 3, 4): the strides that it has.
 NAMED_LAYOUTS = {

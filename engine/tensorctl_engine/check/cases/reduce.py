@@ -6,15 +6,15 @@ from itertools import product
 from math import prod
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id, close, raises
-from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand, operands
-from tensorctl_engine.check.reductions import (
+from tensorctl_engine.check.cases.operand import Operand, operands
+from tensorctl_engine.check.cases.reductions import (
     Axis,
     Reduction,
     axis_name,
     offered,
     reduced_axes,
 )
+from tensorctl_engine.check.framework import Target
 
 EXTREMES = ("min", "max", "amin", "amax", "argmin", "argmax")
 POSITIONS = {"first": "0", "middle": "data.size // 2", "last": "-1"}

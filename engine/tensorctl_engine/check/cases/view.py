@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id
+from tensorctl_engine.check.cases.operand import Operand, assorted, operands
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.operand import Operand, assorted, operands
 
 # Braces mark an ndarray, which becomes a tensor on the framework's side.
 INDICES = {

@@ -4,8 +4,8 @@ import os
 import sys
 
 from tensorctl_engine.check.cases import promises
+from tensorctl_engine.check.cases.operand import ALL_DTYPES
 from tensorctl_engine.check.framework import Difference, Framework
-from tensorctl_engine.check.operand import ALL_DTYPES
 
 # A place whose small calculation goes wrong is kept, or a bad enough fault would hide itself.
 # Only a card without CuPy is left out.

@@ -1,9 +1,9 @@
 """JAX, with its default of 32-bit types."""
 
+from tensorctl_engine.check.case import Status
+from tensorctl_engine.check.cases.operand import ALL_DTYPES
 from tensorctl_engine.check.framework import Difference, Framework
 from tensorctl_engine.check.frameworks.numpy import numpy_like
-from tensorctl_engine.check.operand import ALL_DTYPES
-from tensorctl_engine.check.status import Status
 
 JAX = Framework(
     name="jax",

@@ -1,9 +1,9 @@
 """NumPy, and the spellings that frameworks with its API share."""
 
+from tensorctl_engine.check.case import Status
+from tensorctl_engine.check.cases.operand import ALL_DTYPES
+from tensorctl_engine.check.cases.reductions import REDUCTIONS
 from tensorctl_engine.check.framework import Difference, Framework
-from tensorctl_engine.check.operand import ALL_DTYPES
-from tensorctl_engine.check.reductions import REDUCTIONS
-from tensorctl_engine.check.status import Status
 
 NUMPY_DTYPES = [dtype for dtype in ALL_DTYPES if dtype != "bfloat16"]
 

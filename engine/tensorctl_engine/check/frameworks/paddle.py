@@ -1,7 +1,7 @@
 """PaddlePaddle, from 2.6."""
 
+from tensorctl_engine.check.cases.operand import ALL_DTYPES
 from tensorctl_engine.check.framework import Difference, Framework
-from tensorctl_engine.check.operand import ALL_DTYPES
 
 BY_AXIS = (
     *("mean", "sum", "prod", "min", "max", "amin", "amax", "argmin", "argmax", "any", "all"),

@@ -1,8 +1,8 @@
 """PyTorch."""
 
+from tensorctl_engine.check.case import Status
+from tensorctl_engine.check.cases.operand import ALL_DTYPES
 from tensorctl_engine.check.framework import Difference, Framework
-from tensorctl_engine.check.operand import ALL_DTYPES
-from tensorctl_engine.check.status import Status
 
 BY_DIM = ("mean", "sum", "prod", "amin", "amax", "argmin", "argmax", "any", "all", "nansum")
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tensorctl_engine.check.case import ID_PATTERN
+from tensorctl_engine.check.case import DEFECTS, ID_PATTERN, Status
 from tensorctl_engine.check.result import Check
 from tensorctl_engine.check.selection import Selection, named_framework
-from tensorctl_engine.check.status import DEFECTS, Status
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.core.place import Place
 

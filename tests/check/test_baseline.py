@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from tensorctl_engine.check.baseline import Key, judge_run, read_baseline
+from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.frameworks.numpy import NUMPY
-from tensorctl_engine.check.gate import Key, judge_run, read_baseline
 from tensorctl_engine.check.result import Check
 from tensorctl_engine.check.selection import Selection
-from tensorctl_engine.check.status import Status
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.core.place import CPU
 

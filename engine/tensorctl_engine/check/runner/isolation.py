@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import groupby
 
-from tensorctl_engine.check.interpreter import Interpreter
+from tensorctl_engine.check.case import DEFECTS, Status
 from tensorctl_engine.check.result import Check, Job
-from tensorctl_engine.check.status import DEFECTS, Status
+from tensorctl_engine.check.runner.interpreter import Interpreter
 from tensorctl_engine.runtime.machine import usable_cores
 from tensorctl_engine.runtime.progress import Advance
 
@@ -19,7 +19,7 @@ CASES_PER_WORKER = 200
 TRIES_ALONE = 3
 
 
-def run_jobs(first: Interpreter, jobs: Sequence[Job], advance: Advance) -> list[Check]:
+def run_isolated(first: Interpreter, jobs: Sequence[Job], advance: Advance) -> list[Check]:
     """Results in the order of `jobs`, which all belong to the framework that `first` holds."""
     count = min(usable_cores(), MOST_WORKERS, 1 + len(jobs) // CASES_PER_WORKER)
     idle: queue.SimpleQueue[Interpreter] = queue.SimpleQueue()

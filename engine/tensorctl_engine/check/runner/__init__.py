@@ -1,0 +1,1 @@
+"""Running cases in other processes, so that none can spoil another or take the command down."""
