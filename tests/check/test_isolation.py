@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tensorctl_engine.check import interpreter
+from tensorctl_engine.check.runner import interpreter
 from tests.check.broken_adapter import BROKEN, HANGING
 from tests.check.running import having, run, run_alone
 

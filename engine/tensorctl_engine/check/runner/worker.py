@@ -7,12 +7,14 @@ needs only Python 3.9, NumPy and the framework.
 
 It imports MODULE and sends a greeting. Each line that it then reads is a JSON list of scripts. A
 fork runs them, sending a line for each, so this process stays clean and a death costs no import.
-`inline` is for systems without fork: the worker runs one list itself and exits.
+With `inline`, for systems without fork, the worker runs one list itself and exits. So it does where
+the import has started CUDA, which a fork cannot use.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import glob
 import importlib
@@ -164,6 +166,15 @@ def describe_value(value: Any) -> str:
     return str(value)
 
 
+def cuda_has_started() -> bool:
+    """Asked without loading the driver or starting it: before cuInit, it refuses to count."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+
+
 def main(module: str, scratch: str, mode: str) -> None:
     worker = Worker(module, scratch)
     # The folder of this file holds modules whose names must not shadow the framework's.
@@ -181,7 +192,8 @@ def main(module: str, scratch: str, mode: str) -> None:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     gc.freeze()  # or each fork's collector would touch, and so copy, the whole framework
-    run = worker.run_in_fork if mode == "fork" else worker.run_and_exit
+    forks = mode == "fork" and not cuda_has_started()
+    run = worker.run_in_fork if forks else worker.run_and_exit
     while True:
         run(worker.batches.get())
 
