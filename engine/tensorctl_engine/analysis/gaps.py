@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.tolerance import EXACT, Tolerance
 from tensorctl_engine.backends.host.numerics import in_float64
+from tensorctl_engine.core.tolerance import EXACT, Tolerance
 from tensorctl_engine.core.workspace import FRESH, Array
 
 # Large blocks of narrow floats are measured in float32. Whatever lies within this share of its

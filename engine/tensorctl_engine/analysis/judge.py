@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.tolerance import EXACT, Tolerance
 from tensorctl_engine.analysis.gaps import Gaps, beyond, measure
 from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
 from tensorctl_engine.backends.host.numerics import round_to, widen
@@ -15,6 +14,7 @@ from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import Box
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tolerance import EXACT, Tolerance
 from tensorctl_engine.core.workspace import FRESH, Array, Workspace
 from tensorctl_engine.runtime.machine import usable_cores
 from tensorctl_engine.runtime.sweep import Blocks, sweep

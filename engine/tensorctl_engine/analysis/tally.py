@@ -39,6 +39,9 @@ class Tally:
         self.max_abs_at: Index | None = None
         self.max_rel = 0.0
         self.max_ulp = 0
+        self.rel_l2: float | None = None
+        self.cosine: float | None = None
+        self.mean_abs: float | None = None
         self.worst: list[Mismatch] = []
         # For each axis, the one index that holds every mismatch, or None.
         self.confined_to: list[int | None] = []

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tensorctl_engine.analysis.diff.compare import Comparison, compare, mean_magnitude
-from tensorctl_engine.analysis.diff.tolerance import EXACT, Tolerance, default_tolerance
 from tensorctl_engine.core.errors import choose
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance
 from tensorctl_engine.ops.reductions import REDUCTIONS
 
 

@@ -9,13 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.explain.evidence import Why
-from tensorctl_engine.analysis.diff.tolerance import (
-    EXACT,
-    Tolerance,
-    default_tolerance,
-    has_default,
-)
+from tensorctl_engine.analysis.diff.verdict import Comparison as Comparison
+from tensorctl_engine.analysis.diff.verdict import Criteria, Verdict, Why
 from tensorctl_engine.analysis.judge import ACTUAL, EXPECTED, Judge, Pairs, same_bits, sweep_pairs
 from tensorctl_engine.analysis.schedule import sweep_one
 from tensorctl_engine.analysis.statistics import statistics
@@ -23,25 +18,14 @@ from tensorctl_engine.analysis.tally import Tally, tally
 from tensorctl_engine.backends.host.numerics import in_float64, widen
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tolerance import (
+    EXACT,
+    Tolerance,
+    default_tolerance,
+    has_default,
+)
 from tensorctl_engine.core.workspace import FRESH, Array, Workspace
 from tensorctl_engine.runtime.sweep import Blocks
-
-PASSING = ("identical", "close", "rounded")
-
-
-class Comparison(NamedTuple):
-    verdict: str
-    finite: bool | None  # whether ACTUAL is
-    tally: Tally | None = None  # None where the elements were not paired
-    why: Why | None = None
-
-    @property
-    def judge(self) -> Judge | None:
-        return self.tally.judge if self.tally else None
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict in PASSING
 
 
 class _Magnitude(NamedTuple):
@@ -72,9 +56,9 @@ def compare(
         if actual.size == expected.size > 0:
             judge = judges_for(dtypes, tolerance, magnitude, exact=exact, cast=True)[0]
             why = _explain(actual, expected, judge, None)
-        return Comparison("shape", is_finite(actual), why=why)
+        return Comparison(Verdict("shape"), is_finite(actual), why=why)
     if dtypes[0] != dtypes[1] and not cast:
-        return Comparison("dtype", is_finite(actual))
+        return Comparison(Verdict("dtype"), is_finite(actual))
     uses_default = dtypes[0] == dtypes[1] and tolerance is None and not exact
     if uses_default and has_default(dtypes[0]) and (same := _if_identical(actual, expected)):
         return same
@@ -89,8 +73,10 @@ def compare_under(
     found = min((tally(actual, expected, judge) for judge in judges), key=lambda t: t.mismatches)
     if found.mismatches:
         why = _explain(actual, expected, found.judge, found)
-        return Comparison("different", found.actual_finite, found, why)
-    return Comparison(passing_verdict(found, tolerance), found.actual_finite, found)
+        return Comparison(Verdict("different"), found.actual_finite, found.judge, found, why)
+    return Comparison(
+        Verdict(passing_verdict(found, tolerance)), found.actual_finite, found.judge, found
+    )
 
 
 def passing_verdict(found: Tally, tolerance: Tolerance | None) -> str:
@@ -156,7 +142,7 @@ def _if_identical(actual: Tensor, expected: Tensor) -> Comparison | None:
     (judge,) = judges_for(dtypes, None, magnitude, exact=False, cast=False)
     found = Tally(judge, ())
     found.matched_nonfinite = expected.size - total.finite
-    return Comparison("identical", not found.matched_nonfinite, found)
+    return Comparison(Verdict("identical"), not found.matched_nonfinite, judge, found)
 
 
 def mean_magnitude(tensor: Tensor) -> float:
@@ -183,3 +169,7 @@ def _magnitude_of(block: Array, tensor: Tensor) -> _Magnitude:
     finite = np.flatnonzero(np.isfinite(values.reshape(-1)))
     shares = np.abs(in_float64(values.reshape(-1).take(finite)) / tensor.size)
     return _Magnitude(float(shares.sum()), finite.size)
+
+
+def compare_pairs(pairs: Sequence[tuple[Tensor, Tensor, Criteria]]) -> list[Comparison]:
+    return [compare(a, e, c.tolerance, exact=c.exact, cast=c.cast) for a, e, c in pairs]

@@ -14,7 +14,7 @@ from tensorctl_engine.analysis.diff.compare import (
     judges_for,
     passing_verdict,
 )
-from tensorctl_engine.analysis.diff.tolerance import Tolerance
+from tensorctl_engine.analysis.diff.verdict import Verdict
 from tensorctl_engine.analysis.gaps import steps_between
 from tensorctl_engine.analysis.judge import Judge, unequal_bits
 from tensorctl_engine.analysis.stacking import read_stack
@@ -22,6 +22,7 @@ from tensorctl_engine.analysis.tally import Tally
 from tensorctl_engine.backends.host.numerics import widen
 from tensorctl_engine.core.layout import Shape, unravel
 from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.core.workspace import FRESH, Array
 
 
@@ -61,7 +62,9 @@ def compare_stack(
         return compare(first, second, tolerance, exact=exact, cast=cast)
 
     return [
-        Comparison(passing_verdict(found, tolerance), True, found) if found else alone(at)
+        Comparison(Verdict(passing_verdict(found, tolerance)), True, found.judge, found)
+        if found
+        else alone(at)
         for at, found in enumerate(tallies)
     ]
 

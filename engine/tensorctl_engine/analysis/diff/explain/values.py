@@ -17,13 +17,13 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
     modulus,
     plausible,
 )
-from tensorctl_engine.analysis.diff.tolerance import Tolerance
 from tensorctl_engine.analysis.judge import ACTUAL, EXPECTED, Judge
 from tensorctl_engine.analysis.tally import Mismatch
 from tensorctl_engine.backends.host.numerics import in_float64, python_number, round_to, widen
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DTYPES, DType
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.core.workspace import FRESH, Array
 
 _SAMPLE_ELEMENTS = 1 << 12

@@ -1,0 +1,74 @@
+"""What is asked of a pair of tensors, and the answer."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from tensorctl_engine.analysis.judge import Judge
+from tensorctl_engine.analysis.tally import Tally
+from tensorctl_engine.core.tolerance import Tolerance
+
+
+class Criteria(NamedTuple):
+    tolerance: Tolerance | None = None  # None for the dtype's default
+    exact: bool = False
+    cast: bool = False
+    max_rel_l2: float | None = None
+
+
+class _Word(StrEnum):
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Verdict(_Word):
+    IDENTICAL = "identical"
+    CLOSE = "close"
+    ROUNDED = "rounded"
+    QUANTIZED = "quantized"
+    DIFFERENT = "different"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    MISSING = "missing"
+    EXTRA = "extra"
+
+    @property
+    def passes(self) -> bool:
+        return self in (Verdict.IDENTICAL, Verdict.CLOSE, Verdict.ROUNDED, Verdict.QUANTIZED)
+
+
+class WhyKind(_Word):
+    NONFINITE = "nonfinite"
+    TRANSPOSED = "transposed"
+    RESHAPED = "reshaped"
+    STRIDES_IGNORED = "strides-ignored"
+    BYTE_SWAPPED = "byte-swapped"
+    CAST = "cast"
+    UNDERFLOW = "underflow"
+    SCALED = "scaled"
+    SHIFTED = "shifted"
+    PERMUTED = "permuted"
+    PART = "part"
+    CONFINED = "confined"
+    SWAPPED = "swapped"
+    TIED = "tied"
+    ENCODING = "encoding"
+
+
+class Why(NamedTuple):
+    kind: WhyKind
+    detail: str
+
+
+class Comparison(NamedTuple):
+    verdict: Verdict
+    finite: bool | None  # whether ACTUAL is
+    # These two are None where the elements were not paired.
+    judge: Judge | None = None
+    tally: Tally | None = None
+    why: Why | None = None
+
+    @property
+    def passed(self) -> bool:
+        return Verdict(self.verdict).passes
