@@ -9,8 +9,8 @@ from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.workspace import Workspace
 from tensorctl_engine.io import file_storage
-from tensorctl_engine.io.byte_source import ByteSource
 from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.sources import ByteSource
 
 DATA = np.random.default_rng(0).bytes(12 << 20)
 

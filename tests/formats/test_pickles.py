@@ -14,7 +14,7 @@ from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats import open_tensors
 from tensorctl_engine.formats.pickle import unpickler
 from tensorctl_engine.formats.pickle import walk as pickle_walk
-from tensorctl_engine.io import fields
+from tensorctl_engine.io import validation
 from tests.formats.samples import FIXTURES, by_name, values, write_zip, written, zip_members
 
 ONE, TWO = np.array([1.0]), np.array([2.0])
@@ -179,7 +179,7 @@ def test_a_huge_length_is_not_allocated(tmp_path, step):
 def test_the_limits_on_steps_tensors_and_names(tmp_path, monkeypatch):
     with pytest.raises(LimitError, match="1,024 characters"):
         values(dumped(tmp_path, {"k" * 1025: ONE}))
-    monkeypatch.setattr(fields, "MAX_TENSORS", 10)
+    monkeypatch.setattr(validation, "MAX_TENSORS", 10)
     with pytest.raises(LimitError, match="10 tensors"):
         values(dumped(tmp_path, [ONE] * 11))
     monkeypatch.setattr(unpickler, "MAX_PICKLE_STEPS", 100)

@@ -1,6 +1,25 @@
-"""Tensor files. Every format yields the same lazy `SavedTensor`, and none can run code."""
+"""Tensor files. Every format yields the same lazy `Checkpoint`, and none can run code."""
 
-from tensorctl_engine.formats.references import files_behind, load, open_one, open_tensors
-from tensorctl_engine.formats.saved import SavedTensor, Undecodable
+from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor, Undecodable, Unread
+from tensorctl_engine.formats.references import (
+    ReadOptions,
+    files_behind,
+    load,
+    open_checkpoint,
+    open_one,
+    open_tensors,
+)
 
-__all__ = ["SavedTensor", "Undecodable", "files_behind", "load", "open_one", "open_tensors"]
+__all__ = [
+    "Blob",
+    "Checkpoint",
+    "ReadOptions",
+    "SavedTensor",
+    "Undecodable",
+    "Unread",
+    "files_behind",
+    "load",
+    "open_checkpoint",
+    "open_one",
+    "open_tensors",
+]

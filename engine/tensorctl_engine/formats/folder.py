@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.formats.checkpoint import SavedTensor
 from tensorctl_engine.formats.raw import Raw
-from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.formats.registry import read_file
 from tensorctl_engine.formats.shards import (
     NUMBERED_SHARD,
     Shards,
@@ -22,9 +23,8 @@ from tensorctl_engine.formats.shards import (
     natural_order,
     read_shards,
 )
-from tensorctl_engine.formats.signatures import read_file
-from tensorctl_engine.io.damage import UnknownFormatError
-from tensorctl_engine.io.source import SourceFile
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import UnknownFormatError
 
 _ENDINGS = r"npy|npz|safetensors|pt|pth|bin|ckpt|pdparams|pdopt|pdtensor|pkl|raw"
 # A file with such a name must be readable. Any other is read only if its first bytes say so.
@@ -152,7 +152,7 @@ def _read_entry(entry: _Entry, raw: Raw | None) -> list[SavedTensor]:
     if not required and _NEVER_RAW.search(name):
         raw = None
     try:
-        return read_file(SourceFile(entry.path), raw)
+        return list(read_file(SourceFile(entry.path), raw).tensors)
     except UnknownFormatError:
         if required or raw:
             raise

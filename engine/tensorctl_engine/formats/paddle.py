@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from tensorctl_engine.core.dtypes import BFLOAT16
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.pickle.numpy_arrays import PickledArray, as_array, decode_array
 from tensorctl_engine.formats.pickle.objects import Call
 from tensorctl_engine.formats.pickle.torch_tensors import TorchDecoder
 from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
 from tensorctl_engine.formats.pickle.walk import Decoded, find_tensors
-from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.io.damage import damaged
-from tensorctl_engine.io.source import SourceFile
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import damaged
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_ARRAYS = "UnpackBigParamInfor@@"
 
 
-def read(source: SourceFile) -> list[SavedTensor]:
+def read(source: SourceFile) -> Checkpoint:
     file = source.name
     root = load_only_pickle(source)
     # Anyone's pickle arrives here. Only its name can say that it is not Paddle's, and PyTorch
@@ -33,7 +33,7 @@ def read(source: SourceFile) -> list[SavedTensor]:
             return _with_paddle_dtype(decode_array(array, file)), []
         return other_tensor(node)
 
-    return find_tensors(root, file, decode)
+    return Checkpoint(find_tensors(root, file, decode))
 
 
 def _paddle_tensor(node: object) -> PickledArray | None:

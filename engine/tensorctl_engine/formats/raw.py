@@ -6,9 +6,9 @@ from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.layout import Layout, Shape, checked_shape
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.formats.checkpoint import SavedTensor
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.source import SourceFile
+from tensorctl_engine.io.sources import SourceFile
 
 Raw = tuple[DType, Shape | None]
 

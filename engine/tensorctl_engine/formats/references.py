@@ -4,38 +4,54 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
+from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import FileError, UsageError, suggestion
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.raw import Raw
-from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.formats.registry import read_file
 from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
-from tensorctl_engine.formats.signatures import read_file
-from tensorctl_engine.io.fields import check_tensor_count
-from tensorctl_engine.io.source import SourceFile
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import check_tensor_count
 
 
-def open_tensors(reference: str, raw: Raw | None = None) -> list[SavedTensor]:
+class ReadOptions(NamedTuple):
+    raw: Raw | None = None  # how to read files of no known format
+    reinterpret: Sequence[tuple[DType, DType]] = ()  # the dtype that is stated, and the true one
+    dequantize: bool = False
+
+
+def open_checkpoint(reference: str, options: ReadOptions | None = None) -> Checkpoint:
     """At least one tensor, each under its own name, in the order in which they were saved."""
+    options = options or ReadOptions()
     path, name = _split(reference)
-    tensors = _read(path, raw)
+    checkpoint = _read(path, options.raw)
+    tensors = list(checkpoint.tensors)
     if not tensors:
         raise FileError(f"{path} holds no tensors; check the step that wrote it")
     _check_names(tensors, path)
     _link_views(tensors)
     if name is None:
-        return tensors
+        return checkpoint._replace(tensors=tensors)
     if chosen := [saved for saved in tensors if saved.name == name]:
-        return chosen
+        return Checkpoint(chosen)
     if not (names := [saved.name for saved in tensors if saved.name is not None]):
         raise UsageError(f"the one tensor in {path} has no name; leave out '::{name}'")
     raise UsageError(f"{path} has no tensor '{name}'; {suggestion(name, names)}")
 
 
-def open_one(reference: str, raw: Raw | None = None) -> SavedTensor:
+def open_tensors(reference: str | os.PathLike[str], raw: Raw | None = None) -> list[SavedTensor]:
+    return list(open_checkpoint(os.fspath(reference), ReadOptions(raw)).tensors)
+
+
+def open_one(reference: str, options: ReadOptions | Raw | None = None) -> SavedTensor:
     """The tensor that `reference` names, or the only one that it holds."""
-    tensors = open_tensors(reference, raw)
+    if not isinstance(options, ReadOptions):
+        options = ReadOptions(options)
+    tensors = open_checkpoint(reference, options).tensors
     if len(tensors) > 1:
         some = ", ".join(str(saved.name) for saved in tensors[:5]) + ", ..." * (len(tensors) > 5)
         raise UsageError(
@@ -62,13 +78,17 @@ def files_behind(reference: str) -> list[str]:
     return [path]
 
 
-def _read(path: str, raw: Raw | None) -> list[SavedTensor]:
+def _read(path: str, raw: Raw | None) -> Checkpoint:
     if _is_folder(path):
         from tensorctl_engine.formats.folder import read_folder
 
-        return read_folder(path, raw)
+        return Checkpoint(read_folder(path, raw))
     source = SourceFile(path)
-    return read_shards(indexed_shards(source)) if is_json(source) else read_file(source, raw)
+    return (
+        Checkpoint(read_shards(indexed_shards(source)))
+        if is_json(source)
+        else read_file(source, raw)
+    )
 
 
 def _is_folder(path: str) -> bool:

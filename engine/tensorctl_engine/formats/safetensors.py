@@ -9,14 +9,20 @@ from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.saved import SavedTensor, Undecodable
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, Undecodable
 from tensorctl_engine.formats.shards import natural_order
-from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.io.fields import check_tensor_count, is_count, stated_shape
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.json_object import parse_json
-from tensorctl_engine.io.limits import MAX_JSON_BYTES
-from tensorctl_engine.io.source import SourceFile
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import (
+    MAX_JSON_BYTES,
+    check_tensor_count,
+    cut_off,
+    damaged,
+    is_count,
+    parse_json,
+    spare_bytes,
+    stated_shape,
+)
 
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values()}
 
@@ -29,7 +35,7 @@ class _Entry(NamedTuple):
     shape: Shape
 
 
-def read(source: SourceFile) -> list[SavedTensor]:
+def read(source: SourceFile) -> Checkpoint:
     file = source.name
     length = int.from_bytes(source.read(0, 8), "little")
     if length > MAX_JSON_BYTES:
@@ -37,14 +43,15 @@ def read(source: SourceFile) -> list[SavedTensor]:
     if (start := 8 + length) > source.size:
         raise cut_off(file, None, "inside its header")
     header = parse_json(source.read(8, length), file, "its header")
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     check_tensor_count(len(header), file)
     entries = [_entry(file, name, fields) for name, fields in header.items()]
     entries.sort(key=lambda entry: entry[:2])
     tensors = [SavedTensor(file, entry.name, _content(source, start, entry)) for entry in entries]
     _check_coverage(file, entries, source.size - start)
     # The library sorts by dtype and spelling as it saves, so the file's order tells nothing.
-    return sorted(tensors, key=lambda saved: natural_order(str(saved.name)))
+    tensors.sort(key=lambda saved: natural_order(str(saved.name)))
+    return Checkpoint(tensors, metadata)
 
 
 def _entry(file: str, name: str, fields: Any) -> _Entry:

@@ -6,11 +6,10 @@ import os
 import re
 
 from tensorctl_engine.core.errors import FileError, LimitError
-from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.formats.signatures import read_file
-from tensorctl_engine.io.damage import UnknownFormatError, damaged
-from tensorctl_engine.io.limits import MAX_JSON_BYTES
-from tensorctl_engine.io.source import SourceFile
+from tensorctl_engine.formats.checkpoint import SavedTensor
+from tensorctl_engine.formats.registry import read_file
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import MAX_JSON_BYTES, UnknownFormatError, damaged
 
 # For each shard's path, the names that it must hold.
 Shards = dict[str, list[str]]
@@ -29,7 +28,7 @@ def is_json(source: SourceFile) -> bool:
 def indexed_shards(index: SourceFile) -> Shards:
     from pathlib import PurePath
 
-    from tensorctl_engine.io.json_object import parse_json
+    from tensorctl_engine.io.validation import parse_json
 
     if index.size > MAX_JSON_BYTES:
         raise LimitError(f"{index.name} is past the limit of 100 MB for an index of shards")
@@ -76,7 +75,7 @@ def read_shards(shards: Shards) -> list[SavedTensor]:
             raise _missing(path)
     tensors = []
     for path, promised in shards.items():
-        held = read_file(SourceFile(path))
+        held = read_file(SourceFile(path)).tensors
         names = {saved.name for saved in held}
         if absent := [name for name in promised if name not in names]:
             raise FileError(

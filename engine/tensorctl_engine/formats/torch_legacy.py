@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.pickle.torch_tensors import (
     StorageBytes,
     StorageRecord,
@@ -13,16 +14,15 @@ from tensorctl_engine.formats.pickle.torch_tensors import (
 )
 from tensorctl_engine.formats.pickle.unpickler import Unpickler
 from tensorctl_engine.formats.pickle.walk import find_tensors
-from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.source import SourceFile
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import cut_off, damaged, spare_bytes
 
 _PROTOCOL = 1001
 _COUNT_BYTES = 8
 
 
-def read(source: SourceFile) -> list[SavedTensor]:
+def read(source: SourceFile) -> Checkpoint:
     file = source.name
     unpickler = Unpickler(source)
     _magic, protocol, _system, root, keys = (unpickler.load() for _ in range(5))
@@ -55,7 +55,7 @@ def read(source: SourceFile) -> list[SavedTensor]:
         raise cut_off(file, end - source.size, f"from {_first_lost(tensors, source.size)} on")
     if end < source.size:
         raise spare_bytes(file, source.size - end)
-    return tensors
+    return Checkpoint(tensors)
 
 
 def _first_lost(tensors: list[SavedTensor], size: int) -> str:

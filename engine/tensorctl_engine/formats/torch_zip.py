@@ -5,21 +5,22 @@ from __future__ import annotations
 import sys
 from functools import cache
 
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.pickle.objects import DICT, Call
 from tensorctl_engine.formats.pickle.torch_tensors import StorageBytes, StorageRecord, TorchDecoder
 from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
 from tensorctl_engine.formats.pickle.walk import find_tensors
-from tensorctl_engine.formats.saved import SavedTensor
 from tensorctl_engine.io.archive import Archive
-from tensorctl_engine.io.byte_source import ByteSource
-from tensorctl_engine.io.damage import damaged
+from tensorctl_engine.io.sources import ByteSource
+from tensorctl_engine.io.validation import damaged
 
 
-def read_torch_zip(archive: Archive, folder: str) -> list[SavedTensor]:
+def read_zip(archive: Archive) -> Checkpoint:
+    folder = next(n for n in archive.members if n.endswith("/data.pkl")).partition("/")[0]
     tensors = _read_pickle(archive, folder, "data")
     if f"{folder}/constants.pkl" in archive.members:  # where frozen TorchScript has its weights
         tensors += _read_pickle(archive, folder, "constants")
-    return tensors
+    return Checkpoint(tensors)
 
 
 def _read_pickle(archive: Archive, folder: str, stem: str) -> list[SavedTensor]:

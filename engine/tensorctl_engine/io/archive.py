@@ -13,12 +13,20 @@ from zlib_ng import zlib_ng
 
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.workspace import borrowed_workspace
-from tensorctl_engine.io.byte_source import CHUNK_BYTES, ByteSource
-from tensorctl_engine.io.cursor import open_stream
-from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.io.fields import check_expansion, check_tensor_count
-from tensorctl_engine.io.source import SourceFile
-from tensorctl_engine.io.streamed import StreamedSource
+from tensorctl_engine.io.sources import (
+    CHUNK_BYTES,
+    ByteSource,
+    SourceFile,
+    StreamedSource,
+    open_stream,
+)
+from tensorctl_engine.io.validation import (
+    check_expansion,
+    check_tensor_count,
+    cut_off,
+    damaged,
+    spare_bytes,
+)
 from tensorctl_engine.runtime.parallel import imap
 
 _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # signature, flags, lengths of name and extra field

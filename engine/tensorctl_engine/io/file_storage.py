@@ -11,7 +11,7 @@ from tensorctl_engine.core.named_layouts import cells_of
 from tensorctl_engine.core.place import CPU
 from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.workspace import Array, Workspace
-from tensorctl_engine.io.byte_source import ByteSource
+from tensorctl_engine.io.sources import ByteSource
 
 # Reading across a gap this small is cheaper than another system call.
 _CHEAP_GAP_BYTES = 4096

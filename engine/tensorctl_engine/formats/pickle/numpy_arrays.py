@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.numpy_types import StoredType, stored_type
+from tensorctl_engine.formats.checkpoint import SavedTensor, Undecodable
+from tensorctl_engine.formats.numpy import StoredType, stored_type
 from tensorctl_engine.formats.pickle.objects import Call, Global, Payload
-from tensorctl_engine.formats.saved import SavedTensor, Undecodable
-from tensorctl_engine.io.damage import damaged
-from tensorctl_engine.io.fields import stated_shape
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.streamed import StreamedSource
+from tensorctl_engine.io.sources import StreamedSource
+from tensorctl_engine.io.validation import damaged, stated_shape
 
 
 class PickledArray(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tensorctl_engine.io.byte_source import ByteSource
+from tensorctl_engine.io.sources import ByteSource
 
 
 class Global:

@@ -15,14 +15,13 @@ from tensorctl_engine.core.layout import MAX_ELEMENTS, Layout
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array
+from tensorctl_engine.formats.checkpoint import SavedTensor, Undecodable
 from tensorctl_engine.formats.pickle.numpy_arrays import as_array, decode_array
 from tensorctl_engine.formats.pickle.objects import Call, Global, Reference
 from tensorctl_engine.formats.pickle.walk import Decoded
-from tensorctl_engine.formats.saved import SavedTensor, Undecodable
-from tensorctl_engine.io.byte_source import ByteSource
-from tensorctl_engine.io.damage import damaged
-from tensorctl_engine.io.fields import is_count, stated_shape
 from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.sources import ByteSource
+from tensorctl_engine.io.validation import damaged, is_count, stated_shape
 
 # The dtype that a storage class holds. Quantised ones are here for their item size.
 _STORAGE_DTYPES = {

@@ -14,10 +14,14 @@ from typing import Any, ClassVar
 
 from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.formats.pickle.objects import DICT, Call, Global, Payload, Reference
-from tensorctl_engine.io.byte_source import ByteSource
-from tensorctl_engine.io.cursor import open_stream
-from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.io.limits import MAX_PICKLE_OBJECTS, MAX_PICKLE_STEPS
+from tensorctl_engine.io.sources import ByteSource, open_stream
+from tensorctl_engine.io.validation import (
+    MAX_PICKLE_OBJECTS,
+    MAX_PICKLE_STEPS,
+    cut_off,
+    damaged,
+    spare_bytes,
+)
 
 # Longer bytes and text stay in the file.
 _MAX_LOADED_BYTES = 4096

@@ -9,14 +9,15 @@ from typing import Any
 
 from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import SavedTensor
 from tensorctl_engine.formats.pickle.objects import DICT, Call, Reference
-from tensorctl_engine.formats.saved import SavedTensor
-from tensorctl_engine.io.fields import check_expansion, check_tensor_count
-from tensorctl_engine.io.limits import (
+from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
     MAX_NESTING,
     MAX_PICKLE_OBJECTS,
     MAX_REVISITED_ENTRIES,
+    check_expansion,
+    check_tensor_count,
 )
 
 # A nameless tensor, and the objects that hold its attributes.

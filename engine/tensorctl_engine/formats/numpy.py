@@ -1,4 +1,4 @@
-"""NumPy's .npy: a header that is a Python literal, then one array.
+"""NumPy's .npy, a header that is a Python literal and then an array, and .npz, a zip of those.
 
 NumPy's own header readers refuse version 3 and the type code that it writes for float8_e5m2.
 """
@@ -7,27 +7,76 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 import warnings
 from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
+from tensorctl_engine.core.dtypes import BFLOAT16, DTYPES, DType
 from tensorctl_engine.core.errors import LimitError
-from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.numpy_types import stored_type
-from tensorctl_engine.formats.saved import SavedTensor, Undecodable
-from tensorctl_engine.io.byte_source import ByteSource
-from tensorctl_engine.io.damage import cut_off, damaged, spare_bytes
-from tensorctl_engine.io.fields import stated_shape
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, Undecodable
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.limits import MAX_NPY_HEADER_BYTES
+from tensorctl_engine.io.sources import ByteSource
+from tensorctl_engine.io.validation import (
+    MAX_NPY_HEADER_BYTES,
+    cut_off,
+    damaged,
+    spare_bytes,
+    stated_shape,
+)
+
+if TYPE_CHECKING:
+    from tensorctl_engine.io.archive import Archive
+
+_BY_CODE = {
+    f"{dtype.kind[0]}{dtype.itemsize}": dtype
+    for dtype in DTYPES.values()
+    if not dtype.from_ml_dtypes
+}
+# NumPy saves the types of ml_dtypes under these codes, without their names.
+_ASSUMED = {"V2": BFLOAT16, "f1": DTYPES["float8_e5m2"]}
+_NOT_NUMBERS = {
+    "O": "object",
+    "S": "string",
+    "U": "string",
+    "M": "datetime",
+    "m": "timedelta",
+    "V": "record",
+}
+_FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
+
+
+class StoredType(NamedTuple):
+    dtype: DType
+    swapped: bool
+    note: str | None
+
+
+def stored_type(code: str, shape: Shape) -> StoredType | Undecodable:
+    """What an array of this type code holds."""
+    bare = code.lstrip("<>|=")
+    swapped = code.startswith(_FOREIGN_ORDER)
+    if dtype := _BY_CODE.get(bare):
+        return StoredType(dtype, swapped, None)
+    if dtype := _ASSUMED.get(bare):
+        return StoredType(dtype, swapped, f"NumPy's unnamed type '{code}' is read as {dtype}")
+    if bare == "V1":
+        reason = "NumPy did not record which 8-bit type this is; save it as safetensors"
+        return Undecodable(reason, code, shape)
+    if kind := _NOT_NUMBERS.get(bare[:1]):
+        return Undecodable(f"{kind} arrays are not tensors", kind, shape)
+    return Undecodable(f"NumPy's type '{code}' is not supported", code, shape)
+
 
 _HEADER_STARTS = {b"\x93NUMPY\1\0": 10, b"\x93NUMPY\2\0": 12, b"\x93NUMPY\3\0": 12}
 _USUAL_HEADER_BYTES = 128
 _SMALL_FILE_BYTES = 512
 
 
-def read(source: ByteSource) -> list[SavedTensor]:
-    return [read_array(source, source.name, None)]
+def read(source: ByteSource) -> Checkpoint:
+    return Checkpoint([read_array(source, source.name, None)])
 
 
 def read_array(source: ByteSource, file: str, name: str | None) -> SavedTensor:
@@ -82,3 +131,15 @@ def _parse(header: bytes) -> tuple[str, bool, object] | None:
         case {"descr": list(), "fortran_order": bool(order), "shape": shape}:
             return "V", order, shape
     return None
+
+
+def read_zip(archive: Archive) -> Checkpoint:
+    file = archive.source.name
+    return Checkpoint(
+        [
+            read_array(archive.open(member, sequential=True), file, member.removesuffix(".npy"))
+            if member.endswith(".npy")
+            else SavedTensor(file, member, Undecodable("this member is not a .npy array"))
+            for member in archive.members
+        ]
+    )

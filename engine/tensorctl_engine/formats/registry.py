@@ -1,0 +1,108 @@
+"""The formats, one row each. First bytes tell them apart, since names such as .bin say nothing."""
+
+from __future__ import annotations
+
+import re
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from tensorctl_engine.formats.checkpoint import Checkpoint
+from tensorctl_engine.formats.raw import Raw, read_raw
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import UnknownFormatError
+
+
+class Format(NamedTuple):
+    # A module of this package, imported when it is needed. It has `read(source) -> Checkpoint`,
+    # and `read_zip(archive) -> Checkpoint` if the row has a `zip_member`.
+    module: str
+    # How its files' names end. In a folder, a file with such a name is taken to hold weights.
+    suffixes: str
+    # A pattern too narrow for a raw dump to match by chance.
+    first_bytes: bytes | None = None
+    # A pattern for the name of a member that marks a zip archive as this format.
+    zip_member: str | None = None
+    # For a format with no magic number: the name decides, once no other row's first bytes match.
+    by_suffix: bool = False
+
+    @property
+    def reader(self) -> ModuleType:
+        return import_module(f"{__package__}.{self.module}")
+
+
+# The first row that matches wins.
+FORMATS = (
+    Format("torch_zip", ".pt .pth .bin .ckpt .pt.tar .pth.tar", zip_member=r"[^/]*/data\.pkl"),
+    Format("numpy", ".npy .npz", rb"\x93NUMPY", zip_member=r".*\.npy"),
+    Format(
+        "safetensors", ".safetensors", rb'.{4}\0{4}\s*\{\s*["}]|.{8}\{"[^"]*":\{"(dtype|format)"'
+    ),
+    Format(
+        "torch_legacy", "", rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+    ),
+    Format(
+        "paddle",
+        ".pdparams .pdopt .pdtensor .pkl",
+        # A frame, or before protocol 4 some numbers and then a dict, list, class or string.
+        rb"\x80[\4\5](\x95.{4}\0{4}|.\x94?\.\Z)|"
+        rb"\x80[\2\3]([(N]|K.|M..|G.{8})*([]}]q[\0\1]|c[\w.]+\n\w|X..\0\0.*q[\0\1])",
+    ),
+)
+_FETCH = "download the file itself"
+# What a failed download leaves in a tensor file's place. These are never raw dumps.
+_STAND_INS = {
+    rb"version https://git-lfs": f"a Git LFS pointer; run 'git lfs pull', or {_FETCH}",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": f"an HTML or XML page; {_FETCH}",
+}
+_READABLE = "tensorctl reads .npy, .npz, safetensors, PyTorch and Paddle files, or dumps with --raw"
+_OTHER_FORMATS = {
+    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]": "compressed; unpack it, or pipe it in",
+    rb".{257}ustar": "a tar archive; unpack it, or if torch.load reads it, save it again",
+    rb"GGUF": f"a GGUF file; {_READABLE}",
+    rb"\x89HDF": f"an HDF5 file; {_READABLE}",
+    rb"[^\0-\x08\x0e-\x1f]+\Z": f"text; {_READABLE}",
+}
+_HEAD_BYTES = 512
+
+
+def read_file(source: SourceFile, raw: Raw | None = None) -> Checkpoint:
+    """One file, which may hold no tensors."""
+    checkpoint: Checkpoint
+    head = source.head(_HEAD_BYTES)
+    if head.startswith((b"PK\3\4", b"PK\5\6")):
+        return _read_zip(source)
+    if not head:
+        name = "standard input" if source.name == "-" else source.name
+        raise UnknownFormatError(f"{name} is empty; check the step that wrote it")
+    what = _first_match(_STAND_INS, head)
+    rows = [row for row in FORMATS if row.first_bytes and re.match(row.first_bytes, head, re.S)]
+    if not (rows or what):
+        name = source.name.lower()
+        rows = [r for r in FORMATS if r.by_suffix and name.endswith(tuple(r.suffixes.split()))]
+    if rows:
+        checkpoint = rows[0].reader.read(source)
+        return checkpoint
+    if raw and not what:
+        return Checkpoint([read_raw(source, *raw)])
+    what = what or _first_match(_OTHER_FORMATS, head) or f"of no known format; {_READABLE}"
+    raise UnknownFormatError(f"{source.name} is {what}")
+
+
+def _read_zip(source: SourceFile) -> Checkpoint:
+    from tensorctl_engine.io.archive import Archive
+
+    archive = Archive(source)
+    for row in FORMATS:
+        if row.zip_member and any(re.fullmatch(row.zip_member, name) for name in archive.members):
+            checkpoint: Checkpoint = row.reader.read_zip(archive)
+            return checkpoint
+    if not archive.members:
+        return Checkpoint([])
+    raise UnknownFormatError(
+        f"{source.name} is a zip archive, but not one from numpy.savez or torch.save; unpack it"
+    )
+
+
+def _first_match(table: dict[bytes, str], head: bytes) -> str | None:
+    return next((table[start] for start in table if re.match(start, head, re.DOTALL)), None)
