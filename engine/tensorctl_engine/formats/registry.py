@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.raw import Raw, read_raw
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource, SourceFile
 from tensorctl_engine.io.validation import UnknownFormatError
 
 
@@ -89,7 +89,7 @@ def read_file(source: SourceFile, raw: Raw | None = None) -> Checkpoint:
     raise UnknownFormatError(f"{source.name} is {what}")
 
 
-def _read_zip(source: SourceFile) -> Checkpoint:
+def _read_zip(source: ByteSource) -> Checkpoint:
     from tensorctl_engine.io.archive import Archive
 
     archive = Archive(source)

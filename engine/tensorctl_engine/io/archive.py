@@ -16,7 +16,6 @@ from tensorctl_engine.core.workspace import borrowed_workspace
 from tensorctl_engine.io.sources import (
     CHUNK_BYTES,
     ByteSource,
-    SourceFile,
     StreamedSource,
     open_stream,
 )
@@ -39,7 +38,7 @@ _CHECKSUM_BLOCK_BYTES = 1 << 20
 class Archive:
     """`members` are by name, in the order in which they were written."""
 
-    def __init__(self, source: SourceFile) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self.source = source
         self.members: dict[str, zipfile.ZipInfo] = {}
         self._starts: dict[str, int] = {}
@@ -74,7 +73,7 @@ class Archive:
         return _StoredMember(self.source, start, info.file_size, name, info.CRC if verify else None)
 
 
-def _data_start(source: SourceFile, info: zipfile.ZipInfo) -> int:
+def _data_start(source: ByteSource, info: zipfile.ZipInfo) -> int:
     """Names have no checksum, so each is compared with its copy in front of the data."""
     name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
     header = source.read(info.header_offset, _LOCAL_HEADER.size + len(name))
@@ -88,7 +87,7 @@ def _data_start(source: SourceFile, info: zipfile.ZipInfo) -> int:
     raise damaged(source.name, f"'{info.filename}' is not where its zip directory says")
 
 
-def _directory(source: SourceFile) -> list[zipfile.ZipInfo]:
+def _directory(source: ByteSource) -> list[zipfile.ZipInfo]:
     """The members, with the checks that `zipfile` omits: none is lost, and nothing is left over."""
     tail = source.read(max(0, source.size - (1 << 17)), 1 << 17)
     at = tail.rfind(_END_SIGNATURE, 0, max(0, len(tail) - _END_RECORD.size + len(_END_SIGNATURE)))
@@ -109,7 +108,7 @@ def _directory(source: SourceFile) -> list[zipfile.ZipInfo]:
     return members
 
 
-def _inflate(source: SourceFile, start: int, info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
+def _inflate(source: ByteSource, start: int, info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
     inflater, checksum = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS), 0
     pieces = source.chunks(start, info.compress_size, first=1024)
     while not inflater.eof:
@@ -134,7 +133,7 @@ class _StoredMember(ByteSource):
     """A range of the archive. Its checksum, if one is given, is checked before the first read."""
 
     def __init__(
-        self, source: SourceFile, start: int, size: int, name: str, checksum: int | None
+        self, source: ByteSource, start: int, size: int, name: str, checksum: int | None
     ) -> None:
         self.name = name
         self.size = size

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from math import lcm
+
 import numpy as np
 
 from tensorctl_engine.core.blocks import memory_boxes
@@ -124,3 +127,51 @@ def _plan_runs(layout: Layout, cheap_gap: int) -> tuple[Layout, int, Layout]:
     runs = layout.permuted(outer[::-1])
     runs = Layout(runs.shape, tuple(map(abs, runs.strides)), layout.span.start)
     return runs, run_cells, Layout(layout.shape, tuple(strides)).rebased()
+
+
+def packed_storage(
+    source: ByteSource, start: int, count: int, bits: int, *, signed: bool = False
+) -> FileStorage:
+    """`count` elements of under 8 bits, stored from the lowest bit up, and read as a byte each."""
+    return FileStorage(_Unpacked(source, start, count, bits, signed), 0, count)
+
+
+class _Unpacked(ByteSource):
+    def __init__(self, source: ByteSource, start: int, count: int, bits: int, signed: bool) -> None:
+        self.name = source.name
+        self.size = count
+        self.sequential = source.sequential
+        self._source = source
+        self._start = start
+        self._bits = bits
+        self._signed = signed
+
+    def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
+        bits = self._bits
+        # A group is the fewest whole bytes that hold whole elements.
+        width = lcm(bits, 8) // 8
+        group = 8 * width // bits
+        first, skipped = np.divmod(np.array(offsets), group)
+        packed = np.zeros((len(offsets), (length // group + 2) * width), np.uint8)
+        for run, at, skip in zip(packed, first.tolist(), skipped.tolist(), strict=True):
+            count = -(-(skip + length) * bits // 8)
+            self._source.read_runs([self._start + at * width], count, run[:count].data)
+        groups = packed.reshape(-1, width)
+        elements = np.empty((len(groups), group), np.uint8)
+        for place in range(group):
+            byte, shift = divmod(place * bits, 8)
+            element = groups[:, byte] >> shift
+            if shift + bits > 8:
+                element |= groups[:, byte + 1] << (8 - shift)
+            elements[:, place] = element
+        elements &= (1 << bits) - 1
+        if self._signed:
+            elements ^= 1 << (bits - 1)
+            elements -= 1 << (bits - 1)
+        runs = np.frombuffer(target, np.uint8).reshape(len(offsets), length)
+        for skip in set(skipped.tolist()):
+            rows = slice(None) if len(offsets) == 1 else skipped == skip
+            runs[rows] = elements.reshape(len(offsets), -1)[rows, skip : skip + length]
+
+    def release(self) -> None:
+        self._source.release()
