@@ -20,6 +20,10 @@ PADDLE = Framework(
     dtypes=[dtype for dtype in ALL_DTYPES if dtype not in ("uint16", "uint32", "uint64")],
     calls={
         "cards": "paddle.device.cuda.device_count()",
+        # `full` and `set_value` use the current place, which is the first card in a CUDA build.
+        "enter:cpu": 'paddle.set_device("cpu")',
+        "enter:gpu": 'paddle.set_device("gpu:{number}")',
+        "enter:gpu_pinned": 'paddle.set_device("gpu:0")',
         "tensor": "paddle.to_tensor({data}, place={place})",
         "to_bfloat16": 'paddle.to_tensor({data}, place={place}).astype("bfloat16")',
         "to_float32": '{x}.astype("float32")',
@@ -29,7 +33,10 @@ PADDLE = Framework(
         "typed:full": 'paddle.to_tensor(paddle.full([1], {value}, "{dtype}"), place={place})',
         "make:constructor": "paddle.Tensor({data}, place={place})",
         "place_of": "{x}.place",
-        "card_used": "paddle.device.cuda.max_memory_allocated(0) > 0",
+        "card_used": (
+            "any(map(paddle.device.cuda.max_memory_allocated, "
+            "range(paddle.device.cuda.device_count())))"
+        ),
         "fork": "",
         "share": "import paddle.incubate.multiprocessing",
         "permute": "{x}.transpose({axes})",

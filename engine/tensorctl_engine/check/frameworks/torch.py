@@ -14,6 +14,8 @@ TORCH = Framework(
     dtypes=ALL_DTYPES,
     calls={
         "cards": "torch.cuda.device_count()",
+        # `__dlpack__` refuses a tensor that is not on the current card.
+        "enter:gpu": "torch.cuda.set_device({number})",
         "tensor": "torch.tensor({data}, device={place})",
         "to_bfloat16": "torch.tensor({data}, device={place}).bfloat16()",
         "to_float32": "{x}.float()",
@@ -24,7 +26,8 @@ TORCH = Framework(
         "make:empty": "torch.empty(0, device={place})",
         "make:sizes": "torch.zeros(2, 3, device={place})",
         "place_of": "{x}.device",
-        "card_used": "torch.cuda.is_initialized()",
+        # Not `is_initialized`, which choosing the card has already made true.
+        "card_used": "any(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))",
         "fork": "",
         "share": "import torch.multiprocessing",
         "permute": "{x}.permute({axes})",
