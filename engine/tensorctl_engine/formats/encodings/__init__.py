@@ -1,0 +1,1 @@
+"""Quantised tensors, each decoded lazily into one float tensor."""
