@@ -42,6 +42,29 @@ FORMATS = (
         "torch_legacy", "", rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
     ),
     Format(
+        "torch_distributed",
+        ".distcp",
+        rb"\x80.(\x95.{8})?(\x8c.|c)torch\.distributed\.checkpoint\.metadata"
+        rb"(\x94\x8c\x08|\n)Metadata",
+    ),
+    Format(
+        "onnx",
+        ".onnx",
+        # The version of the format, perhaps that of the producer, and the graph with a name in it.
+        rb"\x08[\1-\x1f](\x12[\3-\x40][ -~]{3}[\0-\x7f]*)?\x3a[\x80-\xff]*[\1-\x7f]"
+        rb"[\n\x12\x2a].{1,40}[ -~]{4}",
+        by_suffix=True,
+    ),
+    Format(
+        "flax",
+        ".msgpack",
+        # A dict with a name, and somewhere an array's extension, shape and dtype.
+        rb"([\x81-\x8f]|\xde..)[\xa1-\xbf][ -~].*(\xc7.|\xc8..|\xc9.{4}|\xd8)[\1\3]\x93"
+        rb"[\x90-\x9f].{0,40}[\xa4-\xb2](b?float|u?int|bool|complex)",
+        by_suffix=True,
+    ),
+    Format("paddle_inference", ".pdiparams", rb"\0{16}[\2-\x40]\0{3}\x08.\x10", by_suffix=True),
+    Format(
         "paddle",
         ".pdparams .pdopt .pdtensor .pkl",
         # A frame, or before protocol 4 some numbers and then a dict, list, class or string.

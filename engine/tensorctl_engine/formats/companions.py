@@ -1,0 +1,51 @@
+"""The files that another file names, none of which may lie outside its folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.formats.checkpoint import Blob
+from tensorctl_engine.io.sources import ByteSource, SourceFile
+
+
+def open_companions(owner: str, names: Iterable[str]) -> dict[str, SourceFile]:
+    """Each file by the relative path that `owner` gives for it."""
+    paths = {name: _path_beside(owner, name) for name in names}
+    if absent := [path for path in paths.values() if not os.path.isfile(path)]:
+        listed = ", ".join(absent[:20]) + f" and {len(absent) - 20:,} more" * (len(absent) > 20)
+        raise FileError(f"{owner} keeps tensors in files that are missing: {listed}; restore them")
+    return {name: SourceFile(path) for name, path in paths.items()}
+
+
+def _path_beside(owner: str, name: str) -> str:
+    if owner == "-":
+        raise FileError(f"this file cannot be piped in, as '{name}' lies beside it; give its path")
+    folder, relative = os.path.dirname(owner), PurePath(name)
+    if not (relative.anchor or ".." in relative.parts or "\0" in name):
+        path = os.path.join(folder, relative)
+        if _stays_with(owner, Path(os.path.realpath(path))):
+            return path
+    raise FileError(
+        f"{owner} refers to '{name}', which leads outside its folder and is not read; "
+        "keep the data itself in that folder"
+    )
+
+
+def _stays_with(owner: str, target: Path) -> bool:
+    """Whether links lead no further than the owner's folder, its own link, or its cache's blobs."""
+    folder = Path(os.path.realpath(os.path.dirname(owner)))
+    homes = [folder]
+    for parent in folder.parents:
+        if parent.name == "snapshots":  # a Hugging Face cache has blobs for one model, and for all
+            homes += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+    beside_owner = target.parent == Path(os.path.realpath(owner)).parent
+    return beside_owner or any(map(target.is_relative_to, homes))
+
+
+def text_or_blob(source: ByteSource) -> str | Blob:
+    if source.size > 4096:
+        return Blob.of(source.chunks(0, source.size))
+    return source.read(0, source.size).decode(errors="backslashreplace")

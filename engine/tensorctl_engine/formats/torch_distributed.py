@@ -1,0 +1,201 @@
+"""torch.distributed.checkpoint: a pickle that places each chunk in its tensor and in a .distcp.
+
+A chunk's bytes are a whole file as torch.save writes it, and so are those of any other item.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+from tensorctl_engine.core.dtypes import DTYPES
+from tensorctl_engine.core.layout import Box, Layout, Shape
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import (
+    Blob,
+    Checkpoint,
+    MetadataValue,
+    SavedTensor,
+    Undecodable,
+)
+from tensorctl_engine.formats.companions import open_companions
+from tensorctl_engine.formats.pickle.objects import Call, Global
+from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
+from tensorctl_engine.formats.shards import natural_order
+from tensorctl_engine.formats.torch_zip import read_zip
+from tensorctl_engine.io.archive import Archive
+from tensorctl_engine.io.sources import ByteRange, ByteSource, SourceFile
+from tensorctl_engine.io.tiles import TiledStorage, cover_exactly
+from tensorctl_engine.io.validation import (
+    check_expansion,
+    check_tensor_count,
+    cut_off,
+    damaged,
+    is_count,
+    stated_shape,
+)
+
+# With use_collectives=False, each rank describes its own chunks.
+_RANK_METADATA = re.compile(r"__\d+\.metadata")
+
+
+class _Chunk(NamedTuple):
+    name: str
+    dtype: str | None  # None for an item that is no tensor
+    shape: Shape  # of the whole tensor
+    corner: Shape
+    sizes: Shape
+    file: str
+    start: int
+    length: int
+    transformed: bool
+
+    @property
+    def box(self) -> Box:
+        return tuple(slice(at, at + n) for at, n in zip(self.corner, self.sizes, strict=True))
+
+
+def read(source: SourceFile) -> Checkpoint:
+    file = source.name
+    ranks = _rank_metadata(file)
+    chunks = [chunk for index in ranks or [source] for chunk in _chunks(index)]
+    data = open_companions(file, dict.fromkeys(chunk.file for chunk in chunks))
+    _check_ranges(chunks, data, file)
+
+    def bytes_of(chunk: _Chunk) -> ByteSource:
+        whole = data[chunk.file]
+        return ByteRange(whole, chunk.start, chunk.length, f"{whole.name} (at '{chunk.name}')")
+
+    tensors: list[SavedTensor] = []
+    metadata: dict[str, MetadataValue] = {}
+    for name, parts in _by_name(chunks).items():
+        first, sources = parts[0], list(map(bytes_of, parts))
+        if any(part.transformed for part in parts):
+            reason = "it was saved through an extension, such as zstd; save it without"
+            shape = first.shape if first.dtype else None
+            tensors.append(SavedTensor(file, name, Undecodable(reason, first.dtype, shape)))
+        elif first.dtype:
+            tensors.append(SavedTensor(file, name, _joined(parts, sources, file)))
+        elif sources[0].head(2) == b"PK":
+            item = read_zip(Archive(sources[0]))
+            tensors += [s._replace(file=file, name=_under(name, s.name)) for s in item.tensors]
+            metadata |= {_under(name, key): value for key, value in item.metadata.items()}
+        else:
+            metadata[name] = Blob.of(sources[0].chunks(0, first.length))
+        check_tensor_count(len(tensors), file)
+    companions = [other.name for other in (*ranks, *data.values()) if other.name != file]
+    return Checkpoint(tensors, metadata, companions=companions)
+
+
+def _rank_metadata(file: str) -> list[SourceFile]:
+    folder, name = os.path.split(file)
+    if not _RANK_METADATA.fullmatch(name):
+        return []
+    ranks = {other.partition(".")[0] for other in os.listdir(folder or ".")}
+    # A rank's data is in __RANK_N.distcp.
+    numbers = {match[1] for rank in ranks if (match := re.fullmatch(r"(__\d+)(_\d+)?", rank))}
+    names = [f"{number}.metadata" for number in sorted(numbers, key=natural_order)]
+    return list(open_companions(file, names).values())
+
+
+def _chunks(index: SourceFile) -> Iterator[_Chunk]:
+    file = index.name
+
+    def sizes(value: object) -> Shape:
+        return stated_shape(value.args[0] if isinstance(value, Call) else value, file, "a chunk")
+
+    try:
+        root = _attributes(load_only_pickle(index))
+        ranges = {}
+        for key, value in root["storage_data"].pairs:
+            key, value = _attributes(key), _attributes(value)
+            path, start, length = value["relative_path"], value["offset"], value["length"]
+            if not (type(key["fqn"]) is type(path) is str and is_count(start) and is_count(length)):
+                raise TypeError
+            corner = () if key.get("offset") is None else sizes(key["offset"])
+            ranges[key["fqn"], corner] = path, start, length, "transform_descriptors" in value
+        for name, item in root["state_dict_metadata"].pairs:
+            if not isinstance(name, str):
+                raise TypeError
+            if item.name.endswith(".BytesStorageMetadata"):
+                yield _Chunk(name, None, (), (), (), *ranges.pop((name, ())))
+                continue
+            tensor = _attributes(item)
+            dtype, shape = _dtype_name(tensor["properties"]), sizes(tensor["size"])
+            boxes = [
+                (sizes(c["offsets"]), sizes(c["sizes"])) for c in map(_attributes, tensor["chunks"])
+            ]
+            if not boxes or any(len(part) != len(shape) for box in boxes for part in box):
+                raise ValueError
+            # Ranks that have nothing of a tensor may state empty chunks, with one corner for all.
+            for corner, lengths in [box for box in boxes if prod(box[1])] or boxes[:1]:
+                yield _Chunk(name, dtype, shape, corner, lengths, *ranges.pop((name, corner)))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise damaged(file, "it does not say where each chunk of each tensor lies") from None
+
+
+def _attributes(instance: Call) -> dict[str, Any]:
+    fields: dict[str, Any] = instance.state.fields()
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _dtype_name(properties: Call) -> str:
+    match properties.state:
+        case (Global() as dtype, *_):
+            return dtype.name.removeprefix("torch.")
+    raise ValueError
+
+
+def _check_ranges(chunks: list[_Chunk], data: dict[str, SourceFile], file: str) -> None:
+    ends: dict[str, int] = defaultdict(int)
+    first_lost: dict[str, str] = {}
+    for chunk in sorted(chunks, key=lambda chunk: chunk.start):
+        if chunk.start < ends[chunk.file]:
+            raise damaged(file, f"the bytes of '{chunk.name}' overlap another tensor's")
+        ends[chunk.file] = chunk.start + chunk.length
+        if ends[chunk.file] > data[chunk.file].size:
+            first_lost.setdefault(chunk.file, chunk.name)
+    if first_lost:
+        (short, name), *others = first_lost.items()
+        also = f", and so is {', '.join(other for other, _ in others[:20])}" * bool(others)
+        raise cut_off(data[short].name, ends[short] - data[short].size, f"from '{name}' on{also}")
+    elements = sum(prod(chunk.sizes) for chunk in chunks)
+    check_expansion(elements, sum(source.size for source in data.values()), file)
+
+
+def _by_name(chunks: list[_Chunk]) -> dict[str, list[_Chunk]]:
+    """What several ranks saved without consulting may differ, so the second copy is NAME#2."""
+    copies: Counter[tuple[str, Shape]] = Counter()
+    named = defaultdict(list)
+    filled = {chunk.name for chunk in chunks if prod(chunk.sizes)}
+    for chunk in chunks:
+        if prod(chunk.sizes) or chunk.name not in filled:
+            copies[chunk.name, chunk.corner] += 1
+            copy = copies[chunk.name, chunk.corner]
+            named[chunk.name if copy == 1 else f"{chunk.name}#{copy}"].append(chunk)
+    return named
+
+
+def _joined(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Tensor | Undecodable:
+    name, dtype_name, shape = chunks[0][:3]
+    boxes = [chunk.box for chunk in chunks]
+    if any(chunk[:3] != chunks[0][:3] for chunk in chunks) or not cover_exactly(boxes, shape):
+        raise damaged(file, f"the chunks of '{name}' overlap, or leave part of it out")
+    if not (dtype := DTYPES.get(dtype_name or "")):
+        return Undecodable(f"the dtype {dtype_name} is not supported", dtype_name, shape)
+
+    def open_chunk(number: int) -> Tensor:
+        found = [saved.tensor for saved in read_zip(Archive(sources[number])).tensors[:1]]
+        if [(tensor.dtype, tensor.shape) for tensor in found] != [(dtype, chunks[number].sizes)]:
+            raise damaged(sources[number].name, f"it is not the chunk that {file} describes")
+        return found[0]
+
+    return Tensor(TiledStorage(shape, dtype, boxes, open_chunk), Layout.dense(shape), dtype)
+
+
+def _under(name: str, inner: str | None) -> str:
+    return f"{name}.{inner}" if inner else name

@@ -1,0 +1,124 @@
+"""One tensor that was saved as several, each of which is a box of it."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.layout import Box, Index, Layout, Shape, ravel, unravel
+from tensorctl_engine.core.place import CPU
+from tensorctl_engine.core.storage import Storage, view_of
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.io.file_storage import FileStorage, _read_in_parts
+
+# A read may take this much more than it was asked for; past that, it is made in parts.
+_SPARE_BYTES = 1 << 21
+
+
+def cover_exactly(boxes: Sequence[Box], shape: Shape) -> bool:
+    """Whether each element of `shape` lies in just one box, and no box reaches outside it.
+
+    If so, the volumes add up wherever the boxes' edges are moved to. If not, they do so for
+    random places once in 2^59 times. Comparing the boxes in pairs would be quadratic.
+    """
+    place: dict[tuple[int, int], int] = defaultdict(partial(random.Random(0).getrandbits, 64))
+
+    def volume(box: Box) -> int:
+        return prod(place[axis, cut.stop] - place[axis, cut.start] for axis, cut in enumerate(box))
+
+    return sum(map(volume, boxes)) == volume(tuple(slice(0, length) for length in shape))
+
+
+class TiledStorage(Storage):
+    """The cells of a C-ordered tensor that `boxes` cover exactly. A tile is opened when needed."""
+
+    place = CPU
+    run_weight = FileStorage.run_weight
+
+    def __init__(
+        self, shape: Shape, dtype: DType, boxes: Sequence[Box], open_tile: Callable[[int], Tensor]
+    ) -> None:
+        self.nbytes = prod(shape) * dtype.itemsize
+        self._shape = shape
+        self._dtype = dtype
+        self._starts = np.array([[cut.start for cut in box] for box in boxes], np.int64)
+        self._stops = np.array([[cut.stop for cut in box] for box in boxes], np.int64)
+        self._open_tile = open_tile
+        self._opened: dict[int, Tensor] = {}
+
+    def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
+        if not layout.size:
+            return np.empty(layout.shape, dtype.numpy)
+        # A narrower dtype takes each element apart, along one more axis.
+        shape = (*self._shape, self._dtype.itemsize // dtype.itemsize)
+        low, high, inside = _enclosing_box(layout, shape)
+        cells = prod(stop - start for start, stop in zip(low, high, strict=True))
+        if (cells - layout.size) * dtype.itemsize > _SPARE_BYTES:
+            return _read_in_parts(self, layout, dtype, workspace, 2)
+        block = np.ascontiguousarray(self._read_box(low[:-1], high[:-1], workspace))
+        return view_of(block.reshape(-1).view(np.uint8), inside, dtype.numpy)
+
+    def release(self) -> None:
+        opened, self._opened = self._opened, {}
+        for tile in list(opened.values()):
+            tile.storage.release()
+
+    def _read_box(self, low: Index, high: Index, workspace: Workspace) -> Array:
+        first, stop = np.maximum(self._starts, low), np.minimum(self._stops, high)
+
+        def part(tile: int, origin: Array | Index) -> Box:
+            return tuple(
+                map(slice, (first[tile] - origin).tolist(), (stop[tile] - origin).tolist())
+            )
+
+        def read_part(tile: int) -> Array:
+            opened = self._opened
+            tensor = opened.get(tile) or opened.setdefault(tile, self._open_tile(tile))
+            return tensor.read(part(tile, self._starts[tile]), workspace)
+
+        touched = np.flatnonzero((first < stop).all(axis=1)).tolist()
+        if len(touched) == 1:
+            return read_part(touched[0])
+        block = workspace.take(np.subtract(high, low).tolist(), self._dtype.numpy)
+        for tile in touched:
+            with workspace:
+                block[part(tile, low)] = read_part(tile)
+        return block
+
+
+def _enclosing_box(layout: Layout, shape: Shape) -> tuple[Index, Index, Layout]:
+    """The corners of a box that holds these cells of a C-ordered tensor, and their layout in it.
+
+    The box takes in the whole of the last axis.
+    """
+    span = layout.span
+    first, last = unravel(span.start, shape), unravel(span.stop - 1, shape)
+    steps = [unravel(abs(stride), shape) for stride in layout.strides]
+    reach = [
+        start + sum((n - 1) * step[axis] for n, step in zip(layout.shape, steps, strict=True))
+        for axis, start in enumerate(first)
+    ]
+    # Where a step wraps round an axis, only whole rows from the first cell to the last will do.
+    wraps = tuple(reach) != last
+    whole_from = len(shape) - 1
+    if wraps:
+        differing = next(axis for axis in range(len(shape)) if first[axis] != last[axis])
+        whole_from = min(whole_from, differing + 1)
+    low = first[:whole_from] + (0,) * (len(shape) - whole_from)
+    high = tuple(index + 1 for index in last[:whole_from]) + shape[whole_from:]
+    if wraps:
+        return low, high, layout._replace(offset=layout.offset - ravel(low, shape))
+    box = [stop - start for start, stop in zip(low, high, strict=True)]
+    strides = [
+        ravel(step, box) * (-1 if stride < 0 else 1)
+        for step, stride in zip(steps, layout.strides, strict=True)
+    ]
+    inside = Layout(layout.shape, tuple(strides)).rebased()
+    return low, high, inside._replace(offset=inside.offset + first[-1])
