@@ -35,6 +35,7 @@ class Format(NamedTuple):
 FORMATS = (
     Format("torch_zip", ".pt .pth .bin .ckpt .pt.tar .pth.tar", zip_member=r"[^/]*/data\.pkl"),
     Format("numpy", ".npy .npz", rb"\x93NUMPY", zip_member=r".*\.npy"),
+    Format("gguf", ".gguf", rb"GGUF(.\0\0\0|\0\0\0.)"),
     Format(
         "safetensors", ".safetensors", rb'.{4}\0{4}\s*\{\s*["}]|.{8}\{"[^"]*":\{"(dtype|format)"'
     ),
@@ -82,7 +83,6 @@ _READABLE = "tensorctl reads .npy, .npz, safetensors, PyTorch and Paddle files, 
 _OTHER_FORMATS = {
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]": "compressed; unpack it, or pipe it in",
     rb".{257}ustar": "a tar archive; unpack it, or if torch.load reads it, save it again",
-    rb"GGUF": f"a GGUF file; {_READABLE}",
     rb"\x89HDF": f"an HDF5 file; {_READABLE}",
     rb"[^\0-\x08\x0e-\x1f]+\Z": f"text; {_READABLE}",
 }
