@@ -1,27 +1,100 @@
-"""The list of commands. Only the one that is named gets imported, to keep start-up short."""
-
-from __future__ import annotations
+"""The list of commands, and handing the one that is named to Typer."""
 
 import importlib
+import inspect
 from typing import Annotated, Any
 
 import typer
-import typer.main
 
 from tensorctl import __version__
-from tensorctl.wiring import new_app
+from tensorctl.commands import Command, functions_of, gives_report, parameters_of
+from tensorctl.options.declare import Argument, call_with
+from tensorctl.options.output import OutputOptions
+from tensorctl.output.deliver import deliver
+from tensorctl_engine.core.errors import UsageError
 
 COMMANDS = {
+    "inspect": "Say what is in tensor files, and whether it is healthy.",
+    "diff": "Say whether tensors differ, where, and why.",
     "create": "Make a tensor on a place and show it.",
     "reduce": "Take the mean, sum, min, max or std over some axes.",
     "moveaxis": "Move axes, as a view or as a dense tensor.",
     "copy": "Copy across places and layouts, and verify every bit.",
     "place": "List, compare and require places.",
-    "inspect": "Say what is in tensor files, and whether it is healthy.",
-    "diff": "Say whether tensors differ, where, and why.",
     "check": "Search installed frameworks for tensor bugs.",
     "completion": "Print the completion script for bash, zsh or fish.",
 }
+PIPE_CLOSED = 141
+
+
+def dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["__complete"]:
+        completion = importlib.import_module("tensorctl.completion")
+        print(*completion.complete(arguments[1:], COMMANDS), sep="\n")
+        return 0
+    name = arguments[0] if arguments and arguments[0] in COMMANDS else None
+    program = f"tensorctl {name}" if name else "tensorctl"
+    app = _command_app(name) if name else _overview_app()
+    try:
+        return app(arguments[bool(name) :], prog_name=program, standalone_mode=False) or 0
+    except SystemExit as stop:
+        # Typer ends with 1 on a closed pipe, which here would mean "the answer is no".
+        if stop.code != 1:
+            raise
+        return PIPE_CLOSED
+    except Exception as error:
+        # Typer 0.27 exports no base class for its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        raise UsageError(f"{error.format_message()} (see '{program} --help')") from None
+
+
+def _new_app(summary: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=summary,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+
+
+def _command_app(name: str) -> typer.Typer:
+    functions = functions_of(name)
+    module = importlib.import_module(f"tensorctl.commands.{name}")
+    app = _new_app(None if None in functions else module.__doc__)
+    for subcommand, function in functions.items():
+        app.command(subcommand or name, help=function.__doc__)(_for_typer(function))
+    return app
+
+
+def _for_typer(function: Command) -> Command:
+    """A function whose signature has one parameter for each option, and that gives an exit code."""
+
+    def invoke(**values: Any) -> Any:
+        if not gives_report(function):
+            return call_with(function, values)
+        return deliver(lambda: call_with(function, values), call_with(OutputOptions, values))
+
+    parameters = []
+    for parameter, option in parameters_of(function):
+        make: Command = typer.Argument if isinstance(option, Argument) else typer.Option
+        declaration = make(*option.flags, metavar=option.metavar, **option.settings)
+        parameters.append(
+            parameter.replace(annotation=Annotated[parameter.annotation, declaration])
+        )
+    invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    invoke.__annotations__ = {each.name: each.annotation for each in parameters}
+    return invoke
+
+
+def _overview_app() -> typer.Typer:
+    """It knows only the commands' names, so that it imports none of them."""
+    app = _new_app()
+    app.callback()(_overview)
+    for command, summary in COMMANDS.items():
+        app.command(command, help=summary)(_misplaced_command)
+    return app
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,34 +118,9 @@ def _overview(
     """
 
 
-def load_command(name: str | None) -> Any:
-    """The parser of one command, or with None the overview, which has only their names."""
-    if name is not None:
-        return typer.main.get_command(importlib.import_module(f"tensorctl.commands.{name}").app)
-    app = new_app(_overview.__doc__)
-    app.callback()(_overview)
-    for command, summary in COMMANDS.items():
-        app.command(command, help=summary)(_misplaced_command)
-    return typer.main.get_command(app)
-
-
 def _misplaced_command() -> None:
     raise typer.BadParameter("the command's name comes first")
 
 
-def dispatch(arguments: list[str]) -> int:
-    if arguments[:1] == ["__complete"]:
-        from tensorctl.completion import complete
-
-        print(*complete(arguments[1:], COMMANDS, load_command), sep="\n")
-        return 0
-    name = arguments[0] if arguments and arguments[0] in COMMANDS else None
-    command = load_command(name)
-    program = f"tensorctl {name}" if name else "tensorctl"
-    # Not `command.main`, which would turn a closed pipe into exit 1: "the answer is no".
-    try:
-        with command.make_context(program, arguments[bool(name) :]) as context:
-            code: int = command.invoke(context)
-    except typer.Exit as stop:
-        return stop.exit_code
-    return code
+def load_command(name: str) -> Any:  # until tests/test_docs.py has switched
+    return typer.main.get_command(_command_app(name))

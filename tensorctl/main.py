@@ -1,17 +1,20 @@
 """The process: its streams, its signals, and how errors become exit codes."""
 
-from __future__ import annotations
-
+import contextlib
 import gc
 import itertools
+import json
 import os
 import signal
 import sys
+import traceback
 from typing import NoReturn
 
+from tensorctl.app import PIPE_CLOSED, dispatch
+from tensorctl.output.text import printable
 from tensorctl_engine.core.errors import TensorctlError
 
-NO_ANSWER, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+NO_ANSWER, INTERRUPTED = 2, 130
 
 
 def main() -> NoReturn:
@@ -21,7 +24,9 @@ def main() -> NoReturn:
     gc.set_threshold(100_000)
     _prepare_streams()
     # Unwinding removes a half-written file and stops workers.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()
@@ -56,8 +61,6 @@ def _prepare_streams() -> None:
 def run(arguments: list[str]) -> int:
     """Run one command line, and return its exit code."""
     try:
-        from tensorctl.app import dispatch
-
         return dispatch(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -69,23 +72,17 @@ def run(arguments: list[str]) -> int:
 
 
 def _report(error: Exception, arguments: list[str]) -> None:
-    import contextlib
-
-    from tensorctl.output.text import printable
 
     kind, message = _describe(error)
+    arguments = list(itertools.takewhile("--".__ne__, arguments))  # the rest is no option of ours
     wants_json = "--json" in arguments or _given(arguments, ("--format",), "json")
     stdout_is_data = _given(arguments, ("-o", "--output"), "-")
     with contextlib.suppress(OSError):
         if "--debug" in arguments:
-            import traceback
-
             traceback.print_exception(error)
         if not (wants_json and stdout_is_data):
             print(f"tensorctl: {printable(message)}", file=sys.stderr)
         if wants_json:
-            import json
-
             body = json.dumps({"ok": False, "error": {"kind": kind, "message": message}})
             print(body, file=sys.stderr if stdout_is_data else sys.stdout)
 
@@ -97,14 +94,9 @@ def _given(arguments: list[str], names: tuple[str, ...], value: str) -> bool:
 
 
 def _describe(error: Exception) -> tuple[str, str]:
-    import typer
 
     if isinstance(error, TensorctlError):
         return error.kind, str(error)
-    # Typer keeps its usage errors in a private module.
-    if type(error).__module__.startswith(typer.__name__) and hasattr(error, "format_message"):
-        command = getattr(getattr(error, "ctx", None), "command_path", "tensorctl")
-        return "usage", f"{error.format_message()} (see '{command} --help')"
     if isinstance(error, MemoryError):
         return "memory", f"out of memory: {error}".removesuffix(": ")
     if isinstance(error, OSError):

@@ -1,26 +1,21 @@
 """tensorctl completion."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
-
-from tensorctl.wiring import new_app
+from tensorctl.options.declare import Argument
 from tensorctl_engine.core.errors import choose
 
-app = new_app()
 
-
-@app.command("completion")
-def completion(
+def run(
     shell: Annotated[str, Argument(metavar="bash|zsh|fish", help="The shell to complete in.")],
-) -> int:
+) -> None:
     """Print the completion script for a shell.
 
     \b
     Example:
       source <(tensorctl completion bash)
     """
-    from pathlib import Path
 
     name = f"tensorctl.{choose(shell, ('bash', 'zsh', 'fish'), 'shell')}"
     package = Path(__file__).parents[1]
@@ -29,4 +24,3 @@ def completion(
     print(
         ((folder if folder.is_dir() else package.parent / "completions") / name).read_text(), end=""
     )
-    return 0

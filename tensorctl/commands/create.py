@@ -1,14 +1,12 @@
 """tensorctl create."""
 
+from tensorctl.commands.shared.tensor_job import check_output, tensor_report
+from tensorctl.options.tensor_input import TensorInput, TensorOptions
 from tensorctl.output.report import Report
-from tensorctl.tensor_options import TensorOptions
-from tensorctl.wiring import command, new_app
-
-app = new_app()
+from tensorctl_engine.runtime import trace
 
 
-@command(app, "create")
-def create(options: TensorOptions) -> Report:
+def run(options: TensorOptions) -> Report:
     """Make a tensor on a place and show it.
 
     With no INPUT, --shape or --data, it is an empty float32 tensor.
@@ -17,9 +15,6 @@ def create(options: TensorOptions) -> Report:
     Example:
       tensorctl create --shape 4,6 --layout stepped --place sim:0 --memory
     """
-    from tensorctl.tensor_input import TensorInput
-    from tensorctl.tensor_job import check_output, tensor_report
-    from tensorctl_engine.runtime import trace
 
     check_output(options)
     source = TensorInput(options, default_shape="0")

@@ -2,17 +2,24 @@
 
 from typing import Annotated
 
-from typer import Option
-
+from tensorctl.commands.shared.tensor_job import (
+    NO_FINDINGS,
+    against_findings,
+    against_place,
+    check_output,
+    tensor_report,
+)
+from tensorctl.options.declare import Option
+from tensorctl.options.parsing import parse_axes
+from tensorctl.options.tensor_input import Against, TensorInput, TensorOptions
 from tensorctl.output.report import Report
-from tensorctl.tensor_options import Against, TensorOptions
-from tensorctl.wiring import command, new_app
+from tensorctl_engine.analysis.diff.compare import compare
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.ops.moveaxis import contiguous, moveaxis
+from tensorctl_engine.runtime import trace
 
-app = new_app()
 
-
-@command(app, "moveaxis")
-def moveaxis(
+def run(
     options: TensorOptions,
     source_axes: Annotated[list[str], Option("--source", metavar="AXES", help="The axes to move.")],
     destination_axes: Annotated[
@@ -27,18 +34,6 @@ def moveaxis(
     Example:
       tensorctl moveaxis --shape 2,3,4 --dtype complex64 --source 0 --destination -1
     """
-    from tensorctl.parsing import parse_axes
-    from tensorctl.tensor_input import TensorInput
-    from tensorctl.tensor_job import (
-        NO_FINDINGS,
-        against_findings,
-        against_place,
-        check_output,
-        tensor_report,
-    )
-    from tensorctl_engine import Tensor
-    from tensorctl_engine.ops.moveaxis import contiguous, moveaxis
-    from tensorctl_engine.runtime import trace
 
     axes = parse_axes(source_axes, "--source"), parse_axes(destination_axes, "--destination")
     other = against_place(against, options)
@@ -54,8 +49,6 @@ def moveaxis(
         result = moved(tensor)
     findings = NO_FINDINGS
     if other is not None:
-        from tensorctl_engine.analysis.diff.compare import compare
-
         comparison = compare(result, moved(source.make(other)), exact=True)
         findings = against_findings(other, result, comparison)
     return tensor_report(options, source, {"input": tensor, "result": result}, events, findings)

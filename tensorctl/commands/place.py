@@ -1,30 +1,30 @@
-"""tensorctl place: list, compare and require places."""
+"""List, compare and require places.
+
+\b
+Example:
+  tensorctl place require gpu:0 && ./run-gpu-tests
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Argument
-
+from tensorctl.options.declare import Argument
 from tensorctl.output.report import Line, Report, Section, Table
 from tensorctl.output.text import byte_size
-from tensorctl.wiring import command, new_app
 from tensorctl_engine.core.errors import PlaceUnavailableError
 from tensorctl_engine.core.place import Place
+from tensorctl_engine.ops.probe import PlaceStatus, probe, probe_places
 
-if TYPE_CHECKING:
-    from tensorctl_engine.ops.probe import PlaceStatus
-
-app = new_app(
-    """List, compare and require places.
-
-    \b
-    Example:
-      tensorctl place require gpu:0 && ./run-gpu-tests
-    """
-)
+_PLACE_TYPES = {
+    "place": Place,
+    "available": bool,
+    "reason": str,
+    "name": str,
+    "total_bytes": int,
+    "free_bytes": int,
+}
 
 
-@command(app, "list")
 def list_places() -> Report:
     """List the places, each tried with a small calculation.
 
@@ -32,12 +32,10 @@ def list_places() -> Report:
     Example:
       tensorctl place list --get place,available
     """
-    from tensorctl_engine.ops.probe import probe_places
 
     return _report(probe_places(), {})
 
 
-@command(app, "compare")
 def compare(
     a: Annotated[str, Argument(metavar="PLACE", help="A place, as any framework spells it.")],
     b: Annotated[str, Argument(metavar="PLACE", help="The place to compare it with.")],
@@ -57,11 +55,13 @@ def compare(
         else Line(f"not equal: {first} and {second} differ in {part}", "bad")
     )
     return Report(
-        {"a": first, "b": second, "equal": equal}, lambda: [line], verdicts={"equal": equal}
+        {"a": first, "b": second, "equal": equal},
+        {"a": Place, "b": Place, "equal": bool},
+        lambda: [line],
+        verdicts={"equal": equal},
     )
 
 
-@command(app, "require")
 def require(
     places: Annotated[list[str], Argument(metavar="PLACE...", help="The places that must work.")],
 ) -> Report:
@@ -71,7 +71,6 @@ def require(
     Example:
       tensorctl place require cpu sim:0
     """
-    from tensorctl_engine.ops.probe import probe
 
     statuses = [probe(place) for place in [Place.parse(text) for text in places]]
     for status in statuses:
@@ -80,13 +79,22 @@ def require(
     return _report(statuses, {"available": all(status.available for status in statuses)})
 
 
-def _report(statuses: "Sequence[PlaceStatus]", verdicts: dict[str, bool]) -> Report:
-    keys = ("place", "available", "reason", "name", "total_bytes", "free_bytes")
-    rows = [{key: getattr(status, key) for key in keys} for status in statuses]
-    return Report({"places": rows}, lambda: _sections(statuses), "places", verdicts)
+SUBCOMMANDS = {"list": list_places, "compare": compare, "require": require}
 
 
-def _sections(statuses: "Sequence[PlaceStatus]") -> Iterator[Section]:
+def _report(statuses: Sequence[PlaceStatus], verdicts: dict[str, bool]) -> Report:
+    rows = [{key: getattr(status, key) for key in _PLACE_TYPES} for status in statuses]
+    return Report(
+        {"places": rows},
+        {"places": [_PLACE_TYPES]},
+        lambda: _sections(statuses),
+        "places",
+        verdicts,
+        row_name=lambda row: row["place"],
+    )
+
+
+def _sections(statuses: Sequence[PlaceStatus]) -> Iterator[Section]:
     rows = [
         [str(status.place), "yes" if status.available else "no", status.name or ""]
         + [byte_size(size) if size else "" for size in (status.free_bytes, status.total_bytes)]

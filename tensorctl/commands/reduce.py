@@ -2,18 +2,26 @@
 
 from typing import Annotated
 
-from typer import Option
-
-from tensorctl.options import Atol, Rtol
+from tensorctl.commands.shared.tensor_job import (
+    NO_FINDINGS,
+    against_findings,
+    against_place,
+    check_output,
+    tensor_report,
+)
+from tensorctl.options.common import Atol, Rtol
+from tensorctl.options.declare import Option
+from tensorctl.options.parsing import parse_axes, parse_tolerance
+from tensorctl.options.tensor_input import Against, TensorInput, TensorOptions
 from tensorctl.output.report import Report
-from tensorctl.tensor_options import Against, TensorOptions
-from tensorctl.wiring import command, new_app
+from tensorctl_engine.analysis.diff.against import compare_reductions
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.tolerance import given_tolerance
+from tensorctl_engine.ops.reduce import reduce
+from tensorctl_engine.runtime import trace
 
-app = new_app()
 
-
-@command(app, "reduce")
-def reduce(
+def run(
     options: TensorOptions,
     op: Annotated[
         str, Option("--op", metavar="mean|sum|min|max|std|nonfinite|nan", help="The reduction.")
@@ -35,18 +43,6 @@ def reduce(
     Example:
       tensorctl reduce --shape 2,0,4 --axis 1 --against sim:0
     """
-    from tensorctl.parsing import parse_axes, parse_tolerance
-    from tensorctl.tensor_input import TensorInput
-    from tensorctl.tensor_job import (
-        NO_FINDINGS,
-        against_findings,
-        against_place,
-        check_output,
-        tensor_report,
-    )
-    from tensorctl_engine.core.errors import UsageError
-    from tensorctl_engine.ops.reduce import reduce
-    from tensorctl_engine.runtime import trace
 
     axes = parse_axes(axis, "--axis") if axis else None
     given = parse_tolerance(rtol, "--rtol"), parse_tolerance(atol, "--atol")
@@ -60,9 +56,6 @@ def reduce(
         result = reduce(tensor, op, axes, keepdims=keepdims)
     findings = NO_FINDINGS
     if other is not None:
-        from tensorctl_engine.analysis.diff.against import compare_reductions
-        from tensorctl_engine.analysis.diff.tolerance import given_tolerance
-
         twin = source.make(other)
         reference = reduce(twin, op, axes, keepdims=keepdims)
         nearest = twin if other.on_host else tensor

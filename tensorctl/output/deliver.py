@@ -1,79 +1,64 @@
 """Running a command's work, judging its report, and printing it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TextIO
 
-from tensorctl.options import FORMATS, OutputOptions
+from tensorctl.options.output import OutputOptions
 from tensorctl.output import render
-from tensorctl.output.fields import look_up
+from tensorctl.output.expect import Expectation, failure_message
+from tensorctl.output.fields import Field
+from tensorctl.output.progress_bar import show_progress
 from tensorctl.output.report import Fields, Report
 from tensorctl.output.text import bare, printable
-from tensorctl_engine.core.errors import UsageError, choose
+from tensorctl_engine.core.errors import FileError
 
 
 def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
     """Return 0 or 1. Every route to those two codes passes through here."""
-    style = _style(options)
-    paths = [path.strip().lower() for text in options.get or () for path in text.split(",")]
-    paths = [path for path in paths if path]
-    if options.get and not paths:
-        raise UsageError("--get needs the name of a field, as in --get shape")
-    expectations = []
-    if options.expect:
-        from tensorctl.output.expectations import Expectation
-
-        expectations = [Expectation.parse(text) for text in options.expect]
+    style, paths = options.style, options.paths
+    expectations = [Expectation.parse(text) for text in options.expect or ()]
     if sys.stderr.isatty():
-        from tensorctl.output.progress_bar import show_progress
-
         show_progress()
 
     report = work()
+    if expectations and report.before_expecting:
+        report.before_expecting()
     outcomes = [expectation.judge(report) for expectation in expectations]
-    replaced = {each.path for each in expectations if each.relation == "="}
+    replaced = {each.path.lower() for each in expectations if each.relation == "="}
     ok = all(yes or field in replaced for field, yes in report.verdicts.items())
     ok = ok and all(outcome["ok"] for outcome in outcomes)
     whole = {"ok": ok, **report.fields, **({"expect": outcomes} if outcomes else {})}
 
-    stream = sys.stderr if report.stdout_is_data else sys.stdout
+    stream = sys.stderr if report.report_to_stderr else sys.stdout
     text = _bare_rows(report, whole, paths) if paths else _rendered(report, whole, style, stream)
-    if report.finish:
-        # A closed pipe here means that a tensor was not delivered, so that one is not hushed.
-        report.finish(ok)
-    with suppress(BrokenPipeError):
-        stream.write(text)
-        stream.flush()
-    for outcome in outcomes:
-        if not outcome["ok"] and not (style == "json" and report.stdout_is_data):
-            from tensorctl.output.expectations import failure_message
-
-            with suppress(BrokenPipeError):
-                print(f"tensorctl: {printable(failure_message(outcome))}", file=sys.stderr)
+    with ExitStack() as files:
+        if report.finish:
+            # A closed pipe here means that a tensor was not delivered, so that one is not hushed.
+            report.finish(ok, files)
+        _print(text, stream)
+        if not (style == "json" and report.report_to_stderr):
+            failures = (failure_message(outcome) for outcome in outcomes if not outcome["ok"])
+            _print("".join(f"tensorctl: {printable(each)}\n" for each in failures), sys.stderr)
     return 0 if ok else 1
 
 
-def _style(options: OutputOptions) -> str:
-    named = choose(options.format, FORMATS, "format") if options.format is not None else None
-    if options.json and named not in (None, "json"):
-        raise UsageError(f"--json and --format {named} disagree; give one of them")
-    style = "json" if options.json else named or "table"
-    if options.get and style != "table":
-        raise UsageError(f"--get prints bare fields, so it cannot print {style}; give one of them")
-    return style
+def _print(text: str, stream: TextIO) -> None:
+    try:
+        with suppress(BrokenPipeError):
+            stream.write(text)
+            stream.flush()
+    except OSError as error:
+        raise FileError(f"cannot write the report: {error.strerror or error}") from error
 
 
 def _bare_rows(report: Report, whole: Fields, paths: list[str]) -> str:
-    # With no row to print, a misspelled field must still be an error.
-    for row in () if report.rows else (report.all_rows or ())[:1]:
-        for path in paths:
-            look_up(path, row, whole)
+    with_ok = report._replace(types={**report.types, "ok": bool})
+    fields = [Field.named(path, with_ok) for path in paths]
     return "".join(
-        "\t".join(printable(bare(look_up(path, row, whole)[0])) for path in paths) + "\n"
-        for row in report.rows
+        "\t".join(printable(bare(field.value_in(row, whole))) for field in fields) + "\n"
+        for row in (report.rows if any(field.of_rows for field in fields) else [whole])
     )
 
 
@@ -84,4 +69,4 @@ def _rendered(report: Report, whole: Fields, style: str, stream: TextIO) -> str:
         return render.as_csv(report)
     if style == "markdown":
         return render.as_markdown(report.sections())
-    return render.as_text(report.sections(), stream)
+    return render.as_text(report.sections(), render.terminal_width(stream))

@@ -1,10 +1,11 @@
 """The four output formats."""
 
-from __future__ import annotations
-
+import csv
 import io
 import itertools
+import json
 import os
+import textwrap
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -16,23 +17,15 @@ _COLOURS = {"good": "32", "bad": "31", "warn": "33"}
 
 
 def as_json(whole: Fields) -> str:
-    import json
 
     return json.dumps(strict_json(whole), allow_nan=False) + "\n"
 
 
 def as_csv(report: Report) -> str:
-    """The JSON's rows, or its input and result, with nested fields under dotted names."""
-    import csv
-
-    rows = report.rows
-    if report.subject == "result":
-        roles = [role for role in ("input", "result") if role in report.fields]
-        rest = {key: value for key, value in report.fields.items() if key not in roles}
-        rows = [{"tensor": role, **report.fields[role]} for role in roles]
-        rows[-1].update(rest)
+    """The JSON's rows, with nested fields under dotted names."""
+    rows = report.csv_rows() if report.csv_rows else report.rows
     flat = [_flattened(strict_json(row)) for row in rows]
-    named = flat or [_flattened(strict_json(row)) for row in (report.all_rows or ())[:1]]
+    named = flat or [_flattened(strict_json(row)) for row in report.judged_rows[:1]]
     text = io.StringIO()
     writer = csv.DictWriter(text, {key: None for row in named for key in row}, lineterminator="\n")
     writer.writeheader()
@@ -54,9 +47,7 @@ def as_markdown(sections: Iterable[Section]) -> str:
     blocks = []
     for section in sections:
         if isinstance(section, Table):
-            rows = [[markdown_text(cell) for cell in row] for row in section.rows]
-            headers = map(markdown_text, section.headers)
-            blocks.append("\n".join(tables.tabulated(section, headers, rows, "pipe")))
+            blocks.append(tables.markdown(section))
         elif isinstance(section, Drawing):
             blocks.append("\n".join(f"    {printable(line)}" for line in section.lines))
         else:
@@ -64,8 +55,8 @@ def as_markdown(sections: Iterable[Section]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def as_text(sections: Iterable[Section], stream: TextIO) -> str:
-    width = _terminal_width(stream)
+def as_text(sections: Iterable[Section], width: int | None = None) -> str:
+    """Folded and coloured for a terminal of this width, or else plain."""
     coloured = width is not None and not os.environ.get("NO_COLOR")
     paragraphs = []
     for are_lines, group in itertools.groupby(
@@ -82,7 +73,7 @@ def as_text(sections: Iterable[Section], stream: TextIO) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _terminal_width(stream: TextIO) -> int | None:
+def terminal_width(stream: TextIO) -> int | None:
     """None where the stream is no terminal, so that nothing is shortened, wrapped or coloured."""
     return (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else None
 
@@ -94,7 +85,6 @@ def _toned_lines(section: Section, width: int | None) -> Iterable[tuple[str, str
         text = printable(section.text)
         if width is None or len(text) <= width:
             return [(text, section.tone)]
-        import textwrap
 
         indent = " " * (len(text) - len(text.lstrip()) + 2)
         lines = textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)

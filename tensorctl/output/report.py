@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 Fields = dict[str, Any]
-
-
-class OnDemand(NamedTuple):
-    """A costly field, left out of the report unless --get or --expect names it."""
-
-    compute: Callable[[], Any]
+Types = Mapping[str, Any]  # see fields.py
 
 
 class Table(NamedTuple):
@@ -21,8 +18,10 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     right_aligned: Sequence[str] = ()  # headers
     tones: Sequence[str | None] = ()  # for each row: good, bad, warn or None
-    # What to show instead in a terminal that is too narrow. Without it, a first cell that does
-    # not fit gets a line of its own.
+    # The headers of the columns to leave out of a terminal that is too narrow, in that order.
+    dispensable: Sequence[str] = ()
+    # What to show instead if that is not enough. Without it, a first cell that does not fit gets
+    # a line of its own.
     narrow: Callable[[], Iterable[Section]] | None = None
 
 
@@ -45,6 +44,8 @@ Section = Table | Line | Drawing
 class Report(NamedTuple):
     # The JSON object, less `ok`. Values are Python's own: NaN and complex numbers included.
     fields: Fields
+    # The type of each field, by which --expect reads what it is compared with.
+    types: Types
     # Called only for the table and Markdown formats.
     sections: Callable[[], Iterable[Section]]
     # The key of `fields` that bare field names refer to: one object, or a list of rows.
@@ -53,14 +54,28 @@ class Report(NamedTuple):
     verdicts: Mapping[str, bool] = {}
     # The rows that --expect judges, where `fields` lists only some of them.
     all_rows: Sequence[Fields] | None = None
-    # Why --expect can have no answer, such as a tensor that could not be decoded.
-    unanswerable: str | None = None
-    # Called with the final answer before anything is printed, to write output files.
-    finish: Callable[[bool], None] | None = None
-    # True where standard output carries a tensor, so that the report goes to standard error.
-    stdout_is_data: bool = False
+    # How a failed expectation names a row.
+    row_name: Callable[[Fields], object] = itemgetter("name")
+    # Called where there is an expectation. It raises if none can have an answer.
+    before_expecting: Callable[[], None] | None = None
+    # What CSV lists, where that is more than the rows.
+    csv_rows: Callable[[], Sequence[Fields]] | None = None
+    # Called with the final answer before anything is printed, to write output files. What it
+    # enters on the stack ends once the report is out, so that exit 2 can leave no file.
+    finish: Callable[[bool, ExitStack], None] | None = None
+    # True where standard output carries something else, such as a tensor.
+    report_to_stderr: bool = False
 
     @property
     def rows(self) -> Sequence[Fields]:
         subject = self.fields if self.subject is None else self.fields[self.subject]
         return subject if isinstance(subject, list) else [subject]
+
+    @property
+    def judged_rows(self) -> Sequence[Fields]:
+        return self.rows if self.all_rows is None else self.all_rows
+
+    @property
+    def row_types(self) -> Types:
+        subject = self.types if self.subject is None else self.types[self.subject]
+        return subject[0] if isinstance(subject, list) else subject

@@ -1,11 +1,12 @@
 """Values as text, and users' text kept harmless in each output format."""
 
-from __future__ import annotations
-
+import json
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
+
+from tensorctl.output.fields import OnDemand, Unknown
 
 
 def printable(text: str) -> str:
@@ -36,9 +37,9 @@ def strict_json(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(float(value))
     if isinstance(value, dict):
-        return {
-            key: strict_json(item) for key, item in value.items() if not hasattr(item, "compute")
-        }
+        return {key: strict_json(item) for key, item in value.items() if type(item) is not OnDemand}
+    if kind is Unknown:
+        return None
     if kind is list or kind is tuple:
         return [strict_json(item) for item in value]
     return str(value).strip("()") if isinstance(value, complex) else str(value)
@@ -53,7 +54,6 @@ def bare(value: Any) -> str:
         return ",".join(map(bare, value))
     if type(value) in (int, float):
         return repr(value)
-    import json
 
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 

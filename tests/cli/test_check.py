@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tensorctl.main import run
-from tensorctl.views import junit, repros
+from tensorctl.commands.check import junit, repros
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.frameworks.numpy import NUMPY
 from tests.check.broken_adapter import BROKEN

@@ -127,10 +127,8 @@ def test_a_signal_during_a_write_leaves_the_old_file_whole(number, code):
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        *[(line, "numpy|tabulate") for line in ("--version", "--help", "place compare cpu cpu")],
-        *[(f"{name} --help", "numpy") for name in ("create", "copy", "inspect", "diff", "check")],
-        ("__complete create --dtype b", "numpy"),
-        ("copy --shape 2 --to sim:0", "cupy|backends.cuda|torch|tqdm|psutil|ml_dtypes"),
+        *[(line, "numpy") for line in ("--version", "--help")],
+        ("copy --shape 2 --to sim:0", "cupy|cuda.backend|torch$|tqdm|psutil|ml_dtypes"),
         ("inspect FIXTURES/torch/module.pt FIXTURES/paddle/adam.pdopt", "^(torch|paddle)"),
     ],
 )

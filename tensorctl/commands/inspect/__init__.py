@@ -2,25 +2,23 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
-
-from tensorctl.options import Only, Raw, Skip
+from tensorctl.commands.inspect import view as views
+from tensorctl.options.common import Only, Reading, Skip
+from tensorctl.options.declare import Argument, Option
 from tensorctl.output.report import Report
-from tensorctl.wiring import command, new_app
+from tensorctl_engine.analysis.inspection import inspect
 from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.formats import open_checkpoint
 
-app = new_app()
 
-
-@command(app, "inspect")
-def inspect(
+def run(
     files: Annotated[
         list[str],
         Argument(metavar="FILE...", help="Files, FILE::NAME, folders, or - for standard input."),
     ],
+    reading: Reading,
     only: Only = None,
     skip: Skip = None,
-    raw: Raw = None,
     problems: Annotated[
         bool, Option("--problems", help="List only the tensors with NaN or infinity.")
     ] = False,
@@ -36,15 +34,13 @@ def inspect(
     Example:
       tensorctl inspect model.safetensors --problems --expect finite
     """
-    from tensorctl.parsing import parse_raw
-    from tensorctl.views import inspections as views
-    from tensorctl_engine.analysis.inspection import inspect
-    from tensorctl_engine.formats import open_tensors
 
     if no_stats and (problems or hist):
         raise UsageError("--problems and --hist need the values; leave out --no-stats")
     entries = [
-        entry for file in dict.fromkeys(files) for entry in open_tensors(file, parse_raw(raw))
+        entry
+        for file in dict.fromkeys(files)
+        for entry in open_checkpoint(file, reading.parsed()).tensors
     ]
     items = inspect(
         entries,
@@ -58,15 +54,11 @@ def inspect(
         for item in items
     ]
     shown = [at for at, row in enumerate(rows) if not problems or views.is_problem(row)]
-    obstacles = (
-        f"{row['name'] or row['file']} cannot be decoded ({reason}); leave it out with --skip"
-        for row in rows
-        if (reason := row["undecodable"])
-    )
     return Report(
         {"tensors": [rows[at] for at in shown]},
+        {"tensors": [views.ROW_TYPES]},
         lambda: views.inspect_sections(items, rows, shown, with_values=values),
         "tensors",
         all_rows=rows,
-        unanswerable=next(obstacles, None),
+        row_name=lambda row: row["name"] or row["file"],
     )

@@ -1,25 +1,28 @@
 """tensorctl diff."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Argument, Option
-
-from tensorctl.options import Atol, Only, Raw, Rtol, Skip
+from tensorctl.commands.diff.view import ROW_TYPES, diff_sections, row_fields
+from tensorctl.options.common import Atol, Only, Reading, Rtol, Skip
+from tensorctl.options.declare import Argument, Option
+from tensorctl.options.parsing import (
+    parse_named_tolerance,
+    parse_rename,
+    parse_tolerance,
+)
 from tensorctl.output.report import Report
-from tensorctl.wiring import command, new_app
+from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap, mismatch_map
+from tensorctl_engine.analysis.diff.pairing import Rename
+from tensorctl_engine.analysis.diff.run import Diff, DiffRules, diff
 from tensorctl_engine.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap
-    from tensorctl_engine.analysis.diff.run import Diff
-
-app = new_app()
+from tensorctl_engine.core.tolerance import Tolerance, given_tolerance
+from tensorctl_engine.formats import open_checkpoint
 
 
-@command(app, "diff")
-def diff(
+def run(
     actual: Annotated[str, Argument(metavar="ACTUAL", help="A file, FILE::NAME, a folder or -.")],
     expected: Annotated[str, Argument(metavar="EXPECTED", help="What it should hold.")],
+    reading: Reading,
     rtol: Rtol = None,
     atol: Atol = None,
     tol: Annotated[
@@ -40,7 +43,6 @@ def diff(
     ] = None,
     only: Only = None,
     skip: Skip = None,
-    raw: Raw = None,
     allow_missing: Annotated[
         bool, Option("--allow-missing", help="Excuse tensors that only EXPECTED has.")
     ] = False,
@@ -58,12 +60,6 @@ def diff(
     Example:
       tensorctl diff export.safetensors model.safetensors --cast
     """
-    from tensorctl.parsing import parse_named_tolerance, parse_raw, parse_rename, parse_tolerance
-    from tensorctl.views.diffs import diff_sections, row_fields
-    from tensorctl_engine.analysis.diff.pairing import Rename
-    from tensorctl_engine.analysis.diff.run import DiffRules, diff
-    from tensorctl_engine.analysis.diff.tolerance import Tolerance, given_tolerance
-    from tensorctl_engine.formats import open_tensors
 
     if all(side.partition("::")[0] == "-" for side in (actual, expected)):
         raise UsageError("standard input can be only one of the two sides")
@@ -79,7 +75,9 @@ def diff(
         allow_extra,
     )
     result = diff(
-        open_tensors(actual, parse_raw(raw)), open_tensors(expected, parse_raw(raw)), rules
+        open_checkpoint(actual, reading.parsed()).tensors,
+        open_checkpoint(expected, reading.parsed()).tensors,
+        rules,
     )
     maps = _maps(result) if draw_maps else {}
     rows = [row_fields(row) for row in result.rows]
@@ -87,14 +85,14 @@ def diff(
         row["map"] = maps[row["name"]]._asdict() if row["name"] in maps else None
     return Report(
         {"tensors": rows, "suggested_rename": result.suggested_rename},
+        {"tensors": [ROW_TYPES], "suggested_rename": str},
         lambda: diff_sections(result, maps, list_all=list_all),
         "tensors",
         {"verdict": result.passed},
     )
 
 
-def _maps(result: "Diff") -> "dict[str | None, MismatchMap]":
-    from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
+def _maps(result: Diff) -> dict[str | None, MismatchMap]:
 
     return {
         pair.name: mismatch_map(pair.actual.tensor, pair.expected.tensor, comparison.judge)

@@ -1,50 +1,57 @@
 """What create, reduce, moveaxis and copy do around their one call to the engine."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import ExitStack
+from typing import NamedTuple
 
-from tensorctl.output.report import Fields, Line, Report, Section
-from tensorctl.tensor_input import TensorInput
-from tensorctl.tensor_options import TensorOptions
-from tensorctl.views import tensors as views
+from tensorctl.commands.shared import tensor_view as views
+from tensorctl.commands.shared.comparison_view import (
+    COMPARISON_TYPES,
+    against_sections,
+    comparison_fields,
+)
+from tensorctl.options.tensor_input import TensorInput, TensorOptions
+from tensorctl.output.report import Fields, Line, Report, Section, Types
+from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats import files_behind, writing
+from tensorctl_engine.io.atomic import atomic_write, refuse_overwriting
 from tensorctl_engine.runtime.trace import Event
-
-if TYPE_CHECKING:
-    from tensorctl_engine.analysis.diff.compare import Comparison
 
 
 class Findings(NamedTuple):
     """What a command adds to the description of its tensors."""
 
     fields: Fields
+    types: Types
     sections: Iterable[Section]
     verdicts: Mapping[str, bool]
     result_has_values: bool = True
     write_anyway: bool = False
 
 
-NO_FINDINGS = Findings({}, (), {})
+_EXTRA_TYPES = {
+    "note": str,
+    "trace": [
+        {"event": ("alloc", "transfer"), "place": Place, "from": Place, "to": Place, "bytes": int}
+    ],
+    "memory": [int],
+}
+NO_FINDINGS = Findings({}, {}, (), {})
 
 
 def check_output(options: TensorOptions) -> None:
     """Refuse a bad -o before any work is done."""
     if options.output is None:
         return
-    from tensorctl_engine.formats.writing import format_for
-    from tensorctl_engine.io.atomic import refuse_overwriting
 
-    format_for(options.output)
+    writing.format_for(options.output)
     if options.output == "-" and sys.stdout.isatty():
         raise UsageError("-o - writes binary data; pipe or redirect it")
     if options.output != "-" and options.input is not None:
-        from tensorctl_engine.formats import files_behind
-
         refuse_overwriting(options.output, files_behind(options.input))
 
 
@@ -56,11 +63,11 @@ def against_place(against: str | None, options: TensorOptions) -> Place | None:
 
 
 def against_findings(place: Place, result: Tensor, comparison: Comparison) -> Findings:
-    from tensorctl.views.comparisons import against_sections, comparison_fields
 
     fields = {"against": {"place": place, **comparison_fields(comparison, result)}}
     sections = against_sections(place, result, comparison)
-    return Findings(fields, sections, {"against.verdict": comparison.passed})
+    types = {"against": {"place": Place, **COMPARISON_TYPES}}
+    return Findings(fields, types, sections, {"against.verdict": comparison.passed})
 
 
 def tensor_report(
@@ -71,7 +78,7 @@ def tensor_report(
     findings: Findings = NO_FINDINGS,
 ) -> Report:
     """`tensors` holds the `result`, after the `input` where there is one."""
-    result = tensors["result"]
+    result, to_stdout = tensors["result"], options.output == "-"
     fields: Fields = {
         role: views.tensor_fields(each, source.name) for role, each in tensors.items()
     }
@@ -95,26 +102,31 @@ def tensor_report(
             yield Line(source.note, "warn")
         yield from findings.sections
 
-    def write(ok: bool) -> None:
+    def write(ok: bool, files: ExitStack) -> None:
         if options.output is None or not (ok or findings.write_anyway):
             return
         if not findings.result_has_values:
             raise UsageError("the copy was refused, so -o has nothing to write")
-        from tensorctl_engine.formats import writing
 
-        if options.output == "-":
-            writing.write(
-                result, sys.stdout.buffer, writing.format_for("-", result.dtype), source.name
-            )
-            sys.stdout.buffer.flush()
-        else:
-            writing.save(result, options.output, source.name)
+        suffix = writing.format_for(options.output, result.dtype)
+        stream = (
+            sys.stdout.buffer if to_stdout else files.enter_context(atomic_write(options.output))
+        )
+        writing.write(result, stream, suffix, source.name)
+        stream.flush()
+
+    def csv_rows() -> list[Fields]:
+        rows = [{"tensor": role, **fields[role]} for role in tensors]
+        rows[-1] |= {key: value for key, value in fields.items() if key not in tensors}
+        return rows
 
     return Report(
         fields,
+        {**dict.fromkeys(tensors, views.TENSOR_TYPES), **_EXTRA_TYPES, **findings.types},
         sections,
         "result",
         findings.verdicts,
+        csv_rows=csv_rows,
         finish=write,
-        stdout_is_data=options.output == "-",
+        report_to_stderr=to_stdout,
     )

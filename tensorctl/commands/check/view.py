@@ -3,17 +3,33 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import get_args
 
+from tensorctl.commands.check.like_failures import grouped, like_failures, operation_of
+from tensorctl.output.fields import Sometimes
 from tensorctl.output.report import Fields, Line, Report, Section, Table
 from tensorctl.output.text import counted
-from tensorctl.views.like_failures import grouped, like_failures, operation_of
-from tensorctl_engine.check.baseline import Gate, Row
+from tensorctl_engine.check.baseline import Change, Gate, Row
 from tensorctl_engine.check.case import DEFECTS, Status
 from tensorctl_engine.check.result import Check, Job
+from tensorctl_engine.core.place import Place
 
 LOST = "passed in the baseline, and was not there to run now"
 LONGEST_VALUE = 140
 MOST_NAMED = 6
+
+_CASE_TYPES = {"framework": str, "version": str, "place": Place, "id": str, "reason": str}
+_WITH_BASELINE = "with --baseline"
+_CHANGES = get_args(Change)
+_REPORT_TYPES = {
+    "checks": [
+        _CASE_TYPES
+        | {"status": Status, "expected": str, "got": str, "repro": str}
+        | {"was": Sometimes(Status, _WITH_BASELINE), "change": Sometimes(_CHANGES, _WITH_BASELINE)}
+    ],
+    "baseline": Sometimes({**dict.fromkeys(_CHANGES, int), "lost": [_CASE_TYPES]}, _WITH_BASELINE),
+}
 
 
 def listing(jobs: Sequence[Job]) -> Report:
@@ -32,7 +48,10 @@ def listing(jobs: Sequence[Job]) -> Report:
     table = Table(headers, [[str(row[key]) for key in headers] for row in rows])
     skipped = sum(job.case.skip is not None for job in jobs)
     total = Line(f"{counted(len(jobs), 'case')}, of which {skipped:,} would be skipped")
-    return Report({"checks": rows}, lambda: [table, total], "checks")
+    types = {"checks": [{**_CASE_TYPES, "script": str}]}
+    return Report(
+        {"checks": rows}, types, lambda: [table, total], "checks", row_name=itemgetter("id")
+    )
 
 
 def report(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Report:
@@ -47,9 +66,16 @@ def report(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Report:
     verdicts = {"against baseline": clear and not gate.lost} if has_baseline else {"status": clear}
     if has_baseline:
         changes = Counter(row.change for row in gate.rows)
-        counts = {change: changes[change] for change in ("excused", "regressed", "new", "mended")}
+        counts = {change: changes[change] for change in _CHANGES}
         fields["baseline"] = {**counts, "lost": [key._asdict() for key in gate.lost]}
-    return Report(fields, lambda: _sections(gate, has_baseline, repro_folder), "checks", verdicts)
+    return Report(
+        fields,
+        _REPORT_TYPES,
+        lambda: _sections(gate, has_baseline, repro_folder),
+        "checks",
+        verdicts,
+        row_name=itemgetter("id"),
+    )
 
 
 def finding(check: Check) -> str:

@@ -1,7 +1,5 @@
 """A tensor's fields, its row in a table, a preview of its values, and a picture of its storage."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from itertools import takewhile
@@ -9,11 +7,15 @@ from math import prod
 
 import numpy as np
 
-from tensorctl.output.report import Drawing, Fields, Line, OnDemand, Section, Table
+from tensorctl.output.fields import Elements, Indices, OnDemand, Sometimes
+from tensorctl.output.report import Drawing, Fields, Line, Section, Table
 from tensorctl.output.text import bare, bracketed, byte_size
+from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.named_layouts import cells_of
+from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.runtime.trace import Event
 
 MAX_VALUES = 1000
@@ -21,6 +23,24 @@ _COUNTED_UNASKED = 1 << 20
 _PREVIEW_ALL, _PREVIEW_CORNER = 120, (1, 6, 5)
 _MAX_DRAWN_ELEMENTS, _MAX_DRAWN_CELLS = 256, 1024
 _LINE_WIDTH = 79
+
+LAYOUT_TYPES = {
+    "name": str,
+    "dtype": DType,
+    "shape": Indices,
+    "strides": Indices,
+    "offset": int,
+    "place": Place,
+    "contiguous": bool,
+    "nbytes": int,
+}
+TENSOR_TYPES = {
+    **LAYOUT_TYPES,
+    "finite": bool,
+    "nan": int,
+    "inf": int,
+    "values": Sometimes(Elements(), f"for up to {MAX_VALUES:,} elements"),
+}
 
 
 def layout_fields(tensor: Tensor, name: str | None) -> Fields:
@@ -39,7 +59,6 @@ def layout_fields(tensor: Tensor, name: str | None) -> Fields:
 def tensor_fields(tensor: Tensor, name: str | None) -> Fields:
     @cache
     def count(op: str) -> int:
-        from tensorctl_engine.ops.reduce import reduce
 
         if op == "nan" and not count("nonfinite"):
             return 0

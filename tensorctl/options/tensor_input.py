@@ -1,15 +1,89 @@
-"""From the options that name a tensor to that tensor, on any place."""
+"""The options with which create, reduce, moveaxis and copy name a tensor, and that tensor."""
 
-from __future__ import annotations
+from dataclasses import dataclass
+from typing import Annotated
 
-from tensorctl.parsing import parse_layout, parse_literal, parse_raw, parse_shape, parse_slice
-from tensorctl.tensor_options import TensorOptions
+from tensorctl.options.common import Reading
+from tensorctl.options.declare import Argument, Option
+from tensorctl.options.parsing import (
+    parse_layout,
+    parse_literal,
+    parse_shape,
+    parse_slice,
+)
 from tensorctl_engine.core.dtypes import FLOAT32, DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.named_layouts import LayoutSpec
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats import open_one
 from tensorctl_engine.ops.creation import create, new_tensor
+
+
+@dataclass(kw_only=True)
+class TensorOptions:
+    input: Annotated[
+        str | None,
+        Argument(metavar="INPUT", help="A file, FILE::NAME, or - for standard input."),
+    ] = None
+    shape: Annotated[
+        str | None,
+        Option("--shape", metavar="SIZES", help="Make a tensor of this shape, such as 2,0,4."),
+    ] = None
+    fill: Annotated[
+        str | None,
+        Option(
+            "--fill",
+            metavar="arange|zeros|ones|random|NUMBER",
+            help="The values for --shape. The default is arange, and random for copy.",
+        ),
+    ] = None
+    seed: Annotated[int, Option("--seed", metavar="N", help="The seed for --fill random.")] = 0
+    data: Annotated[
+        str | None,
+        Option("--data", metavar="LITERAL", help="Make a tensor of these values: '[[1, 2.5]]'."),
+    ] = None
+    reading: Reading
+    dtype: Annotated[
+        str | None,
+        Option("--dtype", metavar="DTYPE", help="The dtype; a file's values are converted."),
+    ] = None
+    place: Annotated[
+        str | None,
+        Option("--place", metavar="PLACE", help="cpu (the default), gpu:N, gpu_pinned or sim:N."),
+    ] = None
+    layout: Annotated[
+        str | None,
+        Option(
+            "--layout",
+            metavar="LAYOUT",
+            help="dense, transposed, stepped, padded, reversed, offset, broadcast, "
+            "channels-last, or strides in elements.",
+        ),
+    ] = None
+    slice: Annotated[
+        str | None,
+        Option("--slice", metavar="INDEX", help="Take a view, as NumPy would: '5, :8'."),
+    ] = None
+    output: Annotated[
+        str | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write the result as .npy or .safetensors; - is standard output.",
+        ),
+    ] = None
+    trace: Annotated[bool, Option("--trace", help="List each allocation and transfer.")] = False
+    memory: Annotated[
+        bool, Option("--memory", help="Draw the storage cell of each element of a small result.")
+    ] = False
+
+
+Against = Annotated[
+    str | None,
+    Option("--against", metavar="PLACE", help="Run there too, and exit 1 if the results disagree."),
+]
 
 
 class TensorInput:
@@ -27,8 +101,8 @@ class TensorInput:
             raise UsageError("name a tensor: a file, - for standard input, --shape or --data")
         if options.fill is not None and shape is None:
             raise UsageError(f"--fill goes with --shape; {given[0]} brings its own values")
-        if options.raw is not None and options.input is None:
-            raise UsageError("--raw says how to read a file; name one")
+        if options.reading != Reading() and options.input is None:
+            raise UsageError("--raw, --reinterpret and --dequantize are for a file; name one")
         self.place = CPU if options.place is None else Place.parse(options.place)
         self.layout = parse_layout(options.layout, "--layout")
         self.shape = None if shape is None else parse_shape(shape)
@@ -40,9 +114,7 @@ class TensorInput:
         self.name: str | None = None
         self.note: str | None = None
         if options.input is not None:
-            from tensorctl_engine.formats import open_one
-
-            saved = open_one(options.input, parse_raw(options.raw))
+            saved = open_one(options.input, options.reading.parsed())
             self._data, self.name, self.note = saved.tensor, saved.name, saved.note
 
     def make(self, place: Place | None = None, layout: LayoutSpec | None = None) -> Tensor:

@@ -2,22 +2,31 @@
 
 from typing import Annotated
 
-from typer import Option
-
+from tensorctl.commands.copy.view import (
+    CELL_TYPES,
+    OUTCOME_TYPES,
+    cell_fields,
+    copy_lines,
+    matrix_sections,
+)
+from tensorctl.commands.shared.tensor_job import Findings, check_output, tensor_report
+from tensorctl.options.declare import Option
+from tensorctl.options.parsing import parse_layout
+from tensorctl.options.tensor_input import TensorInput, TensorOptions
 from tensorctl.output.report import Report
-from tensorctl.tensor_options import TensorOptions
-from tensorctl.wiring import command, new_app
-from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.errors import UsageError, choose
+from tensorctl_engine.core.named_layouts import LAYOUTS
 from tensorctl_engine.core.place import Place
-
-app = new_app()
+from tensorctl_engine.ops.matrix import copy_matrix
+from tensorctl_engine.ops.probe import probe_places
+from tensorctl_engine.ops.verify import verified_copy
+from tensorctl_engine.runtime import trace
 
 # Of rank 4, with no two sizes alike, so that every layout differs from every other.
 _MATRIX_SHAPE = "2,3,4,5"
 
 
-@command(app, "copy")
-def copy(
+def run(
     options: TensorOptions,
     to: Annotated[
         str | None, Option("--to", metavar="PLACE", help="The destination's place.")
@@ -54,12 +63,6 @@ def copy(
 
 
 def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: str) -> Report:
-    from tensorctl.parsing import parse_layout
-    from tensorctl.tensor_input import TensorInput
-    from tensorctl.tensor_job import Findings, check_output, tensor_report
-    from tensorctl.views.copies import copy_lines
-    from tensorctl_engine.ops.verify import verified_copy
-    from tensorctl_engine.runtime import trace
 
     layout = parse_layout(to_layout, "--to-layout")
     check_output(options)
@@ -69,6 +72,7 @@ def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: st
         result, outcome = verified_copy(tensor, to, "dense" if layout is None else layout, mode)
     findings = Findings(
         {"copy": outcome._asdict()},
+        {"copy": OUTCOME_TYPES},
         copy_lines(outcome),
         {"copy.verdict": outcome.verdict == "ok"},
         result_has_values=outcome.verdict != "refused",
@@ -80,12 +84,6 @@ def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: st
 def _every_pair(
     options: TensorOptions, to: Place | None, to_layout: str | None, mode: str
 ) -> Report:
-    from tensorctl.tensor_input import TensorInput
-    from tensorctl.views.copies import cell_fields, matrix_sections
-    from tensorctl_engine.core.errors import choose
-    from tensorctl_engine.core.named_layouts import LAYOUTS
-    from tensorctl_engine.ops.matrix import copy_matrix
-    from tensorctl_engine.ops.probe import probe_places
 
     if options.output is not None or options.trace or options.memory:
         raise UsageError("-o, --trace and --memory are for one copy; leave out --matrix")
@@ -111,5 +109,10 @@ def _every_pair(
     }
     none_wrong = all(cell.outcome.verdict != "wrong" for cell in cells)
     return Report(
-        fields, lambda: matrix_sections(cells, left_out), "cells", {"verdict": none_wrong}
+        fields,
+        {"cells": [CELL_TYPES], "left_out": [{"place": Place, "reason": str}]},
+        lambda: matrix_sections(cells, left_out),
+        "cells",
+        {"verdict": none_wrong},
+        row_name="{from} {layout} to {to} {to_layout}".format_map,
     )

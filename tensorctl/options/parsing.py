@@ -1,19 +1,15 @@
 """Reading option values as people type and paste them."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape, checked_shape
-
-if TYPE_CHECKING:
-    from tensorctl_engine.core.named_layouts import LayoutSpec
+from tensorctl_engine.core.named_layouts import LayoutSpec
 
 _CONSTANTS = {
     "nan": math.nan,
@@ -66,6 +62,13 @@ def parse_raw(text: str | None) -> tuple[DType, Shape | None] | None:
         return None
     dtype, colon, shape = text.partition(":")
     return DType.parse(dtype), parse_shape(shape, "--raw") if colon else None
+
+
+def parse_reinterpretation(text: str) -> tuple[DType, DType]:
+    stated, equals, true = text.partition("=")
+    if not equals:
+        raise UsageError(f"--reinterpret takes STATED=TRUE, as in uint16=bfloat16; got '{text}'")
+    return DType.parse(stated), DType.parse(true)
 
 
 def parse_tolerance(text: str | None, option: str) -> float | None:

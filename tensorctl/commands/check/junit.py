@@ -3,8 +3,8 @@
 from itertools import groupby
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
+from tensorctl.commands.check.view import LOST, finding
 from tensorctl.output.text import printable
-from tensorctl.views.checks import LOST, finding
 from tensorctl_engine.check.baseline import Gate, Row
 from tensorctl_engine.check.case import Status
 from tensorctl_engine.io.atomic import atomic_write

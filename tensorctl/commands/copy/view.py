@@ -1,21 +1,37 @@
 """What `copy` says of one copy, and of a matrix of them."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import byte_size, counted
+from tensorctl_engine.core.named_layouts import LAYOUTS
+from tensorctl_engine.core.place import Place
+from tensorctl_engine.ops.copy import MODES
+from tensorctl_engine.ops.matrix import Cell
+from tensorctl_engine.ops.probe import PlaceStatus
 from tensorctl_engine.ops.verify import CopyOutcome
 
-if TYPE_CHECKING:
-    from tensorctl_engine.ops.matrix import Cell
-    from tensorctl_engine.ops.probe import PlaceStatus
-
 _SIGNS = {"ok": "ok", "refused": "-", "wrong": "WRONG"}
+
+OUTCOME_TYPES = {
+    "mode": MODES,
+    "verdict": tuple(_SIGNS),
+    "reason": str,
+    "route": [str],
+    "wrong": int,
+    "gaps_touched": int,
+    "bytes_moved": int,
+    "seconds": float,
+}
+CELL_TYPES = {
+    "from": Place,
+    "to": Place,
+    "layout": tuple(LAYOUTS),
+    "to_layout": tuple(LAYOUTS),
+    **OUTCOME_TYPES,
+}
 
 
 def copy_lines(outcome: CopyOutcome) -> Iterator[Line]:

@@ -8,19 +8,45 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from tensorctl.commands.shared.tensor_view import (
+    LAYOUT_TYPES,
+    MAX_VALUES,
+    has_few_values,
+    layout_fields,
+    preview,
+)
+from tensorctl.output.fields import Elements, Indices, Sometimes, Unknown
 from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import bracketed, byte_size, counted, number
-from tensorctl.views.tensors import has_few_values, layout_fields, preview
 from tensorctl_engine.analysis.inspection import Inspected
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.saved import Undecodable
+from tensorctl_engine.formats.checkpoint import Undecodable
 
 _LAYOUT = ("dtype", "shape", "strides", "place", "contiguous")
 _SPREAD = ("min", "max", "mean", "std")
 _COUNTS = ("zeros", "nan", "inf")
 _FEW_ROWS = 12
 _BARS, _ASCII_BARS = "·▁▂▃▄▅▆▇█", "._:-=+*#@"
+
+_STATISTICS_TYPES = {
+    "finite": bool,
+    **dict.fromkeys(_COUNTS, int),
+    **dict.fromkeys(("min", "max"), Elements()),
+    **dict.fromkeys(("mean", "std"), float),
+    "first_nonfinite": Indices,
+}
+ROW_TYPES = {
+    **LAYOUT_TYPES,
+    "undecodable": str,
+    "file": Path,
+    "note": str,
+    "shares_storage_with": [str],
+    **{key: Sometimes(kind, "without --no-stats") for key, kind in _STATISTICS_TYPES.items()},
+    "hist": Sometimes([int], "with --hist"),
+    "values": Sometimes(Elements(), f"with --values, for up to {MAX_VALUES:,} elements"),
+}
 
 
 def row_fields(
@@ -30,7 +56,12 @@ def row_fields(
     content = saved.content
     if isinstance(content, Undecodable):
         fields: Fields = {"name": saved.name, "dtype": content.dtype, "shape": content.shape}
-        fields |= dict.fromkeys(("strides", "offset", "place", "contiguous", "nbytes"))
+        unknown = Unknown(
+            f"{saved.name or saved.file} cannot be decoded ({content.reason}); "
+            "leave it out with --skip"
+        )
+        fields = {key: unknown if fields.get(key) is None else fields[key] for key in LAYOUT_TYPES}
+        fields["name"] = saved.name
         fields["undecodable"] = content.reason
     else:
         fields = layout_fields(content, saved.name)
@@ -43,9 +74,9 @@ def row_fields(
         fields["finite"] = found.finite
         fields |= found._asdict()
     elif measured:
-        fields |= dict.fromkeys(("finite", *_COUNTS, *_SPREAD, "first_nonfinite"))
+        fields |= dict.fromkeys(_STATISTICS_TYPES, unknown)
     if with_histogram:
-        fields["hist"] = item.histogram
+        fields["hist"] = item.histogram if found else unknown
     return fields
 
 
@@ -86,7 +117,7 @@ def _some(names: Sequence[str]) -> str:
 
 def _cell(row: Fields, key: str) -> str:
     value = row[key]
-    if value is None:
+    if value is None or isinstance(value, Unknown):
         return "-"
     if key in ("shape", "strides"):
         return bracketed(value)

@@ -1,25 +1,31 @@
 """tensorctl check: search installed frameworks for tensor bugs."""
 
 import os
-from typing import TYPE_CHECKING, Annotated
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated
 
-from typer import Argument, Option
-
-from tensorctl.options import Only
+from tensorctl.commands.check.junit import write_junit
+from tensorctl.commands.check.repros import write_repros
+from tensorctl.commands.check.view import listing, report
+from tensorctl.options.common import Only
+from tensorctl.options.declare import Argument, Option
 from tensorctl.output.report import Report
-from tensorctl.wiring import OptionGroup, command, new_app
+from tensorctl_engine.check.baseline import judge_run, read_baseline
+from tensorctl_engine.check.case import Status
+from tensorctl_engine.check.cases.api_config import read_config
+from tensorctl_engine.check.run import list_jobs, run_checks
+from tensorctl_engine.check.selection import Selection, named_framework
 from tensorctl_engine.core.errors import UsageError, choose
 from tensorctl_engine.core.place import Place
+from tensorctl_engine.io.atomic import refuse_overwriting
 
-if TYPE_CHECKING:
-    from tensorctl_engine.check.selection import Selection
-
-app = new_app()
 FAILABLE = ("warn", "unsupported", "skipped")
 LONGEST_TIMEOUT = 86_400
 
 
-class Scope(OptionGroup):
+@dataclass
+class Scope:
     python: Annotated[
         str | None,
         Option(
@@ -49,7 +55,8 @@ class Scope(OptionGroup):
     ] = 30
 
 
-class Results(OptionGroup):
+@dataclass
+class Results:
     baseline: Annotated[
         str | None,
         Option(
@@ -71,8 +78,7 @@ class Results(OptionGroup):
     ] = None
 
 
-@command(app, "check")
-def check(
+def run(
     scope: Scope,
     results: Results,
     frameworks: Annotated[
@@ -100,8 +106,6 @@ def check(
         return _run(selection, results, [path for path in (scope.cases, results.baseline) if path])
     if any(vars(results).values()):
         raise UsageError("--list runs nothing, so it has no results to judge or write; drop it")
-    from tensorctl.views.checks import listing
-    from tensorctl_engine.check.run import list_jobs
 
     return listing(list_jobs(selection))
 
@@ -110,9 +114,7 @@ def _words(texts: list[str] | None) -> list[str]:
     return [word for text in texts or () for word in text.strip(" ,").split(",")]
 
 
-def _selection(names: list[str], scope: Scope) -> "Selection":
-    from tensorctl_engine.check.cases.api_config import read_config
-    from tensorctl_engine.check.selection import Selection, named_framework
+def _selection(names: list[str], scope: Scope) -> Selection:
 
     frameworks = {each.name: each for each in map(named_framework, _words(names))}
     return Selection(
@@ -125,14 +127,7 @@ def _selection(names: list[str], scope: Scope) -> "Selection":
     )
 
 
-def _run(selection: "Selection", results: Results, inputs: list[str]) -> Report:
-    from tensorctl.views.checks import report
-    from tensorctl.views.junit import write_junit
-    from tensorctl.views.repros import write_repros
-    from tensorctl_engine.check.baseline import judge_run, read_baseline
-    from tensorctl_engine.check.case import Status
-    from tensorctl_engine.check.run import run_checks
-    from tensorctl_engine.io.atomic import refuse_overwriting
+def _run(selection: Selection, results: Results, inputs: list[str]) -> Report:
 
     statuses = (*FAILABLE, "fail", "crash")
     fail_on = [Status(choose(word, statuses, "status")) for word in _words(results.fail_on)]
@@ -141,7 +136,7 @@ def _run(selection: "Selection", results: Results, inputs: list[str]) -> Report:
         refuse_overwriting(results.junit, inputs)
     gate = judge_run(run_checks(selection), selection, fail_on, baseline)
 
-    def write_files(ok: bool) -> None:
+    def write_files(ok: bool, files: ExitStack) -> None:
         if results.repro:
             write_repros(results.repro, gate)
         if results.junit:

@@ -1,21 +1,36 @@
 """What `diff` says of two files."""
 
-from __future__ import annotations
-
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from tensorctl.commands.shared.comparison_view import (
+    COMPARISON_TYPES,
+    comparison_fields,
+    detail_lines,
+    map_drawing,
+)
+from tensorctl.output.fields import Indices, Sometimes
 from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import bracketed, counted, number
-from tensorctl.views.comparisons import comparison_fields, detail_lines, map_drawing
+from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap
 from tensorctl_engine.analysis.diff.run import Diff, DiffRow
-
-if TYPE_CHECKING:
-    from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap
+from tensorctl_engine.core.dtypes import DType
 
 _DETAILED_UNASKED = 5
+
+ROW_TYPES = {
+    "name": str,
+    "dtype": DType,
+    "shape": Indices,
+    "finite": bool,
+    **COMPARISON_TYPES,
+    "expected_dtype": DType,
+    "expected_shape": Indices,
+    "map": Sometimes(
+        {"rows_per_cell": int, "columns_per_cell": int, "shares": [[float]]}, "with --map"
+    ),
+}
 
 
 def row_fields(row: DiffRow) -> Fields:
@@ -70,12 +85,7 @@ def _table(rows: Sequence[DiffRow]) -> Table:
         why = row.comparison.why.kind if row.comparison.why else ""
         cells.append([_name(row), row.comparison.verdict, *measures, why])
     tones = [None if row.passed else "bad" for row in rows]
-
-    def without_ratios() -> list[Section]:
-        kept = [[*line[:4], line[-1]] for line in (headers, *cells)]
-        return [Table(kept[0], kept[1:], headers[2:-1], tones)]
-
-    return Table(headers, cells, headers[2:-1], tones, without_ratios)
+    return Table(headers, cells, headers[2:-1], tones, ["max_ulp", "max_rel"])
 
 
 def _headline(row: DiffRow) -> str:

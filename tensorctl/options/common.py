@@ -1,0 +1,47 @@
+"""The options that commands share."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from tensorctl.options.declare import Option
+from tensorctl.options.parsing import parse_raw, parse_reinterpretation
+from tensorctl_engine.formats import ReadOptions
+
+
+@dataclass
+class Reading:
+    raw: Annotated[
+        str | None,
+        Option("--raw", metavar="DTYPE[:SHAPE]", help="Read a headerless dump, as in float32:2x3."),
+    ] = None
+    reinterpret: Annotated[
+        list[str] | None,
+        Option(
+            "--reinterpret",
+            metavar="DTYPE=DTYPE",
+            help="Read one dtype's bits as another, as in uint16=bfloat16. Repeatable.",
+        ),
+    ] = None
+    dequantize: Annotated[
+        bool, Option("--dequantize", help="Join quantised weights and their scales into floats.")
+    ] = False
+
+    def parsed(self) -> ReadOptions:
+        pairs = [parse_reinterpretation(text) for text in self.reinterpret or ()]
+        return ReadOptions(parse_raw(self.raw), pairs, self.dequantize)
+
+
+Only = Annotated[
+    list[str] | None,
+    Option("--only", metavar="GLOB", help="Take only the names that match. Repeatable."),
+]
+Skip = Annotated[
+    list[str] | None,
+    Option("--skip", metavar="GLOB", help="Leave out the names that match. Repeatable."),
+]
+Rtol = Annotated[
+    str | None, Option("--rtol", metavar="NUMBER", help="The relative tolerance for floats.")
+]
+Atol = Annotated[
+    str | None, Option("--atol", metavar="NUMBER", help="The absolute tolerance for floats.")
+]

@@ -1,1 +1,0 @@
-"""What each command shows: its JSON fields, and the tables that people read."""
