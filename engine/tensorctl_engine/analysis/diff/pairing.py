@@ -1,12 +1,21 @@
-"""Pairing the tensors of two files by name."""
+"""Pairing the tensors of two checkpoints: by the rules where there are any, and then by name."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.analysis.rules.coverage import first_uncovered
+from tensorctl_engine.analysis.rules.rule import Rule, Rules, sliced_name
+from tensorctl_engine.analysis.rules.views import rearranged
+from tensorctl_engine.core.errors import FileError, UsageError, option, suggestion
+from tensorctl_engine.core.layout import Index, Layout, Shape, unravel
+from tensorctl_engine.core.slice_text import parse_slice
+from tensorctl_engine.formats.checkpoint import SavedTensor, Undecodable
+
+# One side's tensors, under the names by which they pair. A nameless tensor is under "".
+Named = Mapping[str, SavedTensor]
 
 
 class Rename(NamedTuple):
@@ -23,47 +32,164 @@ class Rename(NamedTuple):
 
 
 class Pair(NamedTuple):
-    name: str | None
+    name: str | None  # ACTUAL's after renaming, or else EXPECTED's
     actual: SavedTensor | None
     expected: SavedTensor | None
+    rule: Rule | None = None  # with its numbers filled in
+    # For a side alone that is only partly in other pairs: its first element that is in none.
+    uncovered: Index | None = None
+    whole_shape: Shape | None = None  # ACTUAL's, once `viewed` has sliced it
+
+    @property
+    def expected_name(self) -> str | None:
+        return self.expected.name if self.expected else None
+
+    @property
+    def label(self) -> str | None:
+        """The name, with the slice where ACTUAL is in several pairs."""
+        return sliced_name(self.name or "", self.rule and self.rule.actual_slice) or None
+
+    def viewed(self) -> Pair:
+        """This pair with the tensors that are to be compared: each side as the rule gives it."""
+        actual, expected, rule = self.actual, self.expected, self.rule
+        for entry in filter(None, (actual, expected)):
+            if isinstance(entry.content, Undecodable):
+                raise FileError(
+                    f"{entry.reference} cannot be decoded ({entry.content.reason}), so there is "
+                    f"no verdict; leave it out with {option('skip')}"
+                )
+        if not (rule and actual and expected):
+            return self
+        try:
+            ours, theirs = _sliced(actual, rule.actual_slice), _sliced(expected, rule.expected_slice)
+            if rule.rearrange:
+                turned = rearranged(theirs.tensor, rule.rearrange, rule.sizes)
+                theirs = theirs._replace(content=turned)
+        except UsageError as error:
+            raise UsageError(f"the rule for {rule.actual} and {rule.expected}: {error}") from None
+        whole_shape = actual.tensor.shape if rule.actual_slice else None
+        return self._replace(actual=ours, expected=theirs, whole_shape=whole_shape)
+
+    def position(self, index: Index) -> Index:
+        """Where an element of what was compared lies in the whole of ACTUAL's tensor."""
+        if self.whole_shape is None or self.rule is None:
+            return index
+        part = Layout.dense(self.whole_shape).sliced(_key(self.rule.actual_slice))
+        return unravel(part.sliced(index).offset, self.whole_shape)
 
 
-def pair_up(
-    actual: Sequence[SavedTensor], expected: Sequence[SavedTensor], renames: Sequence[Rename]
-) -> list[Pair]:
-    """In ACTUAL's order, followed by what only EXPECTED has."""
-    names = [entry.name for entry in actual]
+def _key(text: str | None) -> tuple[Any, ...]:
+    return () if text is None else parse_slice(text, "a slice")
+
+
+def _sliced(entry: SavedTensor, text: str | None) -> SavedTensor:
+    if text is None:
+        return entry
+    part = entry.tensor[_key(text)]
+    if entry.tensor.size and not part.size:
+        raise UsageError(f"[{text}] takes nothing from the shape {list(entry.tensor.shape)}")
+    return entry._replace(content=part)
+
+
+def by_name(entries: Sequence[SavedTensor], renames: Sequence[Rename] = ()) -> Named:
+    names = [entry.name for entry in entries]
     for rename in renames:
         if not any(name is not None and rename.old in name for name in names):
-            raise UsageError(f"--rename '{rename}' matches no name in ACTUAL")
+            raise UsageError(f"{option('rename')} '{rename}' matches no name in ACTUAL")
         names = [name and rename.apply(name) for name in names]
-    if len(actual) == len(expected) == 1:
-        return [Pair(expected[0].name if names[0] is None else names[0], actual[0], expected[0])]
-    for lone, several in ((actual, expected), (expected, actual)):
-        if len(lone) == 1 and lone[0].name is None:
-            raise UsageError(
-                f"{lone[0].file} holds one nameless tensor and the other side {len(several)}; "
-                f"choose one of those, as in {several[0].reference}"
-            )
-    ours, theirs = _by_name(actual, names), _by_name(expected, [entry.name for entry in expected])
-    return [Pair(name, ours.get(name), theirs.get(name)) for name in {**ours, **theirs}]
-
-
-def _by_name(
-    entries: Sequence[SavedTensor], names: Sequence[str | None]
-) -> dict[str | None, SavedTensor]:
-    named: dict[str | None, SavedTensor] = {}
+    named: dict[str, SavedTensor] = {}
     for name, entry in zip(names, entries, strict=True):
-        if name in named:
+        if (first := named.setdefault(name or "", entry)) is not entry:
             raise UsageError(
-                f"{named[name].reference} and {entry.reference} would both be named '{name}'; "
-                "use a --rename that keeps them apart"
+                f"{first.reference} and {entry.reference} would both be named '{name}'; "
+                f"use a {option('rename')} that keeps them apart"
             )
-        named[name] = entry
     return named
 
 
-def mending_rename(pairs: Sequence[Pair]) -> Rename | None:
+def applied(rules: Rules, actual: Collection[str], expected: Collection[str]) -> list[Rule]:
+    """Each rule with its numbers filled in, for every tensor that it names on either side."""
+    found: list[Rule] = []
+    for number, rule in enumerate(rules.rules, 1):
+        instances = list(rule.instances(actual, expected))
+        if not rules.builtin and not any(_joins(each, actual, expected) for each in instances):
+            cause = _why_unmatched(rule, instances, actual, expected)
+            raise UsageError(f"rule {number} matches no pair of tensors: {cause}")
+        found += instances
+    joined = [rule for rule in found if _joins(rule, actual, expected) and not rule.if_unpaired]
+    ours, theirs = {rule.actual for rule in joined}, {rule.expected for rule in joined}
+    return [
+        rule
+        for rule in dict.fromkeys(found)
+        if not (rule.if_unpaired and rule.actual in ours and rule.expected in theirs)
+    ]
+
+
+def _joins(rule: Rule, actual: Collection[str], expected: Collection[str]) -> bool:
+    return rule.actual in actual and rule.expected in expected
+
+
+def _why_unmatched(
+    rule: Rule, instances: Sequence[Rule], actual: Collection[str], expected: Collection[str]
+) -> str:
+    if any(_joins(each, actual, expected) for each in rule.reversed().instances(actual, expected)):
+        return "it would with ACTUAL and EXPECTED the other way round"
+    rule = instances[0] if instances else rule
+    if rule.actual in actual:
+        return f"EXPECTED has no '{rule.expected}'; {suggestion(rule.expected, expected)}"
+    return f"ACTUAL has no '{rule.actual}'; {suggestion(rule.actual, actual)}"
+
+
+def pair_up(actual: Named, expected: Named, rules: Sequence[Rule] = ()) -> list[Pair]:
+    """In ACTUAL's order, followed by what only EXPECTED has. `rules` are as `applied` gives them.
+
+    A tensor that a rule names never pairs by name, or it could pass without its rearrangement.
+    """
+    if not rules and len(actual) == len(expected) == 1:
+        [(name, ours)], [theirs] = actual.items(), expected.values()
+        return [Pair(name or theirs.name, ours, theirs)]
+    for lone, several in ((actual, expected), (expected, actual)):
+        if not rules and list(lone) == [""] and several:
+            raise UsageError(
+                f"{lone[''].file} holds one nameless tensor and the other side {len(several)}; "
+                f"choose one of those, as in {next(iter(several.values())).reference}"
+            )
+    of_actual: dict[str, list[Rule]] = defaultdict(list)
+    of_expected: dict[str, list[Rule]] = defaultdict(list)
+    for rule in rules:
+        joined = [rule] if _joins(rule, actual, expected) else []
+        of_actual[rule.actual] += joined
+        of_expected[rule.expected] += joined
+    namesakes = (actual.keys() & expected.keys()) - of_actual.keys() - of_expected.keys()
+    pairs = []
+    for name, entry in actual.items():
+        if name in namesakes:
+            pairs.append(Pair(entry.name and name, entry, expected[name]))
+            continue
+        own = of_actual[name]
+        pairs += [Pair(entry.name and name, entry, expected[rule.expected], rule) for rule in own]
+        alone = Pair(entry.name and name, entry, None)
+        pairs += _left_over(alone, entry, [rule.actual_slice for rule in own])
+    for name, entry in expected.items():
+        if name not in namesakes:
+            slices = [rule.expected_slice for rule in of_expected[name]]
+            pairs += _left_over(Pair(entry.name, None, entry), entry, slices)
+    return pairs
+
+
+def _left_over(alone: Pair, entry: SavedTensor, slices: Sequence[str | None]) -> Iterator[Pair]:
+    if not slices:
+        yield alone
+    elif None not in slices and not isinstance(entry.content, Undecodable):
+        try:
+            uncovered = first_uncovered(entry.tensor.shape, [_key(text) for text in slices])
+        except UsageError as error:
+            raise UsageError(f"a rule's slice does not fit {entry.reference}: {error}") from None
+        if uncovered is not None:
+            yield alone._replace(uncovered=uncovered)
+
+
+def suggested_rename(pairs: Sequence[Pair]) -> Rename | None:
     """A change of prefix that would pair most of the names that are left over, and part none."""
     extra = [pair.name for pair in pairs if pair.name and pair.expected is None]
     missing = {pair.name for pair in pairs if pair.name and pair.actual is None}

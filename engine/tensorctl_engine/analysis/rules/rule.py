@@ -1,0 +1,101 @@
+"""A rule, and the tensors that it names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+# `{n}` stands for a number, and `{{` for a brace.
+_FIELD = re.compile(r"\{\{|\{([A-Za-z]\w*)\}")
+
+
+class Rule(NamedTuple):
+    """`actual[actual_slice]` should be `expected[expected_slice]`, rearranged."""
+
+    actual: str
+    expected: str
+    actual_slice: str | None = None
+    expected_slice: str | None = None
+    rearrange: str | None = None
+    sizes: tuple[tuple[str, int], ...] = ()
+    # Whether it applies only where one of its two tensors is in no other rule's pair.
+    if_unpaired: bool = False
+
+    def __str__(self) -> str:
+        text = f"{sliced_name(self.actual, self.actual_slice)} = "
+        text += sliced_name(self.expected, self.expected_slice)
+        return f"{text} as {self.rearrangement}" if self.rearrange else text
+
+    @property
+    def rearrangement(self) -> str:
+        return ", ".join([self.rearrange or "", *(f"{axis}={size}" for axis, size in self.sizes)])
+
+    def reversed(self) -> Rule:
+        """The same rule, for ACTUAL and EXPECTED given the other way round."""
+        sides = [side.strip() for side in (self.rearrange or "").split("->")]
+        return Rule(
+            self.expected,
+            self.actual,
+            self.expected_slice,
+            self.actual_slice,
+            " -> ".join(sides[::-1]) or None,
+            self.sizes,
+            self.if_unpaired,
+        )
+
+    def instances(self, actual: Collection[str], expected: Collection[str]) -> Iterator[Rule]:
+        """This rule with its numbers filled in, for each tensor of either side that it names."""
+        fields = fields_of(self.actual) | fields_of(self.expected)
+        found: dict[Rule, None] = {}
+        for template, names in ((self.actual, actual), (self.expected, expected)):
+            if fields_of(template) == fields:
+                found.update((self._with(numbers), None) for numbers in _matches(template, names))
+        return iter(found)
+
+    def _with(self, numbers: Mapping[str, str]) -> Rule:
+        def fill(template: str) -> str:
+            return _FIELD.sub(lambda field: numbers[field[1]] if field[1] else "{", template)
+
+        return self._replace(
+            actual=fill(self.actual),
+            expected=fill(self.expected),
+            actual_slice=self.actual_slice and fill(self.actual_slice),
+            expected_slice=self.expected_slice and fill(self.expected_slice),
+        )
+
+
+class Rules(NamedTuple):
+    rules: Sequence[Rule]
+    leave_out: Sequence[str] = ()  # globs
+    # The architecture, for built-in rules. No model of it need have use for all of them.
+    builtin: str | None = None
+
+
+def sliced_name(name: str, key: str | None) -> str:
+    return name if key is None else f"{name}[{key}]"
+
+
+def escaped(name: str) -> str:
+    """The template that matches only this name."""
+    return name.replace("{", "{{")
+
+
+def fields_of(template: str) -> set[str]:
+    return set(_FIELD.findall(template)) - {""}
+
+
+def _matches(template: str, names: Collection[str]) -> Iterator[Mapping[str, str]]:
+    if not fields_of(template):
+        if template.replace("{{", "{") in names:
+            yield {}
+        return
+    pattern, seen = "", set()
+    for at, part in enumerate(_FIELD.split(template)):
+        if at % 2 == 0 or part is None:
+            pattern += re.escape("{" if part is None else part)
+        else:
+            pattern += f"(?P={part})" if part in seen else f"(?P<{part}>[0-9]++)"
+            seen.add(part)
+    for found in filter(None, map(re.compile(pattern).fullmatch, names)):
+        yield found.groupdict()

@@ -1,0 +1,135 @@
+"""Reshapes and einops rearrangements of a tensor, as views that copy only what is read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from einops import EinopsError, array_api
+
+from tensorctl_engine.core.blocks import memory_boxes, simplified
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.layout import Box, Layout, Shape, checked_shape, inverse, ravel, unravel
+from tensorctl_engine.core.storage import Storage, view_of
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+
+# A read may take this many elements more than twice what it needs, to be one box.
+_SPARE_ELEMENTS = 1 << 16
+
+
+def rearranged(tensor: Tensor, pattern: str, sizes: Sequence[tuple[str, int]] = ()) -> Tensor:
+    try:
+        return array_api.rearrange(_Viewed(tensor), pattern, **dict(sizes)).tensor
+    except (EinopsError, TypeError, ZeroDivisionError) as error:
+        cause = str(error).splitlines()[-1].strip()
+        raise UsageError(f"'{pattern}' does not fit the shape {list(tensor.shape)}: {cause}") from None
+
+
+class _Viewed:
+    """As much of the array API as einops needs to rearrange. It is its own namespace."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.ndim = tensor, tensor.shape, len(tensor.shape)
+
+    def __array_namespace__(self) -> Any:
+        return _Viewed
+
+    def reshape(self, shape: Sequence[int]) -> _Viewed:
+        return _Viewed(reshaped(self.tensor, checked_shape(shape)))
+
+    def permute_dims(self, order: Sequence[int]) -> _Viewed:
+        return _Viewed(self.tensor.permuted(order))
+
+
+def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """The same elements in C order, in another shape of the same size."""
+    if not tensor.size:
+        return tensor.view(Layout.dense(shape))
+    _, runs = simplified(Layout.dense(tensor.shape), tensor.layout)
+    groups = _grouped(runs, shape)
+    if groups is None:
+        return Tensor(ReshapedStorage(tensor), Layout.dense(shape), tensor.dtype)
+    if all(len(group) == 1 for group in groups):
+        return tensor.view(Layout(shape, tuple([group[0][1] for group in groups]), runs.offset))
+    # The cells lie in the order of the storage beneath, so that a sweep still reads long runs.
+    order = sorted(range(len(shape)), key=lambda axis: -min(abs(s) for _, s in groups[axis]))
+    lengths, strides = zip(*[part for axis in order for part in groups[axis]], strict=True)
+    inner = tensor.view(Layout(lengths, strides, runs.offset))
+    return Tensor(ReshapedStorage(inner), Layout.dense(shape, order), tensor.dtype)
+
+
+def _grouped(runs: Layout, shape: Shape) -> list[list[tuple[int, int]]] | None:
+    """For each axis of `shape`, the (length, stride) of the pieces of `runs` that make it up."""
+    left = list(zip(runs.shape, runs.strides, strict=True))[::-1]
+    groups = []
+    for length in shape:
+        group = []
+        while length > 1:
+            run, stride = left.pop()
+            taken = min(run, length)
+            if max(run, length) % taken:
+                return None
+            if taken < run:
+                left.append((run // taken, stride))
+            group.append((taken, stride * (run // taken)))
+            length //= taken
+        groups.append(group or [(1, 0)])
+    return groups
+
+
+class ReshapedStorage(Storage):
+    """Its cells are the elements of `inner` in C order, for a reshape that strides cannot give."""
+
+    def __init__(self, inner: Tensor) -> None:
+        self.inner = inner
+        self.place = inner.place
+        self.nbytes = inner.nbytes
+        self.run_weight = inner.storage.run_weight
+        self.sequential = inner.storage.sequential
+
+    def release(self) -> None:
+        self.inner.storage.release()
+
+    def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
+        if not layout.size:
+            return workspace.take(layout.shape, dtype.numpy)
+        box, within = self._enclosing(layout)
+        lengths = self.inner.layout.window(box).shape
+        if prod(lengths) > 2 * layout.size + _SPARE_ELEMENTS:
+            order = layout.memory_order
+            values = workspace.take(layout.permuted(order).shape, dtype.numpy)
+            values = values.transpose(inverse(order))
+            for half in memory_boxes(layout, -(-layout.size // 2)):
+                with workspace:
+                    values[half] = self.read(layout.window(half), dtype, workspace)
+            return values
+        cells = workspace.take(lengths, self.inner.dtype.numpy)
+        with workspace:
+            cells[...] = self.inner.read(box, workspace)
+        return view_of(cells.reshape(-1).view("uint8"), within, dtype.numpy)
+
+    def _enclosing(self, layout: Layout) -> tuple[Box, Layout]:
+        """A box of `inner` that holds all of `layout`, and the layout within a copy of that box."""
+        shape = self.inner.shape
+        moving = [abs(s) if n > 1 else 0 for n, s in zip(layout.shape, layout.strides, strict=True)]
+        steps = [unravel(stride, shape) for stride in moving]
+        first = unravel(layout.span.start, shape)
+        box, carry = [], 0
+        for axis in reversed(range(len(shape))):
+            reach = sum((n - 1) * step[axis] for n, step in zip(layout.shape, steps, strict=True))
+            last = first[axis] + reach + carry
+            carry = last // shape[axis]
+            # An axis that the indices run over the end of is taken whole, which keeps them linear.
+            box.append(slice(0, shape[axis]) if carry else slice(first[axis], last + 1))
+        box.reverse()
+        lengths = [cut.stop - cut.start for cut in box]
+        strides = [
+            ravel(step, lengths) * (-1 if stride < 0 else 1)
+            for step, stride in zip(steps, layout.strides, strict=True)
+        ]
+        start = ravel([at - cut.start for at, cut in zip(first, box, strict=True)], lengths)
+        within = Layout(layout.shape, tuple(strides)).rebased()
+        return tuple(box), within._replace(offset=within.offset + start)
