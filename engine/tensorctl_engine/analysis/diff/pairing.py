@@ -61,7 +61,10 @@ class Pair(NamedTuple):
         if not (rule and actual and expected):
             return self
         try:
-            ours, theirs = _sliced(actual, rule.actual_slice), _sliced(expected, rule.expected_slice)
+            ours, theirs = (
+                _sliced(actual, rule.actual_slice),
+                _sliced(expected, rule.expected_slice),
+            )
             if rule.rearrange:
                 turned = rearranged(theirs.tensor, rule.rearrange, rule.sizes)
                 theirs = theirs._replace(content=turned)

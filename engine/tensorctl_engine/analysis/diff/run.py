@@ -1,31 +1,54 @@
-"""Comparing two collections of tensors."""
+"""Comparing two checkpoints."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.compare import Comparison, compare, is_finite
-from tensorctl_engine.analysis.diff.compare_stack import compare_stack
-from tensorctl_engine.analysis.diff.pairing import Pair, Rename, mending_rename, pair_up
-from tensorctl_engine.analysis.diff.tolerance import Tolerance
-from tensorctl_engine.analysis.selection import matches, require_match, selected
-from tensorctl_engine.analysis.stacking import run_stacked
-from tensorctl_engine.core.errors import FileError, UsageError
-from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.saved import SavedTensor, Undecodable
+from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.pairing import (
+    Named,
+    Pair,
+    Rename,
+    applied,
+    by_name,
+    pair_up,
+    suggested_rename,
+)
+from tensorctl_engine.analysis.diff.twins import twin_causes
+from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
+from tensorctl_engine.analysis.rules.file import builtin_rules
+from tensorctl_engine.analysis.rules.rule import Rule, Rules
+from tensorctl_engine.analysis.selection import matches, require_match
+from tensorctl_engine.analysis.statistics import statistics_of_each
+from tensorctl_engine.core.errors import UsageError, option
+from tensorctl_engine.core.tolerance import Tolerance
+from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, Unread
 
 
-class DiffRules(NamedTuple):
-    float_tolerance: Tolerance | None = None
+class DiffOptions(NamedTuple):
+    tolerance: Tolerance | None = None  # for floats
     named_tolerances: Sequence[tuple[str, Tolerance]] = ()  # by glob; the last match wins
     exact: bool = False
     cast: bool = False
     renames: Sequence[Rename] = ()
     only: Sequence[str] = ()
-    skip: Sequence[str] = ()
+    skip: Sequence[str] = ()  # tensors, unread files and metadata
     allow_missing: bool = False
     allow_extra: bool = False
+    max_rel_l2: float | None = None
+    rules: Rules | None = None
+    metadata: bool = False  # whether metadata that differs is a failure
+    first: bool = False
+    dequantize: bool = False  # whether the sides were opened so
+
+    def criteria(self, pair: Pair) -> Criteria:
+        for glob, tolerance in reversed(self.named_tolerances):
+            if _named_by(pair, [glob]):
+                return Criteria(tolerance, self.exact, self.cast, self.max_rel_l2)
+        inexact = any(side.tensor.dtype.inexact for side in (pair.actual, pair.expected) if side)
+        return Criteria(self.tolerance if inexact else None, self.exact, self.cast, self.max_rel_l2)
 
 
 class DiffRow(NamedTuple):
@@ -34,76 +57,190 @@ class DiffRow(NamedTuple):
     passed: bool  # also where it is missing or extra, and that is allowed
 
 
+class MetadataDifference(NamedTuple):
+    name: str
+    actual: MetadataValue  # None also where that side lacks it
+    expected: MetadataValue
+
+
 class Diff(NamedTuple):
     rows: list[DiffRow]
+    metadata: list[MetadataDifference]
+    metadata_passed: bool
+    notes: list[str]
+    unread: list[Unread]
+    divergence: None
     suggested_rename: Rename | None
+    suggest_match: bool
+    suggest_dequantize: bool
 
     @property
     def passed(self) -> bool:
-        return all(row.passed for row in self.rows)
+        return self.metadata_passed and all(row.passed for row in self.rows)
 
 
 def diff(
-    actual: Sequence[SavedTensor], expected: Sequence[SavedTensor], rules: DiffRules | None = None
+    actual: Checkpoint,
+    expected: Checkpoint,
+    options: DiffOptions | None = None,
+    judged: Mapping[Rule, Comparison] = MappingProxyType({}),
 ) -> Diff:
-    rules = rules or DiffRules()
-    if rules.exact and (rules.float_tolerance or rules.named_tolerances):
-        raise UsageError("--exact allows no tolerance; give one or the other")
-    every_pair = pair_up(actual, expected, rules.renames)
-    names = selected([pair.name for pair in every_pair], rules.only, rules.skip)
-    pairs = [pair for pair in every_pair if pair.name in names]
-    compared = [pair.name for pair in pairs if pair.actual and pair.expected]
-    rename = mending_rename(every_pair) if len(compared) < len(pairs) else None
-    if not compared and (rules.allow_missing or rules.allow_extra or rules.renames or rules.only):
-        hint = f"try --rename '{rename}'" if rename else "see the names with tensorctl inspect"
-        raise UsageError(f"no name is on both sides, so there is nothing to compare; {hint}")
-    excusing = len(compared) < len(pairs) and (rules.allow_missing or rules.allow_extra)
-    if excusing and not any(
-        _decoded(pair.actual).size for pair in pairs if pair.actual and pair.expected
-    ):
-        raise UsageError(
-            "the tensors on both sides have no elements, so there is nothing to compare"
-        )
-    for glob, _ in rules.named_tolerances:
-        require_match(compared, glob, "--tol")
-    jobs = [[_decoded(entry) for entry in (pair.actual, pair.expected) if entry] for pair in pairs]
-    tolerances = [_tolerance(pair.name, job, rules) for pair, job in zip(pairs, jobs, strict=True)]
-
-    def compare_group(group: list[int]) -> list[Comparison]:
-        tensors, tolerance = jobs[group[0]], tolerances[group[0]]
-        if len(tensors) == 1:
-            return [_unpaired(pairs[at]) for at in group]
-        if len(group) == 1:
-            return [compare(tensors[0], tensors[1], tolerance, exact=rules.exact, cast=rules.cast)]
-        actual, expected = ([jobs[at][side] for at in group] for side in (0, 1))
-        return compare_stack(actual, expected, tolerance, exact=rules.exact, cast=rules.cast)
-
-    comparisons = run_stacked(compare_group, jobs, tolerances.__getitem__, "comparing")
-    excused = {"missing": rules.allow_missing, "extra": rules.allow_extra}
+    """`judged` holds the comparisons that the caller has already made under these options."""
+    if not isinstance(actual, Checkpoint):
+        actual, expected = Checkpoint(actual), Checkpoint(expected)
+    options = checked_options(actual, expected, options or DiffOptions())
+    ours, theirs = by_name(actual.tensors, options.renames), by_name(expected.tensors)
+    rules = options.rules or _builtin_rules(actual, expected, ours, theirs)
+    every_pair = pair_up(ours, theirs, applied(rules, ours, theirs))
+    pairs, left_out = _chosen(every_pair, rules, options)
+    unpaired = [pair for pair in pairs if not (pair.actual and pair.expected)]
+    rename = suggested_rename(every_pair) if unpaired else None
+    _require_something_compared(pairs, len(pairs) < len(every_pair), rename, options)
+    comparisons = _compare(pairs, options, judged)
+    excused = {Verdict.MISSING: options.allow_missing, Verdict.EXTRA: options.allow_extra}
     rows = [
         DiffRow(pair, comparison, excused.get(comparison.verdict, comparison.passed))
         for pair, comparison in zip(pairs, comparisons, strict=True)
     ]
-    return Diff(rows, rename)
+    metadata = list(_metadata_differences(actual.metadata, expected.metadata, options.skip))
+    notes = [*actual.notes, *expected.notes, *_rule_notes(rules, pairs, left_out)]
+    failed = [row.comparison for row in rows if not row.passed]
+    verdicts = {comparison.verdict for comparison in comparisons}
+    return Diff(
+        rows,
+        metadata,
+        not (options.metadata and metadata),
+        list(dict.fromkeys(notes)),
+        list(dict.fromkeys([*actual.unread, *expected.unread])),
+        None,
+        rename,
+        bool(failed) and not rename and {Verdict.MISSING, Verdict.EXTRA} <= verdicts,
+        False,
+    )
 
 
-def _decoded(entry: SavedTensor) -> Tensor:
-    if isinstance(entry.content, Undecodable):
-        raise FileError(
-            f"{entry.reference} cannot be decoded ({entry.content.reason}), so there is no "
-            "verdict; leave it out with --skip"
+DiffRules = DiffOptions
+
+
+def checked_options(actual: Checkpoint, expected: Checkpoint, options: DiffOptions) -> DiffOptions:
+    """The options with what the two sides imply, once it is known that there can be a verdict."""
+    lenient = options.tolerance or options.named_tolerances or options.max_rel_l2 is not None
+    if options.exact and lenient:
+        raise UsageError(f"{option('exact')} allows no tolerance; give one or the other")
+    Checkpoint((), unread=[*actual.unread, *expected.unread]).require_all_read(options.skip)
+    gguf = any("general.architecture" in side.metadata for side in (actual, expected))
+    return options._replace(cast=options.cast or options.dequantize or gguf)
+
+
+def _builtin_rules(actual: Checkpoint, expected: Checkpoint, ours: Named, theirs: Named) -> Rules:
+    """Those for either side's architecture, if they join any two tensors."""
+    for side in (actual, expected):
+        if ours.keys().isdisjoint(theirs) and (rules := builtin_rules(side.metadata)):
+            if side is expected:
+                rules = rules._replace(rules=[rule.reversed() for rule in rules.rules])
+            if any(r.actual in ours and r.expected in theirs for r in applied(rules, ours, theirs)):
+                return rules
+    return Rules(())
+
+
+def _named_by(pair: Pair, globs: Sequence[str]) -> bool:
+    return any(matches(name, glob) for glob in globs for name in _names(pair))
+
+
+def _names(pair: Pair) -> tuple[str | None, ...]:
+    return (pair.name, pair.rule.expected) if pair.rule else (pair.name,)
+
+
+def _chosen(
+    pairs: Sequence[Pair], rules: Rules, options: DiffOptions
+) -> tuple[list[Pair], list[Pair]]:
+    """The pairs to judge, with their views, and those that the rules leave out."""
+    names = [name for pair in pairs for name in _names(pair)]
+    for glob in options.only:
+        require_match(names, glob, option("only"))
+    for glob in () if rules.builtin else rules.leave_out:
+        require_match(names, glob, "leave_out")
+    chosen, left_out = [], []
+    for pair in pairs:
+        if _named_by(pair, options.skip) or (options.only and not _named_by(pair, options.only)):
+            continue
+        if _named_by(pair, rules.leave_out):
+            left_out.append(pair)
+        else:
+            chosen.append(pair.viewed())
+    if not chosen:
+        cause = "leave_out" if left_out else option("skip")
+        raise UsageError(f"{cause} leaves no tensor to look at" if pairs else "there is no tensor")
+    return chosen, left_out
+
+
+def _require_something_compared(
+    pairs: Sequence[Pair], narrowed: bool, rename: Rename | None, options: DiffOptions
+) -> None:
+    both = [(pair, pair.actual.tensor) for pair in pairs if pair.actual and pair.expected]
+    excusing = len(both) < len(pairs) and (options.allow_missing or options.allow_extra)
+    if not both and (excusing or options.renames or options.only):
+        hint = f"try {option('rename')} '{rename}'" if rename else "tensorctl match can pair them"
+        raise UsageError(f"no name is on both sides, so there is nothing to compare; {hint}")
+    if both and (excusing or narrowed) and not any(tensor.size for _, tensor in both):
+        raise UsageError(
+            "the tensors on both sides have no elements, so there is nothing to compare"
         )
-    return entry.content
+    for glob, _ in options.named_tolerances:
+        require_match([name for pair, _ in both for name in _names(pair)], glob, option("tol"))
 
 
-def _unpaired(pair: Pair) -> Comparison:
-    if pair.actual is None:
-        return Comparison("missing", None)
-    return Comparison("extra", is_finite(pair.actual.tensor))
+def _compare(
+    pairs: Sequence[Pair], options: DiffOptions, judged: Mapping[Rule, Comparison]
+) -> list[Comparison]:
+    criteria = [options.criteria(pair) for pair in pairs]
+    found: dict[int, Comparison] = {}
+    jobs, extras = {}, {}
+    for at, pair in enumerate(pairs):
+        if pair.rule in judged:
+            found[at] = judged[pair.rule]
+        elif pair.actual and pair.expected:
+            jobs[at] = pair.actual.tensor, pair.expected.tensor, criteria[at]
+        elif pair.actual:
+            extras[at] = pair.actual.tensor
+        else:
+            found[at] = Comparison(Verdict.MISSING, None, why=_partly_covered(pair))
+    found.update(zip(jobs, compare_pairs(list(jobs.values())), strict=True))
+    for at, summary in zip(extras, statistics_of_each(list(extras.values())), strict=True):
+        found[at] = Comparison(Verdict.EXTRA, summary.finite, why=_partly_covered(pairs[at]))
+    comparisons = [found[at] for at in range(len(pairs))]
+    for at, why in twin_causes(pairs, comparisons, criteria).items():
+        comparisons[at] = comparisons[at]._replace(why=why)
+    return comparisons
 
 
-def _tolerance(name: str | None, tensors: Sequence[Tensor], rules: DiffRules) -> Tolerance | None:
-    for glob, tolerance in reversed(rules.named_tolerances):
-        if matches(name, glob):
-            return tolerance
-    return rules.float_tolerance if tensors[0].dtype.inexact or tensors[-1].dtype.inexact else None
+def _partly_covered(pair: Pair) -> Why | None:
+    if pair.uncovered is None:
+        return None
+    where = ",".join(map(str, pair.uncovered))
+    return Why(WhyKind.PART, f"the rules' slices cover only part of it, and not [{where}]")
+
+
+def _metadata_differences(
+    actual: Mapping[str, MetadataValue], expected: Mapping[str, MetadataValue], skip: Sequence[str]
+) -> Iterator[MetadataDifference]:
+    for name in {**actual, **expected}:
+        ours, theirs = actual.get(name), expected.get(name)
+        # NaN is the same as NaN, and True is not the same as 1.
+        same = ours == theirs or (ours != ours and theirs != theirs)
+        same = same and isinstance(ours, bool) == isinstance(theirs, bool)
+        if not (same and (name in actual) == (name in expected)):
+            if not any(matches(name, glob) for glob in skip):
+                yield MetadataDifference(name, ours, theirs)
+
+
+def _rule_notes(rules: Rules, pairs: Sequence[Pair], left_out: Sequence[Pair]) -> Iterator[str]:
+    if rules.builtin:
+        yield f"paired by the built-in rules for {rules.builtin} GGUFs"
+    for pair in pairs:
+        if pair.rule and pair.rule.if_unpaired:
+            yield f"{pair.name} and {pair.expected_name} were compared as tied weights"
+    if left_out:
+        names = [pair.label or "" for pair in left_out]
+        more = f" and {len(names) - 3:,} more" * (len(names) > 3)
+        yield f"not compared, since the rules leave them out: {', '.join(names[:3])}{more}"

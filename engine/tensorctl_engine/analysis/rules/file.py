@@ -104,7 +104,7 @@ def _rule(table: dict[str, Any], metadata: Mapping[str, object] | None) -> Rule:
     if not isinstance(sizes, dict) or (sizes and "rearrange" not in table):
         raise UsageError("sizes gives the lengths of axes in rearrange, as in { head = 12 }")
     if table.get("rearrange", "->").count("->") != 1:
-        raise UsageError("rearrange takes einops' notation, as in \"a b -> b a\"")
+        raise UsageError('rearrange takes einops\' notation, as in "a b -> b a"')
     lengths = tuple((axis, _length(axis, size, metadata)) for axis, size in sizes.items())
     rule = Rule(**{**table, "sizes": lengths})
     _check_fields(rule)

@@ -25,7 +25,9 @@ def rearranged(tensor: Tensor, pattern: str, sizes: Sequence[tuple[str, int]] = 
         return array_api.rearrange(_Viewed(tensor), pattern, **dict(sizes)).tensor
     except (EinopsError, TypeError, ZeroDivisionError) as error:
         cause = str(error).splitlines()[-1].strip()
-        raise UsageError(f"'{pattern}' does not fit the shape {list(tensor.shape)}: {cause}") from None
+        raise UsageError(
+            f"'{pattern}' does not fit the shape {list(tensor.shape)}: {cause}"
+        ) from None
 
 
 class _Viewed:

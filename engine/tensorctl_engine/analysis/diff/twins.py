@@ -1,0 +1,84 @@
+"""The causes that lie in another tensor: one that is swapped, and a missing one that is tied."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.pairing import Pair
+from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
+from tensorctl_engine.analysis.rules.rule import sliced_name
+from tensorctl_engine.analysis.sampling import samples_of, spread, squared_distances
+from tensorctl_engine.core.layout import Shape
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import SavedTensor
+
+# Of fewer elements, two tensors of small integers are often equal by chance.
+_FEWEST_INTEGERS = 16
+
+
+def twin_causes(
+    pairs: Sequence[Pair], comparisons: Sequence[Comparison], criteria: Sequence[Criteria]
+) -> dict[int, Why]:
+    """By the position of each pair that has such a cause. Each holds on every element."""
+    expected = {at: pair.expected for at, pair in enumerate(pairs) if pair.expected}
+    there = {at: entry for at, entry in expected.items() if pairs[at].actual}
+    unexplained = [at for at, found in enumerate(comparisons) if not (found.passed or found.why)]
+    failing = {
+        at: pair.actual.tensor
+        for at in unexplained
+        if (pair := pairs[at]).actual
+        and comparisons[at].verdict in (Verdict.DIFFERENT, Verdict.SHAPE)
+    }
+    missing = {at: expected[at].tensor for at in unexplained if not pairs[at].actual}
+    causes = {}
+    for at, twin in _twins(failing, expected, criteria):
+        causes[at] = Why(
+            WhyKind.SWAPPED, f"ACTUAL equals EXPECTED's {_expected_label(pairs[twin])}"
+        )
+    for at, twin in _twins(missing, there, [Criteria(exact=True)] * len(pairs)):
+        key = expected[at].storage_key
+        shared = key is not None and (expected[at].file, key) == (
+            there[twin].file,
+            there[twin].storage_key,
+        )
+        causes[at] = Why(
+            WhyKind.TIED,
+            f"in EXPECTED it {'is tied to' if shared else 'has the same values as'} "
+            f"{_expected_label(pairs[twin])}, which ACTUAL has",
+        )
+    return causes
+
+
+def _expected_label(pair: Pair) -> str:
+    return sliced_name(pair.expected_name or "", pair.rule and pair.rule.expected_slice)
+
+
+def _twins(
+    sought: dict[int, Tensor], among: dict[int, SavedTensor], criteria: Sequence[Criteria]
+) -> Iterator[tuple[int, int]]:
+    by_shape: dict[Shape, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for at, tensor in sought.items():
+        if tensor.size >= (2 if tensor.dtype.inexact else _FEWEST_INTEGERS):
+            by_shape[tensor.shape][0].append(at)
+    for at, entry in among.items():
+        if entry.tensor.shape in by_shape:
+            by_shape[entry.tensor.shape][1].append(at)
+    guesses = []
+    for ours, theirs in by_shape.values():
+        if theirs and not (len(theirs) == 1 and ours == theirs):
+            samples = samples_of([sought[at] for at in ours])
+            others = samples_of([among[at].tensor for at in theirs])
+            # A constant tensor is like too many others, and has a spread of 0.
+            limits = spread(samples) / 4
+            for start, distances in squared_distances(samples, others):
+                for row, column in enumerate(distances.argmin(axis=1).tolist(), start):
+                    near = np.square(samples[row] - others[column]).sum() < limits[row]
+                    if near and ours[row] != theirs[column]:
+                        guesses.append((ours[row], theirs[column]))
+    jobs = [(sought[at], among[twin].tensor, criteria[at]) for at, twin in guesses]
+    judged = compare_pairs(jobs, explain=False)
+    return (guess for guess, found in zip(guesses, judged, strict=True) if found.passed)

@@ -1,0 +1,90 @@
+"""Telling tensors apart by a few of their elements. A sample only suggests; it proves nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from tensorctl_engine.analysis.schedule import run_jobs
+from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.core.blocks import block_shape
+from tensorctl_engine.core.layout import Shape
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, borrowed_workspace
+
+SAMPLE_SIZE = 64
+_READ_ELEMENTS = 1 << 18
+_DISTANCES_AT_ONCE = 1 << 19
+
+
+@lru_cache(1024)
+def sample_positions(size: int) -> Array:
+    """Positions in C order, scattered so as to fall in with no period of any shape."""
+    if size <= SAMPLE_SIZE:
+        return np.arange(SAMPLE_SIZE) % size
+    # One in each of SAMPLE_SIZE equal stretches.
+    spread = np.arange(SAMPLE_SIZE) + np.sqrt(np.arange(SAMPLE_SIZE) + np.pi) * 1e3 % 1
+    return (spread * (size / SAMPLE_SIZE)).astype(np.int64)
+
+
+def samples_of(tensors: Sequence[Tensor]) -> Array:
+    """A row for each tensor, of its elements at the `sample_positions`."""
+
+    def sample(at: int) -> Array:
+        return gather(tensors[at], sample_positions(tensors[at].size))
+
+    return np.array(run_jobs(sample, [[tensor] for tensor in tensors], "sampling"))
+
+
+def gather(tensor: Tensor, positions: Array) -> Array:
+    """The elements at these positions in C order, as float64 whose squares are finite."""
+    shape = tensor.shape
+    with borrowed_workspace() as workspace:
+        if tensor.size <= _READ_ELEMENTS:
+            values = tensor.read(None, workspace).flat[positions]
+        else:
+            values = np.empty(positions.shape, tensor.dtype.numpy)
+            index = np.array(np.unravel_index(positions.reshape(-1), shape))
+            for members in _by_block(index, tensor):
+                points = index[:, members]
+                low, high = points.min(axis=1), points.max(axis=1) + 1
+                with workspace:
+                    block = tensor.read(tuple(map(slice, low.tolist(), high.tolist())), workspace)
+                    values.flat[members] = block[tuple(points - low[:, None])]
+    with np.errstate(all="ignore"):
+        if tensor.dtype.kind == "complex":
+            values = values.real + 0.7 * values.imag
+        wide = widen(values, tensor.dtype.real).astype(np.float64)
+        wide[~(np.abs(wide) < 1e150)] = 0
+    return wide
+
+
+def _by_block(index: Array, tensor: Tensor) -> list[Array]:
+    """Which points lie together in a block, for the blocks in the order in which they lie."""
+    block: Shape = block_shape([tensor.layout], _READ_ELEMENTS)
+    number = np.zeros(index.shape[1], np.int64)
+    for axis in tensor.layout.memory_order:
+        number = number * -(-tensor.shape[axis] // block[axis]) + index[axis] // block[axis]
+    order = np.argsort(number, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(number[order])) + 1)
+
+
+def squared_distances(samples: Array, others: Array) -> Iterator[tuple[int, Array]]:
+    """From each of `samples` to each of `others`: some rows at a time, with the first's number."""
+    lengths = np.einsum("ij,ij->i", others, others)
+    count = max(1, _DISTANCES_AT_ONCE // len(others))
+    for start in range(0, len(samples), count):
+        rows = samples[start : start + count]
+        distances = (-2 * rows) @ others.T
+        distances += lengths
+        distances += np.einsum("ij,ij->i", rows, rows)[:, None]
+        yield start, distances
+
+
+def spread(samples: Array) -> Array:
+    """The squared distance of each sample from a constant, which a likeness must be well within."""
+    centred = samples - samples.mean(axis=-1, keepdims=True)
+    squares: Array = np.einsum("...j,...j->...", centred, centred)
+    return squares
