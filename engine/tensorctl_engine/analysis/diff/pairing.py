@@ -115,11 +115,11 @@ def applied(rules: Rules, actual: Collection[str], expected: Collection[str]) ->
     found: list[Rule] = []
     for number, rule in enumerate(rules.rules, 1):
         instances = list(rule.instances(actual, expected))
-        if not rules.builtin and not any(_joins(each, actual, expected) for each in instances):
+        if not rules.builtin and not any(each.joins(actual, expected) for each in instances):
             cause = _why_unmatched(rule, instances, actual, expected)
             raise UsageError(f"rule {number} matches no pair of tensors: {cause}")
         found += instances
-    joined = [rule for rule in found if _joins(rule, actual, expected) and not rule.if_unpaired]
+    joined = [rule for rule in found if rule.joins(actual, expected) and not rule.if_unpaired]
     ours, theirs = {rule.actual for rule in joined}, {rule.expected for rule in joined}
     return [
         rule
@@ -128,14 +128,10 @@ def applied(rules: Rules, actual: Collection[str], expected: Collection[str]) ->
     ]
 
 
-def _joins(rule: Rule, actual: Collection[str], expected: Collection[str]) -> bool:
-    return rule.actual in actual and rule.expected in expected
-
-
 def _why_unmatched(
     rule: Rule, instances: Sequence[Rule], actual: Collection[str], expected: Collection[str]
 ) -> str:
-    if any(_joins(each, actual, expected) for each in rule.reversed().instances(actual, expected)):
+    if any(each.joins(actual, expected) for each in rule.reversed().instances(actual, expected)):
         return "it would with ACTUAL and EXPECTED the other way round"
     rule = instances[0] if instances else rule
     if rule.actual in actual:
@@ -160,7 +156,7 @@ def pair_up(actual: Named, expected: Named, rules: Sequence[Rule] = ()) -> list[
     of_actual: dict[str, list[Rule]] = defaultdict(list)
     of_expected: dict[str, list[Rule]] = defaultdict(list)
     for rule in rules:
-        joined = [rule] if _joins(rule, actual, expected) else []
+        joined = [rule] if rule.joins(actual, expected) else []
         of_actual[rule.actual] += joined
         of_expected[rule.expected] += joined
     namesakes = (actual.keys() & expected.keys()) - of_actual.keys() - of_expected.keys()

@@ -18,7 +18,7 @@ from tensorctl_engine.analysis.diff.pairing import (
 )
 from tensorctl_engine.analysis.diff.twins import twin_causes
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
-from tensorctl_engine.analysis.rules.file import builtin_rules
+from tensorctl_engine.analysis.rules.file import ARCHITECTURE, builtin_rules
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
 from tensorctl_engine.analysis.selection import matches, require_match
 from tensorctl_engine.analysis.statistics import statistics_of_each
@@ -128,18 +128,18 @@ def checked_options(actual: Checkpoint, expected: Checkpoint, options: DiffOptio
     if options.exact and lenient:
         raise UsageError(f"{option('exact')} allows no tolerance; give one or the other")
     Checkpoint((), unread=[*actual.unread, *expected.unread]).require_all_read(options.skip)
-    gguf = any("general.architecture" in side.metadata for side in (actual, expected))
+    gguf = any(ARCHITECTURE in side.metadata for side in (actual, expected))
     return options._replace(cast=options.cast or options.dequantize or gguf)
 
 
 def _builtin_rules(actual: Checkpoint, expected: Checkpoint, ours: Named, theirs: Named) -> Rules:
-    """Those for either side's architecture, if they join any two tensors."""
-    for side in (actual, expected):
-        if ours.keys().isdisjoint(theirs) and (rules := builtin_rules(side.metadata)):
-            if side is expected:
-                rules = rules._replace(rules=[rule.reversed() for rule in rules.rules])
-            if any(r.actual in ours and r.expected in theirs for r in applied(rules, ours, theirs)):
-                return rules
+    """Those for the one side that is a GGUF, if they join any two tensors."""
+    ggufs = [side for side in (actual, expected) if ARCHITECTURE in side.metadata]
+    if len(ggufs) == 1 and (rules := builtin_rules(ggufs[0].metadata)):
+        if ggufs[0] is expected:
+            rules = rules._replace(rules=[rule.reversed() for rule in rules.rules])
+        if any(rule.joins(ours, theirs) for rule in applied(rules, ours, theirs)):
+            return rules
     return Rules(())
 
 
@@ -229,9 +229,9 @@ def _metadata_differences(
         # NaN is the same as NaN, and True is not the same as 1.
         same = ours == theirs or (ours != ours and theirs != theirs)
         same = same and isinstance(ours, bool) == isinstance(theirs, bool)
-        if not (same and (name in actual) == (name in expected)):
-            if not any(matches(name, glob) for glob in skip):
-                yield MetadataDifference(name, ours, theirs)
+        same = same and (name in actual) == (name in expected)
+        if not (same or any(matches(name, glob) for glob in skip)):
+            yield MetadataDifference(name, ours, theirs)
 
 
 def _rule_notes(rules: Rules, pairs: Sequence[Pair], left_out: Sequence[Pair]) -> Iterator[str]:

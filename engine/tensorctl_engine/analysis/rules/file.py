@@ -14,13 +14,14 @@ from tensorctl_engine.core.errors import FileError, LimitError, UsageError, sugg
 from tensorctl_engine.core.slice_text import parse_slice
 
 VERSION = 1
+ARCHITECTURE = "general.architecture"  # in a GGUF's metadata
 MAX_FILE_BYTES = 32 << 20
 _BUILTIN = Path(__file__).with_name("builtin")
 _TEXT_KEYS = ("actual", "expected", "actual_slice", "expected_slice", "rearrange")
 
 
 def load_rules(path: str | Path, metadata: Mapping[str, object] | None = None) -> Rules:
-    """With `metadata`, a size may be a list of its keys, of which the first that is there counts."""
+    """With `metadata`, a size may be a list of its keys, of which the first present counts."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -39,8 +40,8 @@ def load_rules(path: str | Path, metadata: Mapping[str, object] | None = None) -
 
 def builtin_rules(metadata: Mapping[str, object]) -> Rules | None:
     """For a GGUF with this metadata as ACTUAL, and Hugging Face's names in EXPECTED."""
-    architecture = metadata.get("general.architecture")
-    for path in _BUILTIN.glob("*.toml") if architecture else ():
+    architecture = metadata.get(ARCHITECTURE)
+    for path in _BUILTIN.glob("*.toml"):
         if path.stem == architecture:
             return load_rules(path, metadata)._replace(builtin=path.stem)
     return None

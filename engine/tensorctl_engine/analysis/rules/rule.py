@@ -44,6 +44,10 @@ class Rule(NamedTuple):
             self.if_unpaired,
         )
 
+    def joins(self, actual: Collection[str], expected: Collection[str]) -> bool:
+        """Whether both of its tensors are there, once its numbers are filled in."""
+        return self.actual in actual and self.expected in expected
+
     def instances(self, actual: Collection[str], expected: Collection[str]) -> Iterator[Rule]:
         """This rule with its numbers filled in, for each tensor of either side that it names."""
         fields = fields_of(self.actual) | fields_of(self.expected)

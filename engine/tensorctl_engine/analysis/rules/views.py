@@ -16,6 +16,8 @@ from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 
+Run = tuple[int, int]  # the length and the stride of an axis, or of a piece of one
+
 # A read may take this many elements more than twice what it needs, to be one box.
 _SPARE_ELEMENTS = 1 << 16
 
@@ -51,9 +53,10 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     if not tensor.size:
         return tensor.view(Layout.dense(shape))
     _, runs = simplified(Layout.dense(tensor.shape), tensor.layout)
-    groups = _grouped(runs, shape)
+    groups = grouped(list(zip(runs.shape, runs.strides, strict=True)), shape)
     if groups is None:
         return Tensor(ReshapedStorage(tensor), Layout.dense(shape), tensor.dtype)
+    groups = [group or [(1, 0)] for group in groups]
     if all(len(group) == 1 for group in groups):
         return tensor.view(Layout(shape, tuple([group[0][1] for group in groups]), runs.offset))
     # The cells lie in the order of the storage beneath, so that a sweep still reads long runs.
@@ -63,9 +66,9 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
     return Tensor(ReshapedStorage(inner), Layout.dense(shape, order), tensor.dtype)
 
 
-def _grouped(runs: Layout, shape: Shape) -> list[list[tuple[int, int]]] | None:
-    """For each axis of `shape`, the (length, stride) of the pieces of `runs` that make it up."""
-    left = list(zip(runs.shape, runs.strides, strict=True))[::-1]
+def grouped(runs: Sequence[Run], shape: Sequence[int]) -> list[list[Run]] | None:
+    """For each axis of `shape`, the pieces of `runs` that make it up, if they can be cut so."""
+    left = list(reversed(runs))
     groups = []
     for length in shape:
         group = []
@@ -78,7 +81,7 @@ def _grouped(runs: Layout, shape: Shape) -> list[list[tuple[int, int]]] | None:
                 left.append((run // taken, stride))
             group.append((taken, stride * (run // taken)))
             length //= taken
-        groups.append(group or [(1, 0)])
+        groups.append(group)
     return groups
 
 
