@@ -8,7 +8,6 @@ from functools import lru_cache
 import numpy as np
 
 from tensorctl_engine.analysis.schedule import run_jobs
-from tensorctl_engine.backends.host.numerics import widen
 from tensorctl_engine.core.blocks import block_shape
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
@@ -29,17 +28,17 @@ def sample_positions(size: int) -> Array:
     return (spread * (size / SAMPLE_SIZE)).astype(np.int64)
 
 
-def samples_of(tensors: Sequence[Tensor]) -> Array:
-    """A row for each tensor, of its elements at the `sample_positions`."""
+def gather_each(tensors: Sequence[Tensor], positions: Array) -> Array:
+    """Each tensor's elements at these positions in C order, as float64 with finite squares."""
+    jobs = [[tensor] for tensor in tensors]
+    with np.errstate(all="ignore"):
+        found = run_jobs(lambda at: _gather(tensors[at], positions), jobs, "sampling")
+        values = np.array(found, np.float64)
+        values[~(np.abs(values) < 1e150)] = 0
+    return values
 
-    def sample(at: int) -> Array:
-        return gather(tensors[at], sample_positions(tensors[at].size))
 
-    return np.array(run_jobs(sample, [[tensor] for tensor in tensors], "sampling"))
-
-
-def gather(tensor: Tensor, positions: Array) -> Array:
-    """The elements at these positions in C order, as float64 whose squares are finite."""
+def _gather(tensor: Tensor, positions: Array) -> Array:
     shape = tensor.shape
     with borrowed_workspace() as workspace:
         if tensor.size <= _READ_ELEMENTS:
@@ -53,12 +52,9 @@ def gather(tensor: Tensor, positions: Array) -> Array:
                 with workspace:
                     block = tensor.read(tuple(map(slice, low.tolist(), high.tolist())), workspace)
                     values.flat[members] = block[tuple(points - low[:, None])]
-    with np.errstate(all="ignore"):
-        if tensor.dtype.kind == "complex":
-            values = values.real + 0.7 * values.imag
-        wide = widen(values, tensor.dtype.real).astype(np.float64)
-        wide[~(np.abs(wide) < 1e150)] = 0
-    return wide
+    if tensor.dtype.kind == "complex":
+        return np.asarray(values.real + 0.7 * values.imag)
+    return np.asarray(values)
 
 
 def _by_block(index: Array, tensor: Tensor) -> list[Array]:

@@ -11,7 +11,12 @@ from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.pairing import Pair
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.rule import sliced_name
-from tensorctl_engine.analysis.sampling import samples_of, spread, squared_distances
+from tensorctl_engine.analysis.sampling import (
+    gather_each,
+    sample_positions,
+    spread,
+    squared_distances,
+)
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
@@ -70,8 +75,9 @@ def _twins(
     guesses = []
     for ours, theirs in by_shape.values():
         if theirs and not (len(theirs) == 1 and ours == theirs):
-            samples = samples_of([sought[at] for at in ours])
-            others = samples_of([among[at].tensor for at in theirs])
+            positions = sample_positions(sought[ours[0]].size)
+            samples = gather_each([sought[at] for at in ours], positions)
+            others = gather_each([among[at].tensor for at in theirs], positions)
             # A constant tensor is like too many others, and has a spread of 0.
             limits = spread(samples) / 4
             for start, distances in squared_distances(samples, others):

@@ -80,9 +80,9 @@ def sliced_name(name: str, key: str | None) -> str:
     return name if key is None else f"{name}[{key}]"
 
 
-def escaped(name: str) -> str:
-    """The template that matches only this name."""
-    return name.replace("{", "{{")
+def escaped(rule: Rule) -> Rule:
+    """A rule for two actual names, with no brace in them taken for a field."""
+    return Rule(rule.actual.replace("{", "{{"), rule.expected.replace("{", "{{"), *rule[2:])
 
 
 def fields_of(template: str) -> set[str]:

@@ -1,0 +1,237 @@
+"""Pairing tensors by their values: samples suggest, names break ties, and every element decides."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.pairing import Named, Pair
+from tensorctl_engine.analysis.diff.run import DiffOptions
+from tensorctl_engine.analysis.diff.verdict import Comparison
+from tensorctl_engine.analysis.match.names import (
+    STRONG_EVIDENCE,
+    Conventions,
+    layer_of,
+    module_of,
+)
+from tensorctl_engine.analysis.match.search import Leads, search
+from tensorctl_engine.analysis.match.ways import Way, sliced_ways, whole_ways
+from tensorctl_engine.analysis.rules.coverage import first_uncovered
+from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.core.layout import Shape
+from tensorctl_engine.core.slice_text import parse_slice
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
+
+ACTUAL, EXPECTED = 0, 1  # also the positions of the two names in a rule
+
+# A likeness that fails on some element is taken at once for a tensor this large. A smaller one,
+# such as a norm's weight, may only resemble its like in another layer.
+_LARGE = 1 << 14
+_SMALLEST_GUESS = 32
+_RIVALS_VERIFIED = 4
+_SHORTLIST = 32
+_ATTEMPTS = 4
+
+
+class Found(NamedTuple):
+    rules: list[Rule]  # one for each pair
+    passed: dict[Rule, Comparison]  # the others are alike, but not on every element
+    ambiguous: dict[Rule, str]  # with the name of a tensor that would do as well
+
+
+class _Part(NamedTuple):
+    """A tensor that is sought whole, in or among the tensors of the other side."""
+
+    side: int
+    name: str
+
+    def rule(self, whole: str, way: Way) -> Rule:
+        return way.rule(self.name, whole, whole_is_actual=self.side == EXPECTED)
+
+
+def find_pairs(actual: Named, expected: Named, options: DiffOptions) -> Found:
+    finder = _Finder(actual, expected, options)
+    finder.look(ACTUAL, partial(whole_ways, rotary=False), with_tied=False)
+    finder.look(ACTUAL, partial(whole_ways, rotary=True), with_tied=False)
+    for rotary in (False, True):
+        for side in (ACTUAL, EXPECTED):
+            # Parts of unequal sizes are found from the edges of their whole inwards.
+            edges = None
+            while edges != finder.edges:
+                edges = set(finder.edges)
+                ways = partial(sliced_ways, edges=edges, rotary=rotary)
+                finder.look(side, ways, with_tied=not rotary)
+    finder.settle(finally_=True)
+    finder.take_guesses()
+    return Found(list(finder.rules), finder.passed, finder.ambiguous)
+
+
+class _Finder:
+    def __init__(self, actual: Named, expected: Named, options: DiffOptions) -> None:
+        self._sides, self._options = (actual, expected), options
+        # What is not yet covered, and the slices of it that are.
+        self._open = [
+            {
+                name: entry.content
+                for name, entry in side.items()
+                if isinstance(entry.content, Tensor) and entry.content.size
+            }
+            for side in self._sides
+        ]
+        self._slices: list[dict[str, list[str | None]]] = [defaultdict(list), defaultdict(list)]
+        self._samples: list[dict[str, Array]] = [{}, {}]
+        self._tied: dict[_Part, list[Leads]] = defaultdict(list)
+        self._guesses: dict[_Part, Rule] = {}
+        self._failed: set[Rule] = set()
+        self._by_module = [_indexed(side, module_of) for side in self._sides]
+        self._by_layer = [_indexed(side, layer_of) for side in self._sides]
+        self.edges: set[int] = set()
+        self.rules: dict[Rule, None] = {}
+        self.passed: dict[Rule, Comparison] = {}
+        self.ambiguous: dict[Rule, str] = {}
+
+    def look(
+        self, side: int, ways: Callable[[Shape, Shape], Sequence[Way]], *, with_tied: bool
+    ) -> None:
+        """Seek the unpaired tensors of one side in the uncovered ones of the other."""
+        parts = {
+            name: tensor
+            for name, tensor in self._open[side].items()
+            if self._is_free(side, name) and (with_tied or (side, name) not in self._tied)
+        }
+        found = search(parts, self._open[1 - side], ways, self._samples[side])
+        sure: dict[_Part, tuple[Rule, Way, bool]] = {}
+        for name, leads in found.items():
+            part, (whole, own) = _Part(side, name), next(iter(leads.ways.items()))
+            if len(leads.ways) == len(own) == 1 and not leads.constant:
+                sure[part] = part.rule(whole, own[0]), own[0], leads.striking
+            else:
+                self._tied[part].append(leads)
+        self._verify(rule for rule, _, _ in sure.values())
+        for part, (rule, way, striking) in sure.items():
+            size = parts[part.name].size
+            if rule in self.passed or (striking and size >= _LARGE):
+                self._take(rule)
+                self.edges |= {way.cut.taken.start, way.cut.taken.stop} if way.cut else set()
+            elif striking and size >= _SMALLEST_GUESS:
+                self._guesses.setdefault(part, rule)
+        if found:
+            self.settle(finally_=False)
+
+    def settle(self, *, finally_: bool) -> None:
+        """Choose among equal tensors: where the names leave no doubt, or at last as best one can."""
+        for _ in range(_ATTEMPTS):
+            waiting = [part for part in self._tied if self._is_free(*part)]
+            if not waiting:
+                return
+            conventions = Conventions(rule for rule in self.rules if rule not in self.ambiguous)
+            best = {part: self._best_rules(part, conventions, finally_) for part in waiting}
+            before = len(self.rules) + len(self._failed)
+            self._verify(rule for rules, _ in best.values() for rule in rules[:_RIVALS_VERIFIED])
+            for part in sorted(waiting, key=lambda part: best[part][1], reverse=True):
+                if self._is_free(*part):
+                    self._choose(part, best[part][0], finally_)
+            if before == len(self.rules) + len(self._failed):
+                return
+
+    def _best_rules(
+        self, part: _Part, conventions: Conventions, finally_: bool
+    ) -> tuple[list[Rule], tuple[bool, ...]]:
+        """Its leads that have the best evidence, the likeliest first, and that evidence."""
+        other = 1 - part.side
+        modules = conventions.partner_modules[part.side].get(module_of(part.name), ())
+        related = [
+            part.name,
+            *(name for module in sorted(modules) for name in self._by_module[other][module]),
+            *islice(self._by_layer[other][layer_of(part.name)], 8 * _SHORTLIST),
+        ]
+        scored: dict[Rule, tuple[bool, ...]] = {}
+        for leads in self._tied[part]:
+            wholes = [name for name in related if name in leads.ways]
+            if finally_:
+                unused = (name for name in leads.ways if name in self._open[other])
+                wholes += [*islice(unused, _SHORTLIST), next(iter(leads.ways))]
+            for whole in dict.fromkeys(wholes):
+                for rule in (part.rule(whole, way) for way in leads.ways[whole]):
+                    if rule not in self._failed:
+                        evidence = conventions.evidence(rule)
+                        scored[rule] = (evidence[0], self._has_room(rule, other), *evidence[1:])
+        top = max(scored.values(), default=())
+        if not (finally_ or (top and (top[0] or (top[1] and any(top[2 : STRONG_EVIDENCE + 1]))))):
+            return [], top
+        rules = [rule for rule, evidence in scored.items() if evidence == top]
+        # Of arrangements that give the same values, as of a symmetric matrix, the first will do.
+        first = {rule[:4]: rule for rule in reversed(rules)}
+        return sorted(reversed(first.values()), key=conventions.likeness, reverse=True), top
+
+    def _choose(self, part: _Part, rules: Sequence[Rule], finally_: bool) -> None:
+        rivals = [rule for rule in rules if rule not in self._failed]
+        if not rivals or (len(rivals) > 1 and not finally_):
+            return
+        rule = next((rule for rule in rivals if self._has_room(rule, 1 - part.side)), rivals[0])
+        self._verify([rule])
+        if rule in self.passed:
+            self._take(rule)
+            if rival := next((each for each in rivals if each != rule), None):
+                self.ambiguous[rule] = str(rival[1 - part.side])
+
+    def take_guesses(self) -> None:
+        for rule in self._guesses.values():
+            namesake = rule.actual != rule.expected and rule.actual in self._open[EXPECTED]
+            if not namesake and all(self._has_room(rule, side) for side in (ACTUAL, EXPECTED)):
+                self._take(rule)
+
+    def _is_free(self, side: int, name: str) -> bool:
+        return name not in self._slices[side]
+
+    def _has_room(self, rule: Rule, side: int) -> bool:
+        name, key = _end(rule, side)
+        taken = self._slices[side].get(name, ())
+        return name in self._open[side] and key not in taken and not (taken and key is None)
+
+    def _take(self, rule: Rule) -> None:
+        self.rules[rule] = None
+        for side in (ACTUAL, EXPECTED):
+            name, key = _end(rule, side)
+            taken = self._slices[side][name]
+            taken.append(key)
+            if name in self._open[side] and (key is None or _cover(self._open[side][name], taken)):
+                del self._open[side][name]
+
+    def _verify(self, rules: Iterable[Rule]) -> None:
+        actual, expected = self._sides
+        new = [r for r in dict.fromkeys(rules) if r not in self.passed and r not in self._failed]
+        pairs = [Pair(r.actual, actual[r.actual], expected[r.expected], r).viewed() for r in new]
+        jobs = [
+            (pair.actual.tensor, pair.expected.tensor, self._options.criteria(pair))
+            for pair in pairs
+            if pair.actual and pair.expected
+        ]
+        for rule, found in zip(new, compare_pairs(jobs, explain=False), strict=True):
+            if found.passed:
+                self.passed[rule] = found
+            else:
+                self._failed.add(rule)
+
+
+def _end(rule: Rule, side: int) -> tuple[str, str | None]:
+    return (rule.expected, rule.expected_slice) if side else (rule.actual, rule.actual_slice)
+
+
+def _cover(tensor: Tensor, slices: Sequence[str | None]) -> bool:
+    keys = [parse_slice(text or "...", "a slice") for text in slices]
+    return first_uncovered(tensor.shape, keys) is None
+
+
+def _indexed(
+    names: Iterable[str], key: Callable[[str], str | None]
+) -> Mapping[str | None, list[str]]:
+    index: dict[str | None, list[str]] = defaultdict(list)
+    for name in names:
+        index[key(name)].append(name)
+    return index

@@ -1,0 +1,89 @@
+"""Writing the rules of many pairs as a few, with `{n}` for the numbers that they share."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+
+from tensorctl_engine.analysis.diff.pairing import Named, Pair
+from tensorctl_engine.analysis.match.names import COUNTER, DIGITS, is_index
+from tensorctl_engine.analysis.rules.rule import Rule, escaped
+from tensorctl_engine.core.errors import TensorctlError
+
+_FIELDS = "nmk"
+_MOST_TEMPLATES = 64  # for one pair
+
+
+def folded(rules: Sequence[Rule], actual: Named, expected: Named) -> list[Rule]:
+    """Rules that make these pairs, and no others but between tensors that are in none of them.
+
+    Tensors of one name and one layout pair with no rule, unless a rule names either.
+    """
+    needed = [rule for rule in rules if rule != Rule(rule.actual, rule.actual)]
+    named = {name for rule in needed for name in (rule.actual, rule.expected)}
+    needed = [rule for rule in rules if rule.actual in named or rule.expected in named]
+    covers: dict[Rule, dict[Rule, tuple[str, ...]]] = defaultdict(dict)
+    for rule in needed:
+        for template, numbers in _templates(rule):
+            covers[template][rule] = numbers
+    ours, theirs = {rule.actual for rule in rules}, {rule.expected for rule in rules}
+    sliced = {name for rule in rules for name in _sliced_names(rule)}
+
+    def is_harmless(instance: Rule) -> bool:
+        taken = {instance.actual} & ours | {instance.expected} & theirs
+        return taken <= sliced & _sliced_names(instance) and _fits(instance, actual, expected)
+
+    written: dict[Rule, Rule] = {}
+    for template, members in sorted(covers.items(), key=lambda item: -len(item[1])):
+        if len(members) < 2 or not written.keys().isdisjoint(members):
+            continue
+        # A second number with just two values, as in ln_1 and ln_2, reads better spelled out.
+        values = [len(set(column)) for column in zip(*members.values(), strict=True)]
+        if values[0] > 1 and min(values[1:], default=3) > 2:
+            others = (each for each in template.instances(actual, expected) if each not in members)
+            if all(map(is_harmless, others)):
+                written.update(dict.fromkeys(members, template))
+    return list(dict.fromkeys(written.get(rule) or escaped(rule) for rule in needed))
+
+
+def _sliced_names(rule: Rule) -> set[str]:
+    ends = (rule.actual, rule.actual_slice), (rule.expected, rule.expected_slice)
+    return {name for name, key in ends if key}
+
+
+def _fits(rule: Rule, actual: Named, expected: Named) -> bool:
+    try:
+        Pair(rule.actual, actual.get(rule.actual), expected.get(rule.expected), rule).viewed()
+    except TensorctlError:
+        return False
+    return True
+
+
+def _templates(rule: Rule) -> Iterator[tuple[Rule, tuple[str, ...]]]:
+    """The rule with some numbers that both sides have made into fields, and those numbers."""
+    rule = escaped(rule)
+    ours = _numbers(DIGITS, rule, "actual")
+    theirs = _numbers(COUNTER, rule, "expected") or _numbers(DIGITS, rule, "expected")
+    choices = [
+        [None, *((our, their) for our in ours if our[1][0] == their[1][0])] for their in theirs
+    ]
+    for choice in islice(product(*choices), 1, _MOST_TEMPLATES):
+        links = [link for link in choice if link]
+        if len(links) <= len(_FIELDS) and len({our for our, _ in links}) == len(links):
+            texts = rule._asdict()
+            places = [
+                (*end, field) for link, field in zip(links, _FIELDS, strict=False) for end in link
+            ]
+            for key, number, field in sorted(places, key=lambda place: -place[1].start()):
+                texts[key] = (
+                    f"{texts[key][: number.start()]}{{{field}}}{texts[key][number.end() :]}"
+                )
+            yield Rule(**texts), tuple(our[1][0] for our, _ in links)
+
+
+def _numbers(pattern: re.Pattern[str], rule: Rule, side: str) -> list[tuple[str, re.Match[str]]]:
+    """Each number of one side, with the key of the rule that it is in."""
+    keys = [side, *[f"{side}_slice"] * is_index(getattr(rule, f"{side}_slice"))]
+    return [(key, number) for key in keys for number in pattern.finditer(getattr(rule, key))]

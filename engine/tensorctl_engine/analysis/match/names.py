@@ -1,0 +1,90 @@
+"""What the names of tensors say: their numbers, their words, and which belong together."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+
+from tensorctl_engine.analysis.rules.rule import Rule
+
+DIGITS = re.compile(r"[0-9]+")
+# A number that may count layers stands apart, as in `layers.3` or `h_3`, and unlike that of `fc1`.
+COUNTER = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
+
+
+def is_index(key: str | None) -> bool:
+    """Whether a slice that `match` wrote takes one index, as of a stack of layers."""
+    return key is not None and ":" not in key.rpartition(" ")[2]
+
+
+def module_of(name: str) -> str:
+    return name[: max(name.rfind("."), name.rfind("/"), 0)]
+
+
+def layer_of(name: str) -> str | None:
+    found = COUNTER.search(name)
+    return found and found[0]
+
+
+@lru_cache(1 << 14)
+def words_of(name: str) -> frozenset[str]:
+    return frozenset(word.lower() for word in _WORD.findall(name))
+
+
+def without_numbers(rule: Rule) -> Rule:
+    """What a rule has in common with its like in the other layers."""
+    return Rule(COUNTER.sub("#", rule.actual, 1), COUNTER.sub("#", rule.expected, 1), *rule[2:])
+
+
+class Conventions:
+    """How the names of the pairs that are certain correspond, by which equal tensors are told apart."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._likes: set[Rule] = set()
+        # For two modules with a pair between them, the last axis of each of their slices.
+        self._modules: dict[tuple[str, str], set[tuple[str, ...]]] = defaultdict(set)
+        self.partner_modules: tuple[dict[str, set[str]], ...] = defaultdict(set), defaultdict(set)
+        seen: set[str] = set()
+        kept: set[str] = set()
+        for rule in rules:
+            ours, theirs = module_of(rule.actual), module_of(rule.expected)
+            if ours and theirs:
+                self._modules[ours, theirs].add(_bounds(rule))
+                self.partner_modules[0][ours].add(theirs)
+                self.partner_modules[1][theirs].add(ours)
+            self._likes.add(without_numbers(rule))
+            seen |= words_of(rule.actual) | words_of(rule.expected)
+            kept |= words_of(rule.actual) & words_of(rule.expected)
+        self._renamed = {word for word in seen - kept if not word.isdigit()}
+
+    def evidence(self, rule: Rule) -> tuple[bool, ...]:
+        """Reasons to think that these two belong together, the best first."""
+        ours, theirs = words_of(rule.actual), words_of(rule.expected)
+        modules = module_of(rule.actual), module_of(rule.expected)
+        same_layer = layer_of(rule.actual) == layer_of(rule.expected)
+        whole = not (rule.actual_slice or rule.expected_slice)
+        return (
+            rule.actual == rule.expected and whole,
+            same_layer and without_numbers(rule) in self._likes,
+            _bounds(rule) in self._modules.get(modules, ()),
+            same_layer and whole and ours - self._renamed == theirs - self._renamed,
+            same_layer,
+            rule.actual[len(modules[0]) :] == rule.expected[len(modules[1]) :],
+            whole,
+        )
+
+    def likeness(self, rule: Rule) -> float:
+        """The share of their words that two names have in common, for where nothing else decides."""
+        ours, theirs = words_of(rule.actual), words_of(rule.expected)
+        return len(ours & theirs) / max(1, len(ours | theirs))
+
+
+STRONG_EVIDENCE = 4  # how many of the first reasons each settle a pair alone
+
+
+def _bounds(rule: Rule) -> tuple[str, ...]:
+    """A weight and its bias are cut at the same indices, though along different axes."""
+    return tuple((key or "").rpartition(" ")[2] for key in (rule.actual_slice, rule.expected_slice))

@@ -1,0 +1,147 @@
+"""The pairs that depart from what their like in the other layers do."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tensorctl_engine.analysis.diff.pairing import Named
+from tensorctl_engine.analysis.match.names import COUNTER, DIGITS, is_index, layer_of
+from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
+from tensorctl_engine.analysis.rules.views import rearranged
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.layout import Shape
+from tensorctl_engine.core.tensor import Tensor
+
+
+class Departure(NamedTuple):
+    text: str
+    intended: Rule | None = None  # the rule that the pattern gives it, where only that differs
+
+
+class _Member(NamedTuple):
+    rule: Rule
+    layer: int  # the number in EXPECTED's name by which it differs from its like
+    form: str  # ACTUAL's name and slice, without their numbers
+    numbers: tuple[int, ...]  # those numbers
+
+
+def departures(rules: Sequence[Rule], actual: Named, expected: Named) -> dict[Rule, Departure]:
+    found = dict(_other_than_namesake(rules, expected))
+    likes_in_actual = Counter(COUNTER.sub("#", name, 1) for name in actual)
+    how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
+    for (_, _, nth), members in _likes(rules, expected).items():
+        forms: dict[str, list[_Member]] = defaultdict(list)
+        for member in members:
+            forms[member.form].append(member)
+        odd = list(_odd_names(members, forms, likes_in_actual)) if nth == 0 else []
+        for alike in forms.values():
+            odd += _odd_numbers(alike)
+            if nth == 0 or len(alike) > 2:
+                odd += _odd_transforms([m.rule for m in alike], actual, expected, how_often)
+        for rule, departure in odd:
+            found.setdefault(rule, departure)
+    return found
+
+
+def _other_than_namesake(
+    rules: Sequence[Rule], expected: Named
+) -> Iterator[tuple[Rule, Departure]]:
+    with_namesake = {rule.actual for rule in rules if rule.actual == rule.expected}
+    for rule in rules:
+        if rule.actual in expected and rule.actual not in with_namesake:
+            yield rule, Departure(f"it is {_source(rule)}, and not the tensor of its own name")
+
+
+def _likes(rules: Sequence[Rule], expected: Named) -> dict[tuple[str, int, int], list[_Member]]:
+    """Pairs whose tensors of EXPECTED have one rank, and names that differ only in the nth number."""
+    groups: dict[tuple[str, int, int], list[_Member]] = defaultdict(list)
+    for rule in rules:
+        ours, theirs = sliced_name(rule.actual, rule.actual_slice), _source(rule)
+        form, numbers = DIGITS.sub("#", ours), tuple(map(int, DIGITS.findall(ours)))
+        counted = theirs if is_index(rule.expected_slice) else rule.expected
+        rank = len(expected[rule.expected].tensor.shape)
+        for nth, number in enumerate(COUNTER.finditer(counted)):
+            like = f"{theirs[: number.start()]}#{theirs[number.end() :]}"
+            groups[like, rank, nth].append(_Member(rule, int(number[0]), form, numbers))
+    return {key: members for key, members in groups.items() if len(members) > 1}
+
+
+def _odd_names(
+    members: Sequence[_Member], forms: dict[str, list[_Member]], likes_in_actual: Counter[str]
+) -> Iterator[tuple[Rule, Departure]]:
+    layers = len({member.layer for member in members})
+    usual = max(forms.values(), key=len)
+    for alike in forms.values():
+        for rule in (member.rule for member in alike) if 2 * len(alike) <= layers else ():
+            # The layers of a plain sequence may well be given unrelated names.
+            has_like = likes_in_actual[COUNTER.sub("#", rule.actual, 1)] > 1
+            if has_like or (layer_of(rule.actual) and 2 * len(usual) > layers):
+                other = next(m.rule for m in (*usual, *members) if m not in alike)
+                text = f"it is {_source(rule)}, whereas {_source(other)} became {other.actual}"
+                yield rule, Departure(text)
+
+
+def _odd_numbers(members: Sequence[_Member]) -> Iterator[tuple[Rule, Departure]]:
+    """Each number in ACTUAL's names must be the layer's, or the same in all, or rise with it."""
+    members = sorted(members, key=lambda member: (member.layer, member.numbers))
+    layers = [member.layer for member in members]
+    for column in zip(*(member.numbers for member in members), strict=True):
+        usual = [Counter(column).most_common(1)[0][0]] * len(column)
+        agreeing = [sum(map(int.__eq__, column, each)) for each in (layers, usual)]
+        wanted = layers if agreeing[0] >= agreeing[1] else usual
+        if 2 * max(agreeing) <= len(column) or len(set(layers)) == 1:
+            wanted = sorted(column)
+        for member, number, right in zip(members, column, wanted, strict=True):
+            if number != right:
+                text = f"it is {_source(member.rule)}, for which the other layers would have "
+                yield member.rule, Departure(f"{text}{right} in place of {number}")
+
+
+def _odd_transforms(
+    rules: Sequence[Rule],
+    actual: Named,
+    expected: Named,
+    how_often: Counter[tuple[Shape, str | None]],
+) -> Iterator[tuple[Rule, Departure]]:
+    counts = Counter((rule.rearrange, rule.sizes) for rule in rules)
+    if len(counts) == 1:
+        return
+
+    def shape(rule: Rule) -> Shape:
+        return expected[rule.expected].tensor.shape
+
+    # In a tie, the rest of the model decides; and a step is more easily left out than added.
+    usual = max(
+        rules,
+        key=lambda r: (
+            counts[r.rearrange, r.sizes],
+            how_often[shape(r), r.rearrange],
+            bool(r.rearrange),
+        ),
+    )
+    for rule in rules:
+        if (rule.rearrange, rule.sizes) == (usual.rearrange, usual.sizes):
+            continue
+        if shape(rule) == shape(usual) or (
+            rule.rearrange != usual.rearrange
+            and _gives(usual, expected[rule.expected].tensor, actual[rule.actual].tensor.shape)
+        ):
+            text = f"it is {_transform(rule)}, whereas {usual.actual} is {_transform(usual)}"
+            yield rule, Departure(text, rule._replace(rearrange=usual.rearrange, sizes=usual.sizes))
+
+
+def _gives(rule: Rule, tensor: Tensor, shape: Shape) -> bool:
+    try:
+        return rearranged(tensor, rule.rearrange or "... -> ...", rule.sizes).shape == shape
+    except UsageError:
+        return False
+
+
+def _source(rule: Rule) -> str:
+    return sliced_name(rule.expected, rule.expected_slice)
+
+
+def _transform(rule: Rule) -> str:
+    return f"rearranged as {rule.rearrangement}" if rule.rearrange else "not rearranged"

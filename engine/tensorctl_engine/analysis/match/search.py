@@ -1,0 +1,124 @@
+"""Finding, on samples, the wholes from which each part could have been made."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl_engine.analysis.match.ways import Way
+from tensorctl_engine.analysis.sampling import (
+    SAMPLE_SIZE,
+    gather_each,
+    sample_positions,
+    spread,
+    squared_distances,
+)
+from tensorctl_engine.core.layout import Shape
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
+from tensorctl_engine.runtime.parallel import batched
+
+# Distances are squared. Unrelated samples are about 2 spreads apart, and 2-bit weights 0.12.
+_NEAR = 0.6
+_STRIKING = 0.25
+_ROUNDING = 2.0**-8  # of the squared length: what a cast to 8 bits can do to a constant tensor
+_RIVAL = 4  # a lead this many times as far as the nearest cannot be told from it
+_SAMPLES_AT_ONCE = 1 << 13
+
+
+class Leads(NamedTuple):
+    """The wholes and ways that fit a part's sample about equally well. Equal parts share theirs."""
+
+    ways: Mapping[str, Sequence[Way]]  # by the whole's name
+    constant: bool  # whether the sample is, so that its likeness says little
+    striking: bool  # whether the likeness could not be chance
+
+
+class _Samples:
+    """The distinct samples of the parts of one shape, and the nearest wholes to each so far."""
+
+    def __init__(self, samples: Mapping[str, Array]) -> None:
+        named: dict[bytes, list[str]] = defaultdict(list)
+        for name, sample in samples.items():
+            named[sample.tobytes()].append(name)
+        self.names = list(named.values())
+        self.values = np.array([samples[names[0]] for names in self.names])
+        lengths = np.einsum("ij,ij->i", self.values, self.values)
+        self.spreads = spread(self.values)
+        self.limits = np.maximum(_NEAR * self.spreads, _ROUNDING * lengths)
+        self.noise = 1e-13 * lengths  # of the distances' own arithmetic
+        self.nearest = np.full(len(self.names), np.inf)
+        self.found: list[list[tuple[Array, Array, Sequence[str], Sequence[Way]]]]
+        self.found = [[] for _ in self.names]
+
+    def measure(self, others: Array, wholes: Sequence[str], ways: Sequence[Way]) -> None:
+        """`others` has a sample for each whole and each way."""
+        for start, distances in squared_distances(self.values, others.reshape(-1, SAMPLE_SIZE)):
+            rows = slice(start, start + len(distances))
+            least = distances.min(axis=1).clip(min=0)
+            self.nearest[rows] = np.minimum(self.nearest[rows], least)
+            reach = self._reach()[rows]
+            for row in np.flatnonzero(least <= reach).tolist():
+                [columns] = (distances[row] <= reach[row]).nonzero()
+                self.found[start + row].append((distances[row, columns], columns, wholes, ways))
+
+    def _reach(self) -> Array:
+        reach: Array = np.minimum(self.limits, _RIVAL * self.nearest + self.noise)
+        return reach
+
+    def leads(self) -> Iterator[tuple[str, Leads]]:
+        striking = (self.nearest < _STRIKING * self.spreads).tolist()
+        constant = (self.spreads <= self.noise).tolist()
+        for row, reach in enumerate(self._reach().tolist()):
+            by_whole: dict[str, list[Way]] = defaultdict(list)
+            for distances, columns, wholes, ways in self.found[row]:
+                for column in columns[distances <= reach].tolist():
+                    by_whole[wholes[column // len(ways)]].append(ways[column % len(ways)])
+            if by_whole:
+                leads = Leads(dict(by_whole), constant[row], striking[row])
+                yield from ((name, leads) for name in self.names[row])
+
+
+def search(
+    parts: Mapping[str, Tensor],
+    wholes: Mapping[str, Tensor],
+    ways_between: Callable[[Shape, Shape], Sequence[Way]],
+    known_samples: dict[str, Array],
+) -> dict[str, Leads]:
+    """For the parts that have any. `known_samples` keeps the parts' samples for the next search."""
+    part_names, whole_names = _by_shape(parts), _by_shape(wholes)
+    samples: dict[Shape, _Samples] = {}
+
+    def samples_for(shape: Shape) -> _Samples:
+        if shape not in samples:
+            new = [name for name in part_names[shape] if name not in known_samples]
+            positions = sample_positions(parts[part_names[shape][0]].size)
+            taken = gather_each([parts[name] for name in new], positions)
+            known_samples.update(zip(new, taken, strict=True))
+            samples[shape] = _Samples({name: known_samples[name] for name in part_names[shape]})
+        return samples[shape]
+
+    for whole, names in whole_names.items():
+        every_way = ((shape, way) for shape in part_names for way in ways_between(whole, shape))
+        for ways in batched(every_way, _SAMPLES_AT_ONCE // 4):
+            positions = np.array(
+                [way.sources_of(sample_positions(int(np.prod(shape)))) for shape, way in ways]
+            )
+            for batch in batched(names, _SAMPLES_AT_ONCE // len(ways)):
+                values, start = gather_each([wholes[name] for name in batch], positions), 0
+                for shape, members in groupby(ways, key=lambda member: member[0]):
+                    own = [way for _, way in members]
+                    samples_for(shape).measure(values[:, start : start + len(own)], batch, own)
+                    start += len(own)
+    return {name: leads for each in samples.values() for name, leads in each.leads()}
+
+
+def _by_shape(tensors: Mapping[str, Tensor]) -> dict[Shape, list[str]]:
+    names: dict[Shape, list[str]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        names[tensor.shape].append(name)
+    return names

@@ -1,0 +1,180 @@
+"""The ways in which a tensor of one shape can be made from a tensor of another, on shapes alone."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain, permutations
+from math import gcd, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.analysis.rules.views import Run, grouped
+from tensorctl_engine.core.blocks import simplified
+from tensorctl_engine.core.layout import Layout, Shape, inverse
+from tensorctl_engine.core.workspace import Array
+
+_MAX_PERMUTED_RANK = 7  # above it, only the same order and its reverse are tried
+_MAX_HEAD_SIZE = 1024
+_MAX_OFFSETS = 512
+_MAX_WAYS_PER_AXIS = 2048  # past this, only the slices that touch an edge are tried
+_LETTERS = "abcefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"  # d is a rotary axis
+
+Axes = Sequence[Sequence[Run]]  # for each axis, its pieces from the outermost on
+
+
+class Arrangement(NamedTuple):
+    """Each axis of the result, as pieces of the C order of a source of shape `source`."""
+
+    source: Shape
+    axes: Axes
+    names: Mapping[Run, str]
+
+    def notation(self, *, backwards: bool) -> tuple[str | None, tuple[tuple[str, int], ...]]:
+        """Its einops pattern, and the sizes that the pattern needs."""
+        pieces = sorted(chain(*self.axes), key=lambda run: -run[1])
+        source = grouped(pieces, self.source) or []
+        left, right = (self.axes, source) if backwards else (source, self.axes)
+        if list(map(list, left)) == list(map(list, right)):
+            return None, ()
+        letters = iter(_LETTERS)
+        names = {run: self.names.get(run) or next(letters) for run in chain(*left)}
+
+        def written(axis: Sequence[Run]) -> str:
+            text = " ".join(names[run] for run in axis) or "1"
+            return f"({text})" if len(axis) > 1 else text
+
+        given = [sorted(axis, key=lambda run: names[run] == "d")[:-1] for axis in left]
+        return (
+            " -> ".join(" ".join(map(written, side)) for side in (left, right)).strip(),
+            tuple((names[run], run[0]) for run in chain(*given)),
+        )
+
+    def sources_of(self, positions: Array) -> Array:
+        found = np.zeros_like(positions)
+        for length, stride in reversed(list(chain(*self.axes))):
+            positions, along = np.divmod(positions, length)
+            found += along * stride
+        return found
+
+
+class Cut(NamedTuple):
+    axis: int
+    taken: range
+
+    def __str__(self) -> str:
+        start, stop, step = self.taken.start, self.taken.stop, self.taken.step
+        text = f"{start}:{stop}" if step == 1 else f"{start}::{step}"
+        return ":, " * self.axis + (str(start) if len(self.taken) == 1 else text)
+
+
+class Way:
+    """How a part is made from a whole: perhaps a cut, and then an arrangement."""
+
+    def __init__(self, whole: Shape, cut: Cut | None, arrangement: Arrangement) -> None:
+        self.whole, self.cut, self.arrangement = whole, cut, arrangement
+        self._rules: dict[bool, Rule] = {}
+
+    def sources_of(self, positions: Array) -> Array:
+        """Where these positions of the part lie in the whole, both in C order."""
+        positions = self.arrangement.sources_of(positions)
+        if self.cut is None:
+            return positions
+        axis, taken = self.cut
+        inner = prod(self.whole[axis + 1 :])
+        rows, within = np.divmod(positions, inner)
+        outer, along = np.divmod(rows, len(taken))
+        found: Array = (
+            outer * self.whole[axis] + taken.start + along * taken.step
+        ) * inner + within
+        return found
+
+    def rule(self, part: str, whole: str, *, whole_is_actual: bool) -> Rule:
+        if whole_is_actual not in self._rules:
+            key = self.cut and str(self.cut)
+            slices = (key, None) if whole_is_actual else (None, key)
+            notation = self.arrangement.notation(backwards=whole_is_actual)
+            self._rules[whole_is_actual] = Rule("", "", *slices, *notation)
+        names = (whole, part) if whole_is_actual else (part, whole)
+        return Rule(*names, *self._rules[whole_is_actual][2:])
+
+
+def whole_ways(whole: Shape, part: Shape, *, rotary: bool) -> list[Way]:
+    """The plainest come first."""
+    if prod(whole) != prod(part):
+        return []
+    return [Way(whole, None, each) for each in _arrangements(whole, part, rotary)]
+
+
+def sliced_ways(whole: Shape, part: Shape, edges: Collection[int], *, rotary: bool) -> list[Way]:
+    """`edges` are indices at which other parts of such a whole are known to start or stop."""
+    ways = []
+    for axis, full in enumerate(whole):
+        length, rest = divmod(prod(part) * full, prod(whole))
+        if rest or not 0 < length < full:
+            continue
+        source = (*whole[:axis], *[length] * (length > 1), *whole[axis + 1 :])
+        arrangements = _arrangements(source, part, rotary)
+        starts = {start for edge in (0, full, *edges) for start in (edge, edge - length)}
+        most = min(_MAX_OFFSETS, _MAX_WAYS_PER_AXIS // max(1, len(arrangements)))
+        for step in (gcd(length, full), length):
+            if full // step <= most:
+                starts.update(range(0, full, step))
+        cuts = [range(at, at + length) for at in sorted(starts) if 0 <= at <= full - length]
+        if full == 2 * length > 2:
+            cuts += [range(0, full, 2), range(1, full, 2)]
+        ways += [Way(whole, Cut(axis, cut), each) for cut in cuts for each in arrangements]
+    return ways
+
+
+@lru_cache(256)
+def _arrangements(source: Shape, target: Shape, rotary: bool) -> list[Arrangement]:
+    """Each order of the axes followed by a reshape, and each reshape followed by an order."""
+    axes = [[run] for run in zip(source, Layout.dense(source).strides, strict=True) if run[0] > 1]
+    found: dict[Layout, Arrangement] = {}
+    for start, names in _interleavings(axes) if rotary else [(axes, {})]:
+        for result in _regroupings(start, target):
+            runs = list(chain(*result))
+            layout = Layout(tuple(run[0] for run in runs), tuple(run[1] for run in runs))
+            _, essence = simplified(Layout.dense(layout.shape), layout)
+            found.setdefault(essence, Arrangement(source, result, names))
+    if rotary:
+        return list(found.values())
+    # A pattern with no parentheses only reorders the axes.
+    return sorted(found.values(), key=lambda each: sum(map(len, each.axes)))
+
+
+def _regroupings(axes: Axes, target: Shape) -> Iterator[Axes]:
+    for order in _orders(len(axes)):
+        if (result := grouped([run for at in order for run in axes[at]], target)) is not None:
+            yield result
+    long = [axis for axis, length in enumerate(target) if length > 1]
+    for order in _orders(len(long)):
+        if split := grouped(list(chain(*axes)), [target[long[at]] for at in order]):
+            in_place = iter([split[at] for at in inverse(order)])
+            yield [next(in_place) if length > 1 else [] for length in target]
+
+
+def _orders(rank: int) -> Iterator[Sequence[int]]:
+    if rank <= _MAX_PERMUTED_RANK:
+        return permutations(range(rank))
+    return iter([range(rank), range(rank)[::-1]])
+
+
+def _interleavings(axes: Axes) -> Iterator[tuple[Axes, Mapping[Run, str]]]:
+    """The two halves of each head's rows made alternate, as rotary embeddings need, or the reverse."""
+    for at, [(length, stride)] in enumerate(axes if len(axes) <= 3 else ()):
+        for size in range(4, min(length, _MAX_HEAD_SIZE) + 1, 2):
+            if length % size:
+                continue
+            head = (length // size, size * stride)
+            for outer, inner, words in (
+                (2, size // 2, ("half", "d")),
+                (size // 2, 2, ("d", "half")),
+            ):
+                first, second = (outer, inner * stride), (inner, stride)
+                turned = [run for run in (head, second, first) if run[0] > 1]
+                names = {head: "head", first: words[0], second: words[1]}
+                yield [*axes[:at], turned, *axes[at + 1 :]], names
