@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
-from tensorctl_engine.core.errors import UsageError, option, suggestion
+from tensorctl_engine.analysis._until_option import option
+from tensorctl_engine.core.errors import UsageError, suggestion
 
 
 def matches(name: str | None, glob: str) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, sliced_name
 from tensorctl_engine.analysis.rules.views import rearranged
-from tensorctl_engine.core.errors import FileError, UsageError, option, suggestion
+from tensorctl_engine.analysis._until_option import option
+from tensorctl_engine.core.errors import FileError, UsageError, suggestion
 from tensorctl_engine.core.layout import Index, Layout, Shape, unravel
 from tensorctl_engine.core.slice_text import parse_slice
 from tensorctl_engine.formats.checkpoint import SavedTensor, Undecodable

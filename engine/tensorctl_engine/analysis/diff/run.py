@@ -22,7 +22,8 @@ from tensorctl_engine.analysis.rules.file import ARCHITECTURE, builtin_rules
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
 from tensorctl_engine.analysis.selection import matches, require_match
 from tensorctl_engine.analysis.statistics import statistics_of_each
-from tensorctl_engine.core.errors import UsageError, option
+from tensorctl_engine.analysis._until_option import option
+from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, Unread
 

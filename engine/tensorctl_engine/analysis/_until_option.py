@@ -1,0 +1,2 @@
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
