@@ -64,6 +64,13 @@ FORMATS = (
         rb"[\x90-\x9f].{0,40}[\xa4-\xb2](b?float|u?int|bool|complex)",
         by_suffix=True,
     ),
+    Format(
+        "hdf5",
+        ".h5 .hdf5 .keras",
+        rb"\x89HDF\r\n\x1a\n",
+        zip_member=r"[^/]*\.weights\.h5",
+        by_suffix=True,  # the signature may come after a block of the user's own
+    ),
     Format("paddle_inference", ".pdiparams", rb"\0{16}[\2-\x40]\0{3}\x08.\x10", by_suffix=True),
     Format(
         "paddle",
@@ -83,7 +90,6 @@ _READABLE = "tensorctl reads .npy, .npz, safetensors, PyTorch and Paddle files, 
 _OTHER_FORMATS = {
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]": "compressed; unpack it, or pipe it in",
     rb".{257}ustar": "a tar archive; unpack it, or if torch.load reads it, save it again",
-    rb"\x89HDF": f"an HDF5 file; {_READABLE}",
     rb"[^\0-\x08\x0e-\x1f]+\Z": f"text; {_READABLE}",
 }
 _HEAD_BYTES = 512

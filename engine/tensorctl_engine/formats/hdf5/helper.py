@@ -1,0 +1,87 @@
+"""The process in which h5py runs, since a damaged file can make the HDF5 library spin or crash.
+
+It opens no file. It asks for the bytes that it needs, so any source and its checks will do.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from importlib.util import find_spec
+from typing import Any
+
+from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.io.sources import ByteSource
+from tensorctl_engine.io.validation import damaged
+
+# How long the library may work without asking for bytes or finishing an object.
+STALL_SECONDS = 10.0
+
+
+class _Helper:
+    """One for all files, started when it is first needed and again after a failure."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._stop)
+
+    def call(self, source: ByteSource, job: str, *arguments: object) -> Any:
+        """The result of the function `job` of `library.py` on this file."""
+        with self._lock:
+            try:
+                self._process = self._process or self._start(source.name)
+                kind, value = self._exchange((job, source.name, source.size, arguments))
+                while kind == "read":
+                    kind, value = self._exchange(source.read(*value))
+            except BaseException as error:
+                self._stop()
+                if isinstance(error, EOFError | BrokenPipeError | pickle.UnpicklingError):
+                    raise damaged(source.name, "the HDF5 library crashes or stalls on it") from None
+                raise
+        if kind == "error":
+            raise value
+        return value
+
+    def _start(self, file: str) -> subprocess.Popen[bytes]:
+        advice = "pip install 'tensorctl[hdf5]'"
+        if not find_spec("h5py"):
+            raise FileError(f"{file} is HDF5, which takes h5py to read; {advice}")
+        script = f"from {__package__}.library import serve; serve({STALL_SECONDS})"
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(sys.path),
+                "HDF5_PLUGIN_PRELOAD": "::",
+            },
+        )
+        assert process.stdout
+        if not process.stdout.read(1):
+            process.communicate()
+            raise FileError(f"{file} is HDF5, and h5py fails to start; {advice} --force-reinstall")
+        return process
+
+    def _exchange(self, message: object) -> Any:
+        assert self._process
+        assert self._process.stdin
+        assert self._process.stdout
+        pickle.dump(message, self._process.stdin)
+        self._process.stdin.flush()
+        return pickle.load(self._process.stdout)
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.communicate()
+
+
+call = _Helper().call
