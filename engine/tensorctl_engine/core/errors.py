@@ -1,6 +1,24 @@
 """The errors that the engine raises on purpose. Each message gives the cause and the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+_spellings: list[Callable[[str], str]] = ["`{}`".format]
+
+
+def option(name: str) -> str:
+    """How a message refers to the parameter `name`."""
+    return _spellings[-1](name)
+
+
+@contextmanager
+def options_spelled(spell: Callable[[str], str]) -> Iterator[None]:
+    """For a front end whose users know the parameters under other names."""
+    _spellings.append(spell)
+    try:
+        yield
+    finally:
+        _spellings.pop()
 
 
 class TensorctlError(Exception):
