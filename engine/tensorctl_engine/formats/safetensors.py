@@ -10,6 +10,7 @@ from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, Undecodable
+from tensorctl_engine.formats.recording import as_recorded
 from tensorctl_engine.formats.shards import natural_order
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import SourceFile
@@ -51,7 +52,7 @@ def read(source: SourceFile) -> Checkpoint:
     _check_coverage(file, entries, source.size - start)
     # The library sorts by dtype and spelling as it saves, so the file's order tells nothing.
     tensors.sort(key=lambda saved: natural_order(str(saved.name)))
-    return Checkpoint(tensors, metadata)
+    return as_recorded(Checkpoint(tensors, metadata), file)
 
 
 def _entry(file: str, name: str, fields: Any) -> _Entry:

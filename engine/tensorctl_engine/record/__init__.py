@@ -1,0 +1,1 @@
+"""Saving each layer's output while a PyTorch or Paddle program runs."""

@@ -1,0 +1,57 @@
+"""PaddlePaddle."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..tracebacks import hide_this_frame
+from . import Call, Values
+
+Module = paddle.nn.Layer
+Tensor = paddle.Tensor
+
+
+def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Call:
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if not paddle.in_dynamic_mode():
+                note("no layer is recorded inside a static graph")
+                return original(layer, *args, **kwargs)
+            return recorded(layer, *args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+
+    return call
+
+
+def bystander() -> bool:
+    worker = paddle.io.get_worker_info()
+    return worker is not None or os.environ.get("PADDLE_LOCAL_RANK", "0") != "0"
+
+
+def submodules(layer: Any) -> Iterable[tuple[str, Any]]:
+    return list(layer.named_sublayers())
+
+
+def sealed(layer: Any) -> str | None:
+    static = isinstance(layer.forward, paddle.jit.dy2static.program_translator.StaticFunction)
+    return "compiled" if static or isinstance(layer, paddle.jit.TranslatedLayer) else None
+
+
+def values(tensor: Any) -> Values:
+    if not (tensor.is_dense() and (tensor._is_initialized() or 0 in tensor.shape)):
+        raise TypeError("it is sparse, distributed or not initialised")
+    # For a dtype that NumPy lacks, this gives the same bits as integers.
+    array = np.ascontiguousarray(tensor.numpy()) if tensor.size else np.empty(0)
+    data = array.reshape(-1).view(np.uint8).data
+    return Values(str(tensor.dtype), tensor.shape, str(tensor.place), tensor.strides, data, array)
+
+
+def wants_gradient(tensor: Any) -> bool:
+    return not tensor.stop_gradient and paddle.is_grad_enabled()

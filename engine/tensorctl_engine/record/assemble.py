@@ -1,0 +1,157 @@
+"""Making one recording from what a program's processes spooled."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO, NamedTuple
+
+import psutil
+
+from tensorctl_engine.core.errors import FileError, TensorctlError, UsageError, option
+from tensorctl_engine.formats.recording import Recorded, header_of
+from tensorctl_engine.record.agent.recorder import Choices
+from tensorctl_engine.record.agent.spool import FAILED, HEADER_ROOM, JOURNAL, WORDS
+from tensorctl_engine.record.journal import Journal, Spooled
+from tensorctl_engine.runtime import progress
+
+# A smaller recording is copied, to be rid of the spare room in its header.
+_IN_PLACE_BYTES = 32 * HEADER_ROOM
+_CHUNK_BYTES = 1 << 20
+
+
+class NothingRecordedError(TensorctlError):
+    """The program ran no module that could be recorded."""
+
+    kind = "record"
+
+
+class Recording(NamedTuple):
+    path: str
+    framework: str
+    tensors: list[Recorded]
+    notes: list[str]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+
+@contextmanager
+def spool_folder(path: str, choices: Choices) -> Iterator[Path]:
+    """A folder beside `path`, so that a spool can become that file by renaming."""
+    if choices.steps < 1:
+        raise UsageError(f"{option('steps')} is 1 or more, not {choices.steps}")
+    if not path.lower().endswith(".safetensors"):
+        raise UsageError(f"a recording is a safetensors file; end {path} in .safetensors")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FileError(f"cannot write {path}: it is not a regular file")
+    with _writing(path):
+        beside = os.path.dirname(os.path.realpath(path))
+        folder = TemporaryDirectory(".part", ".tensorctl-", beside, ignore_cleanup_errors=True)
+    with folder as name:
+        yield Path(name)
+
+
+@contextmanager
+def _writing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def assemble(folder: Path, path: str, choices: Choices) -> Recording:
+    """Put the recording at `path`, whole or not at all."""
+    with _writing(path):
+        for mark in folder.glob(f"*.{FAILED}"):
+            number = int(mark.suffixes[0][1:])
+            raise OSError(number, os.strerror(number))
+        journal, notes = _chosen([Journal(each) for each in folder.glob(f"*.{JOURNAL}")], choices)
+        writing_still = journal.pid != os.getpid() and psutil.pid_exists(journal.pid)
+        if writing_still:
+            notes.append(f"process {journal.pid} is still running, and the rest is not recorded")
+        words = journal.path.with_suffix(f".{WORDS}")
+        finished, tensors = _joined(
+            journal.tensors, notes, None if writing_still else words, folder
+        )
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, finished)
+        os.replace(finished, os.path.realpath(path))
+    return Recording(path, journal.framework, tensors, notes + journal.remarks(choices))
+
+
+def _chosen(journals: list[Journal], choices: Choices) -> tuple[Journal, list[str]]:
+    """The one process whose tensors are kept, and what is left out."""
+    journals.sort(key=lambda journal: (not journal.tensors, journal.precedence))
+    omissions = list(dict.fromkeys(note for each in journals for note in each.omissions()))
+    if not (journals and journals[0].tensors):
+        raise NothingRecordedError("; ".join([_why_nothing(journals, choices), *omissions]))
+    notes = journals[0].omissions()
+    if others := [journal for journal in journals[1:] if journal.tensors]:
+        count = sum(len(journal.tensors) for journal in others)
+        notes.append(
+            f"one process is recorded; {count:,} tensors of {len(others)} more are left out"
+        )
+    return journals[0], notes
+
+
+def _why_nothing(journals: list[Journal], choices: Choices) -> str:
+    if not journals:
+        return (
+            "nothing was recorded: the program imported neither PyTorch nor Paddle, or its Python "
+            "ignored PYTHONPATH (as with -I, -E or -S, in a container, or where a script sets it)"
+        )
+    if not any(journal.ran_modules for journal in journals):
+        return "nothing was recorded: no call of a module was seen"
+    if choices.only or choices.skip:
+        return (
+            f"nothing was recorded: {option('only')} and {option('skip')} leave no module; "
+            "a pattern must match a whole name, as 'model.layers.3.*' does"
+        )
+    return "nothing was recorded: no module took or gave a tensor"
+
+
+def _joined(
+    spooled: Sequence[Spooled], notes: list[str], words: Path | None, folder: Path
+) -> tuple[Path, list[Recorded]]:
+    """The finished file, and its tensors. A large spool of `words` stays where it lies."""
+    order = sorted(spooled, key=_alignment, reverse=True)
+    starts, end = {}, 0
+    for tensor, _ in order:
+        starts[tensor.name], end = end, end + tensor.nbytes
+    tensors = [each.tensor._replace(start=starts[each.tensor.name]) for each in spooled]
+    header = header_of(tensors, notes)
+    lying = [each.tensor for each in order if each.part == words]
+    kept = sum(tensor.nbytes for tensor in lying)
+    unbroken = all(tensor.start == HEADER_ROOM + starts[tensor.name] for tensor in lying)
+    if words and unbroken and kept >= _IN_PLACE_BYTES and len(header) <= HEADER_ROOM - 8:
+        finished, length, moved = words, HEADER_ROOM - 8, order[len(lying) :]
+    else:
+        finished, length, moved, kept = folder / "whole", len(header) + -len(header) % 8, order, 0
+        finished.touch()
+    with finished.open("r+b") as file:
+        file.write(length.to_bytes(8, "little") + header.ljust(length))
+        file.seek(kept, os.SEEK_CUR)
+        _append(moved, file)
+        file.truncate()
+    return finished, tensors
+
+
+def _alignment(spooled: Spooled) -> int:
+    """What follows this tensor in the file may have elements this wide."""
+    return 8 if spooled.part.suffix == f".{WORDS}" else spooled.tensor.dtype.itemsize
+
+
+def _append(spooled: Sequence[Spooled], file: BinaryIO) -> None:
+    total = sum(tensor.nbytes for tensor, _ in spooled)
+    with ExitStack() as stack, progress.task("writing", total) as advance:
+        parts = {part: stack.enter_context(part.open("rb")) for part in {s.part for s in spooled}}
+        for tensor, part in spooled:
+            parts[part].seek(tensor.start)
+            for done in range(0, tensor.nbytes, _CHUNK_BYTES):
+                advance(file.write(parts[part].read(min(_CHUNK_BYTES, tensor.nbytes - done))))
