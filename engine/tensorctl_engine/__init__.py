@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from tensorctl_engine.formats import load as load
     from tensorctl_engine.formats import open_tensors as open_tensors
     from tensorctl_engine.formats.writing import save as save
-    from tensorctl_engine.ops.copy import copy as copy
     from tensorctl_engine.ops.creation import create as create
     from tensorctl_engine.ops.creation import new_tensor as new_tensor
     from tensorctl_engine.ops.dlpack import from_dlpack as from_dlpack
+    from tensorctl_engine.ops.foreign import copy as copy
     from tensorctl_engine.ops.moveaxis import contiguous as contiguous
     from tensorctl_engine.ops.moveaxis import moveaxis as moveaxis
     from tensorctl_engine.ops.probe import probe as probe
@@ -40,7 +40,7 @@ _HOMES = {
     "Tolerance": "analysis.diff.tolerance",
     "compare": "analysis.diff.compare",
     "contiguous": "ops.moveaxis",
-    "copy": "ops.copy",
+    "copy": "ops.foreign",
     "create": "ops.creation",
     "from_dlpack": "ops.dlpack",
     "load": "formats",
@@ -59,7 +59,11 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if not isinstance(value, type):
+        value = importlib.import_module(f"{__name__}.ops.foreign").for_any_tensor(value)
+    globals()[name] = value
+    return value
 
 
 def __dir__() -> list[str]:

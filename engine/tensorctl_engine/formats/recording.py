@@ -49,7 +49,7 @@ def header_of(tensors: Sequence[Recorded], notes: Sequence[str]) -> bytes:
     header = _compact({"__metadata__": {KEY: text}, **entries}).encode()
     if len(tensors) > MAX_TENSORS or len(header) > MAX_JSON_BYTES - 8:
         raise LimitError(
-            f"{len(tensors):,} tensors are more than one file can list; record fewer steps or modules"
+            f"{len(tensors):,} tensors are too many for one file; record fewer steps or modules"
         )
     return header
 

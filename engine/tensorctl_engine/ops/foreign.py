@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tensorctl_engine.core.errors import PlaceUnavailableError, UsageError
+from tensorctl_engine.core.errors import PlaceUnavailableError, UsageError, choose
 from tensorctl_engine.core.storage import HostStorage
 from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.ops import copy as copying
 from tensorctl_engine.ops.dlpack import from_dlpack
 
 
@@ -42,10 +46,17 @@ def values_of(value: Any) -> Tensor:
         raise
 
 
-def as_destination(value: Any) -> Tensor:
-    """A tensor whose writes reach `value`."""
-    if isinstance(value, Tensor):
-        return value
+def copy(source: Any, destination: Any, mode: str = "strict") -> copying.Copied:
+    """Write the source's values into the destination, which keeps its memory unless it is ours."""
+    source, mode = as_tensor(source), choose(mode, copying.MODES, "mode")
+    if not isinstance(destination, Tensor):
+        destination = _writable(destination)
+        if copying.moves_as_it_lies(source, destination.place, destination.layout, mode):
+            mode = "strided"
+    return copying.copy(source, destination, mode)
+
+
+def _writable(value: Any) -> Tensor:
     shared = from_dlpack(_after(value, "detach"))
     storage = shared.storage
     read_only = isinstance(storage, HostStorage) and not storage.buffer.flags.writeable
@@ -60,3 +71,42 @@ def _after(value: Any, *methods: str) -> Any:
         if hasattr(value, method):
             value = getattr(value, method)()
     return value
+
+
+def _data(value: Any) -> Any:
+    """Numbers, lists and NumPy's arrays are data already."""
+    is_foreign = is_tensor(value) and not isinstance(value, np.ndarray | np.generic)
+    return values_of(value) if is_foreign else value
+
+
+# The parameters of each public function that take tensors.
+_CONVERSIONS: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "compare": {"actual": values_of, "expected": values_of},
+    "contiguous": {"tensor": as_tensor},
+    "moveaxis": {"tensor": as_tensor},
+    "new_tensor": {"data": _data},
+    "reduce": {"tensor": as_tensor},
+    "save": {"tensor": values_of},
+    "statistics": {"tensor": values_of},
+    "verified_copy": {"source": as_tensor},
+}
+
+
+def for_any_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A public function that takes the frameworks' tensors wherever it takes ours."""
+    if not (conversions := _CONVERSIONS.get(function.__name__)):
+        return function
+    positions = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def converting(*args: Any, **kwargs: Any) -> Any:
+        given = list(args)
+        for name, convert in conversions.items():
+            if name in kwargs:
+                kwargs[name] = convert(kwargs[name])
+            elif (at := positions.index(name)) < len(given):
+                given[at] = convert(given[at])
+        return function(*given, **kwargs)
+
+    converting.__module__ = "tensorctl_engine"  # where pickle finds it
+    return converting
