@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 import weakref
 from collections import Counter
+from types import FrameType
 from typing import Any
 
 from .frameworks import Framework
@@ -52,10 +53,11 @@ class Models:
 
     def owner_of(self, module: Any) -> Any:
         """The outermost module that holds this one and is running a method, such as `generate`."""
-        owner, frame = module, inspect.currentframe()
-        while frame:
-            if frame.f_code.co_varnames[:1] == ("self",) and frame.f_globals is not globals():
-                caller = frame.f_locals.get("self")
+        owner = module
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame.f_code.co_argcount:
+                caller = frame.f_locals.get(frame.f_code.co_varnames[0])
                 if self._holds(caller, owner):
                     owner = caller
             frame = frame.f_back

@@ -8,7 +8,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from .frameworks import Framework
+from .frameworks import Calls, Framework
 from .models import Model, Models
 from .nests import dotted, leaves
 from .spool import Spool
@@ -41,6 +41,11 @@ class _Thread(threading.local):
         self.calls: list[_Call | None] = []
 
 
+def _set_calls(calls: Calls) -> None:
+    for kind, call in calls.items():
+        setattr(kind, "__call__", call)  # noqa: B010
+
+
 class Recorder:
     """Records every model, or with `model` only that one."""
 
@@ -65,13 +70,14 @@ class Recorder:
 
     def attach(self) -> None:
         # Hooks on each module would be copied and pickled with it, and would turn off fused paths.
-        call = self._framework.intercept(self._original, self._call, self._note)
-        self._framework.Module.__call__ = call
+        calls = self._framework.intercept(self._original, self._call, self._note)
+        self._replaced = {kind: kind.__call__ for kind in calls}
+        _set_calls(calls)
 
     __enter__ = attach
 
     def __exit__(self, *error: object) -> None:
-        self._framework.Module.__call__ = self._original
+        _set_calls(self._replaced)
         self._spool.close()
 
     def _call(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:

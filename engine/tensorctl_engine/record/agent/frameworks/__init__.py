@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 Call = Callable[..., Any]
+Calls = dict[type, Call]
 
 
 class Values(NamedTuple):
@@ -23,10 +24,10 @@ class Framework(Protocol):
     Module: Any  # the class of all modules
     Tensor: Any
 
-    def intercept(self, original: Call, recorded: Call, note: Callable[[str], None]) -> Call:
-        """What takes the place of `Module.__call__`.
+    def intercept(self, original: Call, recorded: Call, note: Callable[[str], None]) -> Calls:
+        """What takes the place of `__call__` in `Module`, and in any other class.
 
-        It calls `recorded`, or `original` where the framework is tracing the call, or repeating it
+        A module's calls `recorded`, or `original` where the framework is tracing the call, or repeating it
         for its own ends. `note` tells the user of modules that are missed that way.
         """
 

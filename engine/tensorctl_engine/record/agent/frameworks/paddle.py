@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 from ..tracebacks import hide_this_frame
-from . import Call, Values
+from . import Call, Calls, Values
 
 Module = paddle.nn.Layer
 Tensor = paddle.Tensor
 
 
-def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Call:
+def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Calls:
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if not paddle.in_dynamic_mode():
@@ -27,7 +28,21 @@ def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Ca
             hide_this_frame(error)
             raise
 
-    return call
+    call_static = StaticFunction.__call__
+
+    def call_unseen(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`to_static` would translate the recorder along with the layers."""
+        note("no layer is recorded inside code that to_static compiled")
+        outside, Module.__call__ = Module.__call__, original
+        try:
+            return call_static(function, *args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+        finally:
+            Module.__call__ = outside
+
+    return {Module: call, StaticFunction: call_unseen}
 
 
 def bystander() -> bool:
@@ -40,7 +55,7 @@ def submodules(layer: Any) -> Iterable[tuple[str, Any]]:
 
 
 def sealed(layer: Any) -> str | None:
-    static = isinstance(layer.forward, paddle.jit.dy2static.program_translator.StaticFunction)
+    static = isinstance(layer.forward, StaticFunction)
     return "compiled" if static or isinstance(layer, paddle.jit.TranslatedLayer) else None
 
 

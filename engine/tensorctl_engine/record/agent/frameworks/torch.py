@@ -12,13 +12,13 @@ import torch
 
 from ..imports import after_import
 from ..tracebacks import hide_this_frame
-from . import Call, Values
+from . import Call, Calls, Values
 
 Module = torch.nn.Module
 Tensor = torch.Tensor
 
 
-def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Call:
+def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Calls:
     set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     is_compiling = torch.compiler.is_compiling
 
@@ -44,7 +44,7 @@ def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Ca
         )
 
     after_import("torch._dynamo", prepare_dynamo)
-    return call
+    return {Module: call}
 
 
 def _not_a_real_call(args: tuple[Any, ...]) -> bool:
