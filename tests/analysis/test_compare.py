@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorctl_engine as engine
-from tensorctl.views.comparisons import comparison_fields
+from tensorctl.commands.shared.comparison_view import comparison_fields
 from tensorctl_engine import Tolerance
-from tensorctl_engine.analysis.diff.compare_stack import compare_stack
+from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tests import oracles
 from tests.oracles import DTYPES, WRITABLE, seeds, shapes
@@ -171,7 +172,11 @@ def test_exact_passes_only_identical_bits_or_with_cast_equal_values():
         ([1], [1.25], ("int32", "float32"), False),
         ([256], [257], ("bfloat16", "int32"), True),
         ([2**63], [-(2**63)], ("uint64", "int64"), False),
-        ([0.0], [1e-30], ("float16", "bfloat16"), True),
+        ([0.0, 1], [1e-30, 1], ("float16", "bfloat16"), True),
+        ([0.0], [1e-30], ("float16", "bfloat16"), False),
+        ([6, 6], [6.9, 5.5], ("float4_e2m1fn", "float32"), True),
+        ([6], [7], ("float4_e2m1fn", "float32"), False),
+        ([4, 2.0**-100], [4.5, 1.1 * 2.0**-100], ("float8_e8m0fnu", "float32"), True),
         ([1.0], [1.001], ("bfloat16", "float16"), True),
         ([0.1], [0.1], ("float32", "complex128"), True),
         ([0.1], [0.1 + 1j], ("float32", "complex128"), False),
@@ -223,7 +228,8 @@ def test_small_pairs_get_the_same_report_together_as_alone(dtypes, options):
             with np.errstate(invalid="ignore"):
                 side.append(engine.new_tensor(array.astype(oracles.numpy_dtype(name))))
     options = {"tolerance": None, "exact": False, "cast": dtypes[0] != dtypes[1]} | options
-    for together, *pair in zip(compare_stack(*sides, **options), *sides, strict=True):
+    stacked = compare_pairs([(*pair, Criteria(**options)) for pair in zip(*sides, strict=True)])
+    for together, *pair in zip(stacked, *sides, strict=True):
         alone = engine.compare(*pair, **options)
         assert together.finite == alone.finite
         found, expected = (comparison_fields(each, pair[0]) for each in (together, alone))

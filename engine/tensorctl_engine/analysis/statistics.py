@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.analysis.stacking import read_stack, run_stacked
 from tensorctl_engine.backends import backend_for
 from tensorctl_engine.backends.host.summarise import summarise_stack
 from tensorctl_engine.backends.summary import Summary
@@ -16,6 +15,7 @@ from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
 from tensorctl_engine.ops.moments import moments
 from tensorctl_engine.ops.reduce import reduce
+from tensorctl_engine.runtime.schedule import read_stack, run_stacked
 
 
 class Statistics(NamedTuple):
@@ -33,6 +33,10 @@ class Statistics(NamedTuple):
     @property
     def finite(self) -> bool:
         return not (self.nan or self.inf)
+
+    @property
+    def absmax(self) -> float | None:
+        return None if self.min is None or self.max is None else max(abs(self.min), self.max)
 
 
 def statistics(tensor: Tensor) -> Statistics:

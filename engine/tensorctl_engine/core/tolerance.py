@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 from tensorctl_engine.core.dtypes import DType
@@ -16,12 +17,12 @@ class Tolerance(NamedTuple):
 
 EXACT = Tolerance()
 
-# The tolerance, and the dtype's smallest step. Every other dtype is compared exactly.
+# Every other dtype is compared exactly.
 _DEFAULTS = {
-    "float64": (Tolerance(1e-7, 1e-7), 2.0**-1074),
-    "float32": (Tolerance(1.3e-6, 1e-5), 2.0**-149),
-    "float16": (Tolerance(1e-3, 1e-5), 2.0**-24),
-    "bfloat16": (Tolerance(1.6e-2, 1e-5), 2.0**-133),
+    "float64": Tolerance(1e-7, 1e-7),
+    "float32": Tolerance(1.3e-6, 1e-5),
+    "float16": Tolerance(1e-3, 1e-5),
+    "bfloat16": Tolerance(1.6e-2, 1e-5),
 }
 
 
@@ -30,11 +31,23 @@ def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
     return None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
 
 
+@cache
+def rounding_tolerance(dtype: DType) -> Tolerance:
+    """What passes any value against itself rounded to this float or complex dtype."""
+    real = dtype.real
+    exponent_bits = real.stored_bits - real.precision
+    # The smallest step, where the exponent's bias is the usual one. Other biases make it smaller.
+    smallest = 2.0 ** (3 - 2 ** (exponent_bits - 1) - real.precision)
+    return Tolerance(2.0 ** (1 - real.precision) * (0.5 + 2.0**-real.precision), smallest)
+
+
 def has_default(dtype: DType) -> bool:
     return dtype.real.name in _DEFAULTS
 
 
 def default_tolerance(dtype: DType, scale: float) -> Tolerance:
-    """The dtype's default, with its atol multiplied by `scale`."""
-    (rtol, atol), smallest_step = _DEFAULTS.get(dtype.real.name, (EXACT, 0.0))
-    return Tolerance(rtol, max(atol * scale, smallest_step))
+    """The dtype's default, with its atol multiplied by `scale`, down to the smallest step."""
+    if not has_default(dtype):
+        return EXACT
+    rtol, atol = _DEFAULTS[dtype.real.name]
+    return Tolerance(rtol, max(atol * scale, rounding_tolerance(dtype).atol))

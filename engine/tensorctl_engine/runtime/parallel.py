@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 
 # NumPy holds the interpreter lock between calls, so more threads than this only queue for it.
 MAX_THREADS = 12
+# For work that holds some megabytes in each thread, which together must fit the memory budget.
+ANALYSIS_THREADS = 4
 
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 

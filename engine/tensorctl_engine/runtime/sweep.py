@@ -13,15 +13,14 @@ from tensorctl_engine.core.layout import Box, Layout
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace, borrowed_workspace
 from tensorctl_engine.runtime import parallel, progress
-from tensorctl_engine.runtime.machine import usable_cores
 
 Result = TypeVar("Result")
 Blocks = Iterator[tuple[Box, list[Array]]]
 
 # What one thread takes at a time. It does not depend on the number of cores, so sums do not.
 TASK_ELEMENTS = 1 << 22
-# Files that lie in different orders are read in regions this large, shared among the threads.
-_REGION_BYTES = 32 << 20
+# Files that lie in different orders are read in regions this large.
+_REGION_BYTES = 16 << 20
 _STREAM_WEIGHT = 1 << 30
 
 
@@ -55,8 +54,9 @@ def sweep(
     itemsize = sum(tensor.dtype.itemsize for tensor in tensors)
     region_elements = elements
     if len({layout.memory_order for layout in layouts}) > 1:
-        share = _REGION_BYTES // min(usable_cores(), max_threads) // itemsize
-        region_elements = max(elements, 1 << (share.bit_length() - 1))
+        region_elements = max(elements, 1 << ((_REGION_BYTES // itemsize).bit_length() - 1))
+        if any(tensor.storage.address is None for tensor in tensors):
+            max_threads = min(max_threads, parallel.ANALYSIS_THREADS)
     region = block_shape(layouts, region_elements, weights)
     tile = block_shape([Layout(region, layout.strides) for layout in layouts], elements)
 

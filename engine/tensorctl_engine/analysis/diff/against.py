@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from tensorctl_engine.analysis.diff.compare import Comparison, compare, mean_magnitude
+from tensorctl_engine.analysis.diff.compare import compare
+from tensorctl_engine.analysis.diff.verdict import Comparison
+from tensorctl_engine.backends.host.tally import mean_magnitude
 from tensorctl_engine.core.errors import choose
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance

@@ -1,44 +1,34 @@
-"""The verdict on one pair of tensors."""
+"""The verdict on each of some pairs of tensors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.verdict import Comparison as Comparison
-from tensorctl_engine.analysis.diff.verdict import Criteria, Verdict, Why
-from tensorctl_engine.analysis.judge import ACTUAL, EXPECTED, Judge, Pairs, same_bits, sweep_pairs
-from tensorctl_engine.analysis.schedule import sweep_one
-from tensorctl_engine.analysis.statistics import statistics
-from tensorctl_engine.analysis.tally import Tally, tally
-from tensorctl_engine.backends.host.numerics import in_float64, widen
-from tensorctl_engine.core.dtypes import DType
-from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.core.tolerance import (
-    EXACT,
-    Tolerance,
-    default_tolerance,
-    has_default,
+from tensorctl_engine.analysis.diff.explain.causes import explain_shapes, explain_values
+from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
+from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.tally import (
+    Region,
+    mean_magnitude,
+    mean_magnitudes,
+    tally,
+    tally_rows,
 )
-from tensorctl_engine.core.workspace import FRESH, Array, Workspace
-from tensorctl_engine.runtime.sweep import Blocks
+from tensorctl_engine.backends.tally import Tally
+from tensorctl_engine.core.blocks import memory_boxes
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance, has_default
+from tensorctl_engine.core.workspace import borrowed_workspace
+from tensorctl_engine.ops.reduce import reduce
+from tensorctl_engine.runtime.schedule import read_stack, run_stacked
 
-
-class _Magnitude(NamedTuple):
-    """Of the finite elements. The sum is divided by the tensor's size, so it stays finite."""
-
-    scaled_sum: float = 0.0
-    finite: int = 0
-
-    def plus(self, other: _Magnitude) -> _Magnitude:
-        return _Magnitude(self.scaled_sum + other.scaled_sum, self.finite + other.finite)
-
-    def mean(self, size: int) -> float:
-        return self.scaled_sum * (size / self.finite) if self.finite else 0.0
+# A rounding fails where the values that it flushed to zero held more of the norm than this.
+MAX_FLUSHED_SHARE = 0.1
+_SAMPLE_ELEMENTS = 1 << 14
 
 
 def compare(
@@ -48,128 +38,184 @@ def compare(
     *,
     exact: bool = False,
     cast: bool = False,
+    max_rel_l2: float | None = None,
 ) -> Comparison:
     """Compare logical values. Without a tolerance, the dtype's default applies."""
-    dtypes, magnitude = (actual.dtype, expected.dtype), partial(mean_magnitude, expected)
-    if actual.shape != expected.shape:
-        why = None
-        if actual.size == expected.size > 0:
-            judge = judges_for(dtypes, tolerance, magnitude, exact=exact, cast=True)[0]
-            why = _explain(actual, expected, judge, None)
-        return Comparison(Verdict("shape"), is_finite(actual), why=why)
-    if dtypes[0] != dtypes[1] and not cast:
-        return Comparison(Verdict("dtype"), is_finite(actual))
-    uses_default = dtypes[0] == dtypes[1] and tolerance is None and not exact
-    if uses_default and has_default(dtypes[0]) and (same := _if_identical(actual, expected)):
-        return same
-    judges = judges_for(dtypes, tolerance, magnitude, exact=exact, cast=cast)
-    return compare_under(actual, expected, judges, tolerance)
+    return _compare(actual, expected, Criteria(tolerance, exact, cast, max_rel_l2), explain=True)
 
 
-def compare_under(
-    actual: Tensor, expected: Tensor, judges: Sequence[Judge], tolerance: Tolerance | None
-) -> Comparison:
-    """For tensors of one shape, by whichever judge finds the fewest mismatches."""
-    found = min((tally(actual, expected, judge) for judge in judges), key=lambda t: t.mismatches)
-    if found.mismatches:
-        why = _explain(actual, expected, found.judge, found)
-        return Comparison(Verdict("different"), found.actual_finite, found.judge, found, why)
-    return Comparison(
-        Verdict(passing_verdict(found, tolerance)), found.actual_finite, found.judge, found
-    )
+def compare_pairs(
+    pairs: Sequence[tuple[Tensor, Tensor, Criteria]], *, explain: bool = True
+) -> list[Comparison]:
+    """What `compare` gives for each, on all cores. Without `explain`, no cause is looked for."""
 
+    def compare_group(group: list[int]) -> list[Comparison]:
+        actual, expected, criteria = pairs[group[0]]
+        if len(group) == 1 or _unpairable(actual, expected, criteria):
+            return [_compare(*pairs[at], explain) for at in group]
+        return _compare_stacks([pairs[at][:2] for at in group], criteria, explain)
 
-def passing_verdict(found: Tally, tolerance: Tolerance | None) -> str:
-    if found.identical:
-        return "identical"
-    first, second = found.judge.dtypes
-    return "rounded" if first != second and tolerance is None else "close"
-
-
-def _explain(actual: Tensor, expected: Tensor, judge: Judge, found: Tally | None) -> Why | None:
-    from tensorctl_engine.analysis.diff.explain.causes import explain
-
-    return explain(actual, expected, judge, found)
+    jobs = [pair[:2] for pair in pairs]
+    return run_stacked(compare_group, jobs, lambda at: pairs[at][2], "comparing")
 
 
 def is_finite(tensor: Tensor) -> bool:
-    return not tensor.dtype.inexact or statistics(tensor).finite
+    return not tensor.dtype.inexact or not reduce(tensor, "nonfinite").tolist()
 
 
-def judges_for(
-    dtypes: tuple[DType, DType],
-    tolerance: Tolerance | None,
-    expected_magnitude: Callable[[], float],
-    *,
-    exact: bool,
-    cast: bool,
-) -> list[Judge]:
+def _unpairable(actual: Tensor, expected: Tensor, criteria: Criteria) -> Verdict | None:
+    if actual.shape != expected.shape:
+        return Verdict.SHAPE
+    return Verdict.DTYPE if actual.dtype != expected.dtype and not criteria.cast else None
+
+
+def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool) -> Comparison:
+    dtypes = actual.dtype, expected.dtype
+    if verdict := _unpairable(actual, expected, criteria):
+        why = None
+        if explain and verdict == Verdict.SHAPE and actual.size and expected.size:
+            judge = _judges(dtypes, criteria, _sampled_magnitude(expected))[0]
+            why = explain_shapes(actual, expected, judge)
+        return Comparison(verdict, is_finite(actual), why=why)
+    magnitude = 0.0
+    if _scales_atol(dtypes, criteria) and expected.size > _SAMPLE_ELEMENTS:
+        # The default atol follows from all of EXPECTED. A pair that passes under a cautious
+        # guess at it is read only once.
+        guess = _sampled_magnitude(expected) / 2
+        found = tally(actual, expected, _judges(dtypes, criteria, guess)[0], until_mismatch=True)
+        if passed := _confirmed(found, dtypes, criteria, guess):
+            return passed
+    if _scales_atol(dtypes, criteria):
+        magnitude = mean_magnitude(expected)
+    return _compare_under(actual, expected, criteria, magnitude, explain)
+
+
+def _compare_stacks(
+    pairs: Sequence[tuple[Tensor, Tensor]], criteria: Criteria, explain: bool
+) -> list[Comparison]:
+    """Small pairs that are alike are tallied together. Those that do not plainly pass go alone."""
+    sides = [[pair[side] for pair in pairs] for side in (ACTUAL, EXPECTED)]
+    dtypes, shape = (pairs[0][0].dtype, pairs[0][1].dtype), pairs[0][0].shape
+    region = Region(tuple([slice(0, length) for length in shape]), range(len(shape)))
+    with borrowed_workspace() as workspace, np.errstate(all="ignore"):
+        stacks = [read_stack(side, workspace) for side in sides]
+        actual, expected = (stack.reshape(len(pairs), -1) for stack in stacks)
+        magnitudes = [0.0] * len(pairs)
+        if _scales_atol(dtypes, criteria):
+            magnitudes = [mean for mean, _ in mean_magnitudes(expected, dtypes[1], workspace)]
+        strictest = _judges(dtypes, criteria, min(magnitudes))[0]
+        tallies = tally_rows(actual, expected, strictest, region, workspace, until_mismatch=True)
+
+        def finished(at: int) -> Comparison:
+            judge = _judges(dtypes, criteria, magnitudes[at])[0]
+            if not tallies[at].mismatches and not _flushes_too_much(tallies[at], judge):
+                return _passed(tallies[at], judge, criteria)
+            # A view stays in its file, where the storage around it may explain it.
+            first, second = (
+                share_array(stack[at, ...]) if tensor.contiguous else tensor
+                for stack, tensor in zip(stacks, pairs[at], strict=True)
+            )
+            return _compare_under(first, second, criteria, magnitudes[at], explain)
+
+        return [finished(at) for at in range(len(pairs))]
+
+
+def _compare_under(
+    actual: Tensor, expected: Tensor, criteria: Criteria, magnitude: float, explain: bool
+) -> Comparison:
+    """By whichever judge finds the fewest mismatches."""
+    judges = _judges((actual.dtype, expected.dtype), criteria, magnitude)
+    tallied = ((tally(actual, expected, judge), judge) for judge in judges)
+    found, judge = min(tallied, key=lambda each: each[0].mismatches)
+    why, lenient = None, judge
+    if not found.mismatches and _flushes_too_much(found, judge):
+        why = _underflow(found, judge)
+        found = tally(actual, expected, judge := judge._replace(forbids_underflow=True))
+    if found.mismatches and (limit := _rel_l2_limit(judge.dtypes, criteria)) is not None:
+        if math.isclose(found.rel_l2 or 0, limit, rel_tol=1e-5):
+            found = tally(actual, expected, judge._replace(in_float64=True))
+        if not found.clashes and (found.rel_l2 or 0) <= limit:
+            found = found._replace(mismatches=0, first_at=None, confined_to=(), worst=())
+        elif criteria.tolerance is None:
+            # Noise of that size stays within a few standard deviations.
+            lenient = judge._replace(tolerance=Tolerance(limit, 4 * limit * found.norms.expected))
+    if not found.mismatches:
+        return _passed(found, judge, criteria)
+    if explain and not why:
+        why = explain_values(actual, expected, lenient, found)
+    return Comparison(Verdict.DIFFERENT, found.actual_finite, judge, found, why)
+
+
+def _passed(found: Tally, judge: Judge, criteria: Criteria) -> Comparison:
+    verdict = Verdict.CLOSE
+    if found.identical:
+        verdict = Verdict.IDENTICAL
+    elif len(set(judge.dtypes)) > 1 and not _is_loosened(judge.dtypes, criteria):
+        verdict = Verdict.ROUNDED
+    return Comparison(verdict, found.actual_finite, judge, found)
+
+
+def _confirmed(
+    found: Tally, dtypes: tuple[DType, DType], criteria: Criteria, guess: float
+) -> Comparison | None:
+    """The pass under a guessed magnitude, if the true one gives no stricter a tolerance."""
+    if found.mismatches or (found.matched_nonfinite and dtypes[EXPECTED].kind == "complex"):
+        return None
+    (judge,) = _judges(dtypes, criteria, found.norms.mean_magnitude)
+    stands = found.identical or min(guess, 1) <= found.norms.mean_magnitude
+    return _passed(found, judge, criteria) if stands else None
+
+
+def _sampled_magnitude(tensor: Tensor) -> float:
+    return mean_magnitude(tensor.window(next(memory_boxes(tensor.layout, _SAMPLE_ELEMENTS))))
+
+
+def _rel_l2_limit(dtypes: tuple[DType, DType], criteria: Criteria) -> float | None:
+    floats = dtypes[ACTUAL].inexact or dtypes[EXPECTED].inexact
+    return criteria.max_rel_l2 if floats and not criteria.exact else None
+
+
+def _is_loosened(dtypes: tuple[DType, DType], criteria: Criteria) -> bool:
+    return criteria.tolerance is not None or _rel_l2_limit(dtypes, criteria) is not None
+
+
+def _scales_atol(dtypes: tuple[DType, DType], criteria: Criteria) -> bool:
+    """Whether the dtype's default tolerance applies."""
+    asked = criteria.exact or criteria.cast or _is_loosened(dtypes, criteria)
+    return not asked and dtypes[ACTUAL] == dtypes[EXPECTED] and has_default(dtypes[ACTUAL])
+
+
+def _judges(dtypes: tuple[DType, DType], criteria: Criteria, magnitude: float) -> list[Judge]:
     """The ways in which the pair may pass: two where either dtype could be the rounded one."""
-    if dtypes[0] == dtypes[1]:
-        if exact:
-            return [Judge(dtypes, bitwise=not cast)]
-        if tolerance is None and has_default(dtypes[0]):
-            tolerance = default_tolerance(dtypes[0], min(1.0, expected_magnitude()))
-        return [Judge(dtypes, tolerance or EXACT)]
+    if _scales_atol(dtypes, criteria):
+        return [Judge(dtypes, default_tolerance(dtypes[ACTUAL], min(1.0, magnitude)))]
+    tolerance = criteria.tolerance or EXACT
+    if dtypes[ACTUAL] == dtypes[EXPECTED] and criteria.exact:
+        return [Judge(dtypes, bitwise=not criteria.cast)]
     sides = [side for side in (ACTUAL, EXPECTED) if dtypes[side].inexact]
+    if dtypes[ACTUAL] == dtypes[EXPECTED] or not sides:
+        return [Judge(dtypes, tolerance)]
     sides.sort(key=lambda side: dtypes[side].precision)
-    if not sides:
-        return [Judge(dtypes, tolerance or EXACT)]
-    if exact or tolerance is not None:
-        return [Judge(dtypes, tolerance or EXACT, coarser=sides[0])]
+    if criteria.exact or _is_loosened(dtypes, criteria):
+        return [Judge(dtypes, tolerance, coarser=sides[0])]
     # Floats of one width trade precision for range, so neither holds all of the other's values.
-    either = dtypes[0].real.itemsize == dtypes[1].real.itemsize < 4
+    either = dtypes[ACTUAL].real.itemsize == dtypes[EXPECTED].real.itemsize < 4
     return [Judge(dtypes, coarser=side, by_rounding=True) for side in sides[: 1 + either]]
 
 
-def _if_identical(actual: Tensor, expected: Tensor) -> Comparison | None:
-    """Identical tensors are read once: the same pass finds what the default atol would be."""
-
-    def survey(pairs: Pairs) -> _Magnitude | None:
-        total = _Magnitude()
-        for _, block, other in pairs:
-            if not same_bits(block, other):
-                return None
-            total = total.plus(_magnitude_of(other, expected))
-        return total
-
-    total = _Magnitude()
-    for part in sweep_pairs(actual, expected, survey, "comparing"):
-        if part is None:
-            return None
-        total = total.plus(part)
-    dtypes, magnitude = (actual.dtype, expected.dtype), partial(total.mean, expected.size)
-    (judge,) = judges_for(dtypes, None, magnitude, exact=False, cast=False)
-    found = Tally(judge, ())
-    found.matched_nonfinite = expected.size - total.finite
-    return Comparison(Verdict("identical"), not found.matched_nonfinite, judge, found)
+def flushed_share(found: Tally) -> float:
+    """Of the norm of the side that was not rounded, which is the longer where this matters."""
+    norms = found.norms
+    return norms.flushed and norms.flushed / max(norms.actual, norms.expected)
 
 
-def mean_magnitude(tensor: Tensor) -> float:
-    """The mean absolute value of the finite elements, or 0."""
-
-    def add_up(blocks: Blocks, workspace: Workspace) -> _Magnitude:
-        with np.errstate(all="ignore"):
-            parts = (_magnitude_of(block, tensor) for _, (block,) in blocks)
-            return reduce(_Magnitude.plus, parts)
-
-    parts = sweep_one(tensor, add_up, "measuring")
-    return reduce(_Magnitude.plus, parts, _Magnitude()).mean(tensor.size)
+def _flushes_too_much(found: Tally, judge: Judge) -> bool:
+    return judge.by_rounding and flushed_share(found) > MAX_FLUSHED_SHARE
 
 
-def _magnitude_of(block: Array, tensor: Tensor) -> _Magnitude:
-    values = widen(block, tensor.dtype, FRESH)
-    if not tensor.dtype.inexact:
-        values = values.astype(np.float64)
-    sizes = np.abs(values, out=FRESH.take_like(values, values.real.dtype))
-    # Small blocks are summed in float64, so that the atol in their reports has no stray digits.
-    total = float(np.add.reduce(sizes, None, np.float64 if sizes.size <= 1 << 14 else None))
-    if math.isfinite(total):
-        return _Magnitude(total / tensor.size, sizes.size)
-    finite = np.flatnonzero(np.isfinite(values.reshape(-1)))
-    shares = np.abs(in_float64(values.reshape(-1).take(finite)) / tensor.size)
-    return _Magnitude(float(shares.sum()), finite.size)
-
-
-def compare_pairs(pairs: Sequence[tuple[Tensor, Tensor, Criteria]]) -> list[Comparison]:
-    return [compare(a, e, c.tolerance, exact=c.exact, cast=c.cast) for a, e, c in pairs]
+def _underflow(found: Tally, judge: Judge) -> Why:
+    return Why(
+        WhyKind.UNDERFLOW,
+        f"{judge.dtypes[judge.coarser or ACTUAL]} rounds values to zero that held "
+        f"{flushed_share(found):.0%} of the tensor's norm",
+    )

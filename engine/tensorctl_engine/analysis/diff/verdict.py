@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import StrEnum
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.judge import Judge
-from tensorctl_engine.analysis.tally import Tally
+from tensorctl_engine.backends.host.judge import Judge
+from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.tolerance import Tolerance
 
 
@@ -71,4 +71,12 @@ class Comparison(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return Verdict(self.verdict).passes
+        return self.verdict.passes
+
+    def __repr__(self) -> str:
+        shown = {"verdict": self.verdict}
+        if found := self.tally:
+            names = ("mismatches", "first_at", "max_abs", "max_rel", "rel_l2")
+            shown |= {name: getattr(found, name) for name in names}
+        fields = [f"{name}={value!r}" for name, value in shown.items() if value is not None]
+        return f"Comparison({', '.join(fields)}{f', why={self.why}' if self.why else ''})"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorctl_engine.backends.base import Backend, Description, Fold
+from tensorctl_engine.backends.host.distances import unequal_bits
 from tensorctl_engine.backends.host.fold import fold_on_host
 from tensorctl_engine.backends.host.numerics import round_to
 from tensorctl_engine.backends.host.rearrange import copy_block, off_conflicting_strides
@@ -98,12 +99,5 @@ def _count_unequal(block: Array, other: Array, workspace: Workspace) -> int:
         # NumPy's inner loop follows the output, so that gets the longest axis innermost.
         order = np.argsort(block.shape, kind="stable")
         block, other = block.transpose(order), other.transpose(order)
-    first, second = (
-        array[..., np.newaxis].view(f"u{min(block.itemsize, 8)}")
-        for array in (block, off_conflicting_strides(other, other.ndim - 1, workspace))
-    )
-    unequal = workspace.take(block.shape, np.bool_)
-    np.not_equal(first[..., 0], second[..., 0], out=unequal, order="C")
-    if block.itemsize > 8:
-        unequal |= first[..., 1] != second[..., 1]
-    return int(np.count_nonzero(unequal))
+    other = off_conflicting_strides(other, other.ndim - 1, workspace)
+    return int(np.count_nonzero(unequal_bits(block, other, workspace)))

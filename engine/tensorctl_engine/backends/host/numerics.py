@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any
 
@@ -71,6 +72,16 @@ def round_to(values: Array, dtype: DType, workspace: Workspace = FRESH) -> Array
         return values.astype(dtype.numpy, copy=False)
 
 
+def saturates(values: Array, dtype: DType) -> Array | None:
+    """Where a float with no NaN or infinity turns a value that is too large into its largest."""
+    if dtype.stored_bits >= 8:
+        return None
+    largest = float(float32_table(dtype).max())
+    half_step = 2.0 ** (math.floor(math.log2(largest)) - dtype.precision)
+    flags: Array = ~(np.abs(values, dtype=np.float64) < largest + half_step)
+    return flags
+
+
 def _float32_without_false_ties(values: Array, workspace: Workspace) -> Array:
     """Round to float32, but step off any value that a second rounding could take for a tie."""
     if values.dtype.kind in "iu" and values.itemsize == 8:
@@ -96,12 +107,19 @@ def convert(block: Array, source: DType, target: DType, workspace: Workspace = F
         _refuse(values, values.imag != 0, target, "has an imaginary part")
         values = values.real
     if target.inexact:
+        if (too_large := saturates(values, target)) is not None:
+            _refuse(values, too_large, target, "is out of range")
         result = round_to(values, target, workspace)
         wide = widen(result, target, workspace)
         if not np.isfinite(wide).all():
             lost = np.isfinite(values.real) & ~np.isfinite(wide.real)
             lost |= np.isfinite(values.imag) & ~np.isfinite(wide.imag)
-            _refuse(values, lost | (np.isinf(values) & ~np.isinf(wide)), target, "is too large")
+            _refuse(
+                values,
+                lost | (np.isinf(values) & ~np.isinf(wide)),
+                target,
+                "is too large" if target.precision > 1 else "is out of range",
+            )
         return result
     low, stop = target.integer_range.start, target.integer_range.stop
     if source.inexact:

@@ -8,6 +8,7 @@ from functools import reduce
 
 import numpy as np
 
+from tensorctl_engine.backends.host.norms import row_sums
 from tensorctl_engine.backends.host.numerics import widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.summary import Summary
@@ -15,10 +16,9 @@ from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import in_tensor, inverse, unravel
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime.parallel import ANALYSIS_THREADS
 from tensorctl_engine.runtime.sweep import Blocks, sweep
 
-# BLAS starts threads of its own for long vectors, and NumPy keeps the lock for few of them.
-_DOT_LENGTH = 256
 _BLOCK_BYTES = 2 << 20
 
 
@@ -36,7 +36,9 @@ def summarise_on_host(tensor: Tensor, center: float, scale: float) -> Summary:
         return total
 
     elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
-    parts = sweep([tensor], summarise_blocks, label="reading", elements=elements)
+    parts = sweep(
+        [tensor], summarise_blocks, label="reading", elements=elements, max_threads=ANALYSIS_THREADS
+    )
     return reduce(Summary.merged, parts, Summary())
 
 
@@ -51,7 +53,8 @@ def summarise_stack(
     if len(stack) == 1 and not (math.isfinite(lows[0]) and math.isfinite(highs[0])):
         return [_without_nonfinite(values[0, ...], workspace, center, scale)]
     is_zero = np.equal(rows, 0, out=workspace.take(rows.shape, np.bool_))
-    totals, squares = power_sums(terms(rows, center, scale, workspace))
+    wide = terms(rows, center, scale, workspace)
+    totals, squares = row_sums(wide), row_sums(wide, wide)
     return [
         Summary(rows.shape[1], 0, 0, int(np.count_nonzero(is_zero[at])), low, high, total, square)
         if math.isfinite(low) and math.isfinite(high)
@@ -101,11 +104,3 @@ def terms(values: Array, center: float, scale: float, workspace: Workspace) -> A
     if center:
         result -= center * scale
     return result
-
-
-def power_sums(rows: Array) -> tuple[Array, Array]:
-    """The sum of each row of float64 values, and the sum of its squares."""
-    whole = rows.shape[1] - rows.shape[1] % _DOT_LENGTH
-    pieces, rest = rows[:, :whole].reshape(len(rows), -1, _DOT_LENGTH), rows[:, whole:]
-    totals = np.einsum("ijk->ij", pieces).sum(axis=1) + rest.sum(axis=1)
-    return totals, np.vecdot(pieces, pieces).sum(axis=1) + np.vecdot(rest, rest)

@@ -1,30 +1,42 @@
-"""Why two tensors differ: the first explanation that holds on every element."""
+"""Why two tensors differ: the first cause that holds on every element, and not by chance."""
 
 from __future__ import annotations
 
-from tensorctl_engine.analysis.diff.explain.evidence import Why
+from tensorctl_engine.analysis.diff.explain.arithmetic import explain_arithmetic
+from tensorctl_engine.analysis.diff.explain.casts import explain_cast
 from tensorctl_engine.analysis.diff.explain.order import explain_order
-from tensorctl_engine.analysis.diff.explain.values import explain_values
-from tensorctl_engine.analysis.judge import Judge
-from tensorctl_engine.analysis.tally import Tally
-from tensorctl_engine.core.layout import ravel
+from tensorctl_engine.analysis.diff.explain.part import explain_part
+from tensorctl_engine.analysis.diff.explain.permuted import explain_permutation
+from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
+from tensorctl_engine.backends import backend_for
+from tensorctl_engine.backends.host.judge import Judge
+from tensorctl_engine.backends.tally import Tally
+from tensorctl_engine.core.layout import Index, ravel
 from tensorctl_engine.core.tensor import Tensor
 
 
-def explain(actual: Tensor, expected: Tensor, judge: Judge, found: Tally | None) -> Why | None:
-    """`found` is None where the shapes differ. The sizes are equal, and not 0."""
-    if found is None:
-        return explain_order(actual, expected, judge, ())
+def explain_shapes(actual: Tensor, expected: Tensor, judge: Judge) -> Why | None:
+    """For tensors of two shapes, neither of them empty."""
+    if actual.size == expected.size:
+        return explain_order(actual, expected, judge, None)
+    return explain_part(actual, expected, judge)
+
+
+def explain_values(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
+    """For tensors of one shape, with mismatches."""
     if found.clashes == found.mismatches:
-        return Why("nonfinite", "only NaN or infinity differ; all finite pairs match")
-    return (
-        explain_order(actual, expected, judge, [mismatch.at for mismatch in found.worst])
-        or explain_values(actual, expected, judge, found.worst)
-        or _confined(actual, found)
-    )
+        return Why(WhyKind.NONFINITE, "only NaN or infinity differ; all finite pairs match")
+    for explain in (explain_order, explain_cast, explain_arithmetic, explain_permutation):
+        if why := explain(actual, expected, judge, found):
+            return why
+    detail = _confinement(actual, found)
+    return Why(WhyKind.CONFINED, detail) if detail else None
 
 
-def _confined(tensor: Tensor, found: Tally) -> Why | None:
+def _confinement(tensor: Tensor, found: Tally) -> str | None:
+    assert found.first_at is not None
+    length = tensor.size - ravel(found.first_at, tensor.shape)
+    tail = f"a tail of {length} of {tensor.size} elements"
     fixed = {
         axis: index
         for axis, index in enumerate(found.confined_to)
@@ -33,9 +45,17 @@ def _confined(tensor: Tensor, found: Tally) -> Why | None:
     if fixed:
         where = ", ".join(str(fixed.get(axis, ":")) for axis in range(len(tensor.shape)))
         axes = " and ".join(f"index {index} of axis {axis}" for axis, index in fixed.items())
-        return Why("confined", f"every mismatch is in [{where}], at {axes}")
-    assert found.first_at is not None
-    tail = tensor.size - ravel(found.first_at, tensor.shape)
-    if 2 * tail <= tensor.size:
-        return Why("confined", f"every mismatch is in a tail of {tail} of {tensor.size} elements")
-    return None
+        return f"every mismatch is in [{where}], at {axes}"
+    if not any(each.actual for each in found.worst) and _is_zero_from(tensor, found.first_at):
+        return f"ACTUAL ends in {tail} that are all zero, and matches before it"
+    return f"every mismatch is in {tail}" if 2 * length <= tensor.size else None
+
+
+def _is_zero_from(tensor: Tensor, start: Index) -> bool:
+    """From that element to the end, in C order."""
+    parts = [
+        tensor[start],
+        *(tensor[(*start[:n], slice(at + 1, None))] for n, at in enumerate(start)),
+    ]
+    summarise = backend_for(tensor.place).summarise
+    return all(summarise(part).zeros == part.size for part in reversed(parts))

@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from tensorctl_engine.analysis.judge import Judge, Pairs, sweep_pairs
+import numpy as np
+
+from tensorctl_engine.backends.host.judge import Judge
+from tensorctl_engine.backends.host.tally import Rewrite, Rows, sweep_rows, tally
+from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.core.workspace import Array
+from tensorctl_engine.core.tolerance import Tolerance, rounding_tolerance
+from tensorctl_engine.core.workspace import Array, Workspace
 
-# Rewrites a pair of blocks so that they match if the guess is right; None rules the guess out.
-Rewrite = Callable[[Array, Array], tuple[Array, Array] | None]
 SIDES = ("ACTUAL", "EXPECTED")
+_SAMPLE_ELEMENTS = 1 << 12
 
 
-class Why(NamedTuple):
-    kind: str
-    detail: str
+def allowance(judge: Judge) -> Tolerance:
+    """A tolerance that passes whatever the judge would."""
+    if judge.by_rounding and judge.coarser is not None:
+        return rounding_tolerance(judge.dtypes[judge.coarser])
+    return Tolerance(*(bound * (1 + 1e-9) for bound in judge.tolerance))
 
 
-def plausible(actual: Any, expected: Any, judge: Judge) -> bool:
-    """A loose test of two numbers, which passes whatever the judge would."""
+def plausible(actual: Any, expected: Any, tolerance: Tolerance) -> bool:
     if not (cmath.isfinite(actual) and cmath.isfinite(expected)):
         return not (cmath.isfinite(actual) or cmath.isfinite(expected))
-    rtol, atol = judge.tolerance
-    if judge.by_rounding and judge.coarser is not None:
-        rtol, atol = 2.0 ** -judge.dtypes[judge.coarser].precision, 2.0**-9
-    return modulus(actual - expected) <= 2 * (atol + rtol * modulus(expected))
+    return modulus(actual - expected) <= tolerance.atol + tolerance.rtol * modulus(expected)
 
 
 def modulus(number: complex) -> float:
@@ -37,16 +38,44 @@ def modulus(number: complex) -> float:
 
 
 def holds_everywhere(
-    actual: Tensor, expected: Tensor, judge: Judge, rewrite: Rewrite | None = None
+    actual: Tensor,
+    expected: Tensor,
+    judge: Judge,
+    rewrite: Rewrite | None = None,
+    *,
+    instead_of: Tally | None = None,
 ) -> bool:
-    def blocks_match(pairs: Pairs) -> bool:
-        for _, first, second in pairs:
-            blocks = rewrite(first, second) if rewrite else (first, second)
-            if blocks is None:
-                return False
-            flags = judge(*blocks).mismatches
-            if flags is not None and flags.any():
-                return False
-        return True
+    """A guess must also remove most of an error that was found, or a loose judge would pass it."""
+    left = tally(actual, expected, judge, rewrite, until_mismatch=True)
+    return not left.mismatches and (instead_of is None or explains(left, instead_of))
 
-    return all(sweep_pairs(actual, expected, blocks_match, "explaining", share=1 / 3))
+
+def explains(left: Tally, found: Tally) -> bool:
+    return bool(found.clashes) or left.norms.distance <= found.norms.distance / 2
+
+
+def telling_pairs(actual: Tensor, expected: Tensor, *, changed: bool) -> tuple[Array, Array]:
+    """The first few thousand finite pairs that differ or, without `changed`, are not both zero."""
+
+    def pick(blocks: Rows, workspace: Workspace) -> list[Any]:
+        picked: list[Any] = []
+        for _, (first, second) in blocks:
+            found = Judge((actual.dtype, expected.dtype)).measure(first, second, workspace)
+            telling = found.distances.distance != 0
+            if not changed:
+                telling |= found.distances.magnitude != 0
+            if found.distances.nonfinite is not None:
+                telling &= ~found.distances.nonfinite
+            where = np.flatnonzero(telling)[:_SAMPLE_ELEMENTS]
+            picked.append((first[0, where], second[0, where]))
+            if sum(len(each) for each, _ in picked) >= _SAMPLE_ELEMENTS:
+                break
+        return picked
+
+    parts = []
+    for run in sweep_rows([actual, expected], pick, "explaining"):
+        parts += run
+        if sum(len(each) for each, _ in parts) >= _SAMPLE_ELEMENTS:
+            break
+    first, second = (np.concatenate(side) for side in zip(*parts, strict=True))
+    return first, second

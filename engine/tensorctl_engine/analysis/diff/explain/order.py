@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
-from tensorctl_engine.analysis.diff.explain.evidence import SIDES, Why, holds_everywhere, plausible
-from tensorctl_engine.analysis.judge import Judge
+import numpy as np
+
+from tensorctl_engine.analysis.diff.explain.evidence import (
+    SIDES,
+    allowance,
+    holds_everywhere,
+    plausible,
+)
+from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import python_number
+from tensorctl_engine.backends.tally import Tally
+from tensorctl_engine.core.blocks import BLOCK_ELEMENTS, memory_boxes
 from tensorctl_engine.core.layout import Index, Layout, Shape, ravel, unravel
-from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.core.workspace import FRESH
 
 Order = tuple[int, ...]
 
 _ALL_ORDERS_UP_TO_RANK = 6
+# Each reads both tensors, and a nearly constant tensor passes the probes for every guess.
+_MOST_FULL_TRIALS = 6
 
 
 class _Reading(NamedTuple):
@@ -43,42 +56,63 @@ class _Reading(NamedTuple):
 
 
 def explain_order(
-    actual: Tensor, expected: Tensor, judge: Judge, suspects: Sequence[Index]
+    actual: Tensor, expected: Tensor, judge: Judge, found: Tally | None
 ) -> Why | None:
-    """`suspects` are indices of mismatches, where a wrong guess is likeliest to show."""
-
-    def agree(first: _Reading, second: _Reading) -> bool:
-        size = actual.size
+    """For tensors of one size. `found` is None where their shapes differ."""
+    size, tolerance, trials = actual.size, allowance(judge), 0
+    if found and not _enough_moved(found.mismatches, actual.shape):
+        return None
+    # A wrong guess is likeliest to show at a mismatch.
+    suspects = [mismatch.at for mismatch in found.worst] if found else []
+    for kind, detail, first, second in _guesses(actual, expected):
         positions = itertools.chain(
             (reading.position_of(index) for index in suspects for reading in (first, second)),
             (size * share // 97 for share in (13, 29, 47, 61, 83)),
         )
-        if not all(plausible(first.at(at), second.at(at), judge) for at in positions):
-            return False
+        if not all(plausible(first.at(at), second.at(at), tolerance) for at in positions):
+            continue
         views = first.tensor.view(first.layout), second.tensor.view(second.layout)
-        return holds_everywhere(*_with_one_shape(*views), judge)
+        if all(holds_everywhere(*pair, judge, instead_of=found) for pair in _in_c_order(*views)):
+            return Why(kind, detail)
+        if (trials := trials + 1) == _MOST_FULL_TRIALS:
+            break
+    return None
 
+
+def _enough_moved(mismatches: int, shape: Shape) -> bool:
+    """Among many orders of the axes, one would take a lone element to any position."""
+    guesses = len(_other_dense_orders(shape))
+    placements = float(prod(shape)) ** min(mismatches // 2, 8)
+    return mismatches > 1 and (guesses <= 1 or placements >= 20 * guesses)
+
+
+def _guesses(actual: Tensor, expected: Tensor) -> Iterator[tuple[WhyKind, str, _Reading, _Reading]]:
     plain = _Reading.of(actual), _Reading.of(expected)
     reshaped = actual.shape != expected.shape
+    transposed = "ACTUAL is EXPECTED with its axes in the order {}"
     for order in _orders(len(expected.shape)):
         fits = tuple([expected.shape[axis] for axis in order]) == actual.shape
-        matters = reshaped or order in _other_dense_orders(expected.shape)
-        if fits and matters and agree(plain[0], _Reading.of(expected, order)):
-            return Why("transposed", f"ACTUAL is EXPECTED with its axes in the order {list(order)}")
-    if reshaped and agree(*plain):
-        return Why(
-            "reshaped",
-            "the values are the same in C order",
+        if fits and (reshaped or order in _other_dense_orders(expected.shape)):
+            turned = _Reading.of(expected, order)
+            yield WhyKind.TRANSPOSED, transposed.format(list(order)), plain[0], turned
+    if reshaped:
+        yield WhyKind.RESHAPED, "the values are the same in C order", *plain
+    if len(actual.shape) != len(expected.shape):
+        ours, theirs = (
+            t[tuple([0 if n == 1 else slice(None) for n in t.shape])] for t in (actual, expected)
         )
+        for order in _orders(len(theirs.shape)):
+            if tuple([theirs.shape[axis] for axis in order]) == ours.shape:
+                detail = transposed.format(f"{list(order)}, not counting axes of size 1")
+                yield WhyKind.TRANSPOSED, detail, _Reading.of(ours), _Reading.of(theirs, order)
     for side, tensor in ((1, expected), (0, actual)):
         for reading, strides in _misreadings(tensor):
-            if agree(*((plain[0], reading) if side else (reading, plain[1]))):
-                detail = (
-                    f"{SIDES[1 - side]} holds the bytes of {SIDES[side]}, read as if dense "
-                    f"although their strides were {list(strides)}"
-                )
-                return Why("strides-ignored", detail)
-    return None
+            detail = (
+                f"{SIDES[1 - side]} holds the bytes of {SIDES[side]}, read as if dense "
+                f"although their strides were {list(strides)}"
+            )
+            first, second = (plain[0], reading) if side else (reading, plain[1])
+            yield WhyKind.STRIDES_IGNORED, detail, first, second
 
 
 @cache
@@ -117,29 +151,26 @@ def _misreadings(tensor: Tensor) -> Iterator[tuple[_Reading, tuple[int, ...]]]:
         yield _Reading.of(tensor, order), strides
 
 
-def _with_one_shape(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Views that pair the elements in C order."""
+def _in_c_order(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pairs of one shape each, which together pair the elements in C order."""
     if first.shape == second.shape:
-        return first, second
-    if second.contiguous:
-        return first, _reshaped(second, first.shape)
-    return _reshaped(first if first.contiguous else _spilled(first), second.shape), second
-
-
-def _reshaped(dense: Tensor, shape: Shape) -> Tensor:
-    return dense.view(Layout.dense(shape)._replace(offset=dense.offset))
-
-
-def _spilled(tensor: Tensor) -> Tensor:
-    """A dense copy in a temporary file, which keeps memory bounded."""
-    import tempfile
-
-    from tensorctl_engine.formats.writing import write_values
-    from tensorctl_engine.io.file_storage import FileStorage
-    from tensorctl_engine.io.source import SourceFile
-
-    with tempfile.TemporaryFile() as stream:
-        write_values(tensor, stream)
-        stream.flush()
-        storage = FileStorage(SourceFile("a temporary file", stream), 0, tensor.nbytes)
-    return Tensor(storage, Layout.dense(tensor.shape), tensor.dtype)
+        yield first, second
+    elif first.contiguous or second.contiguous:
+        shape = (first if second.contiguous else second).shape
+        ours, theirs = (
+            t if t.shape == shape else t.view(Layout.dense(shape)._replace(offset=t.offset))
+            for t in (first, second)
+        )
+        yield ours, theirs
+    else:
+        pieces = (
+            second.window(box).numpy().reshape(-1)
+            for box in memory_boxes(Layout.dense(second.shape), BLOCK_ELEMENTS)
+        )
+        waiting = next(pieces)
+        for box in memory_boxes(Layout.dense(first.shape), BLOCK_ELEMENTS):
+            part = first.window(box)
+            while waiting.size < part.size:
+                waiting = np.concatenate([waiting, next(pieces)])
+            yield part, share_array(waiting[: part.size].reshape(part.shape))
+            waiting = waiting[part.size :]

@@ -1,0 +1,135 @@
+"""Causes in which one constant multiplies every element, or is added to it."""
+
+from __future__ import annotations
+
+import cmath
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorctl_engine.analysis.diff.explain.evidence import (
+    SIDES,
+    allowance,
+    holds_everywhere,
+    modulus,
+    telling_pairs,
+)
+from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
+from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.numerics import in_float64, widen
+from tensorctl_engine.backends.tally import Tally
+from tensorctl_engine.core.dtypes import COMPLEX128, FLOAT64
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tolerance import Tolerance, rounding_tolerance
+from tensorctl_engine.core.workspace import Array, Workspace
+
+Operation = Callable[[Any, Any], Any]
+
+_WORDS = {operator.mul: (WhyKind.SCALED, "times"), operator.add: (WhyKind.SHIFTED, "plus")}
+# Beyond the one element that any constant would fit, this many bits of error must go away.
+_CONVINCING_BITS = 8
+
+
+def explain_arithmetic(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
+    if found.clashes or judge.dtypes[EXPECTED].kind == "bool":
+        return None
+    if not found.norms.actual:
+        return Why(WhyKind.SCALED, "ACTUAL is all zeros")
+    if found.mismatches == 1 and found.norms.mean_distance * found.norms.pairs <= 2 * found.max_abs:
+        return None  # the error lies in one element
+    ours, theirs = found.worst[0].actual, found.worst[0].expected
+    estimates = {operator.mul: ours / theirs if theirs else cmath.nan, operator.add: ours - theirs}
+    floats = actual.dtype.inexact or expected.dtype.inexact
+    for operation, estimate in estimates.items():
+        if cmath.isfinite(estimate) and _suits_the_worst(operation, estimate, judge, found):
+            explain = _of_floats if floats else _of_integers
+            with np.errstate(all="ignore"):
+                if why := explain(actual, expected, judge, operation, estimate):
+                    return why
+    return None
+
+
+def _noise(judge: Judge) -> Tolerance:
+    """What the judge allows, or else what rounding both sides would leave."""
+    floors = [rounding_tolerance(dtype if dtype.inexact else FLOAT64) for dtype in judge.dtypes]
+    doubled = [Tolerance(4 * rtol, 2 * atol) for rtol, atol in floors]
+    return Tolerance(*map(max, allowance(judge), *doubled))
+
+
+def _suits_the_worst(operation: Operation, estimate: Any, judge: Judge, found: Tally) -> bool:
+    rtol, atol = _noise(judge)
+    sizes = max(modulus(m.actual) + modulus(m.expected) for m in found.worst)
+    misses = (modulus(m.actual - operation(m.expected, estimate)) for m in found.worst)
+    return max(misses) <= 4 * (atol + rtol * sizes)
+
+
+def _of_integers(
+    actual: Tensor, expected: Tensor, judge: Judge, operation: Operation, estimate: Any
+) -> Why | None:
+    """Whole constants are tried exactly, by multiplying whichever side is the smaller."""
+    side = ACTUAL if operation is operator.mul and 0 < abs(estimate) < 1 else EXPECTED
+    constant, dtype = round(1 / estimate if side == ACTUAL else estimate), judge.dtypes[side]
+
+    def rewrite(first: Array, second: Array, _: Workspace) -> tuple[Array, Array] | None:
+        block = (first, second)[side]
+        ends = (operation(int(end), constant) for end in (block.min(), block.max()))
+        if any(end not in dtype.integer_range for end in ends):
+            return None
+        # This may wrap on the way, once the result is known to fit.
+        bits = block.view(dtype.bits.numpy)
+        result = operation(bits, bits.dtype.type(constant % 2 ** (8 * dtype.itemsize)))
+        return (
+            (result.view(block.dtype), second)
+            if side == ACTUAL
+            else (first, result.view(block.dtype))
+        )
+
+    if not holds_everywhere(actual, expected, Judge(judge.dtypes), rewrite):
+        return None
+    kind, word = _WORDS[operation]
+    return Why(kind, f"{SIDES[1 - side]} is {SIDES[side]} {word} {constant}")
+
+
+def _of_floats(
+    actual: Tensor, expected: Tensor, judge: Judge, operation: Operation, estimate: Any
+) -> Why | None:
+    sample = telling_pairs(actual, expected, changed=False)
+    ours, theirs = (in_float64(widen(*each)) for each in zip(sample, judge.dtypes, strict=True))
+    rounding = max(2.0 ** -min(d.precision if d.inexact else 53, 53) for d in judge.dtypes)
+    floor = rounding * np.abs(ours) + 5e-324
+
+    def misses(constant: complex) -> Array:
+        missed: Array = np.abs(ours - operation(theirs, constant)) + floor
+        return missed
+
+    # Least squares, in which the elements' noise averages out.
+    if operation is operator.mul:
+        fitted = (np.vdot(theirs, ours) / np.vdot(theirs, theirs)).item()
+    else:
+        fitted = np.mean(ours - theirs).item()
+    best = fitted if cmath.isfinite(fitted) else estimate
+    # People's constants mostly have few digits, so take the fewest that fit as well.
+    good_enough = 1.02 * misses(best).sum()
+    texts = (f"{best:.{digits}g}" for digits in range(1, 18))
+    constant = next((c for c in map(type(best), texts) if misses(c).sum() <= good_enough), best)
+    gains = np.log2((np.abs(ours - theirs) + floor) / misses(constant)).clip(-8, 8)
+    if not (gains.size and gains.mean() >= 1 and gains.sum() - gains.max() >= _CONVINCING_BITS):
+        return None
+
+    rtol, atol = _noise(judge)
+    if operation is operator.mul:
+        atol *= min(1.0, modulus(constant))  # or any two tensors would pass, times almost 0
+    else:
+        atol += 2 * rounding * modulus(constant)
+    wide = COMPLEX128 if "c" in (theirs.dtype.kind, np.array(constant).dtype.kind) else FLOAT64
+
+    def rewrite(first: Array, second: Array, workspace: Workspace) -> tuple[Array, Array]:
+        return first, operation(in_float64(widen(second, expected.dtype, workspace)), constant)
+
+    lenient = Judge((actual.dtype, wide), Tolerance(rtol, atol))
+    if not holds_everywhere(actual, expected, lenient, rewrite):
+        return None
+    kind, word = _WORDS[operation]
+    return Why(kind, f"ACTUAL is EXPECTED {word} {str(constant).strip('()').removesuffix('.0')}")

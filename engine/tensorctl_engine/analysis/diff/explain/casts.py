@@ -1,0 +1,177 @@
+"""Causes in which the bits of each element went through another byte order or dtype."""
+
+from __future__ import annotations
+
+import cmath
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl_engine.analysis.diff.explain.evidence import (
+    SIDES,
+    allowance,
+    holds_everywhere,
+    modulus,
+    plausible,
+    telling_pairs,
+)
+from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
+from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.numerics import python_number, round_to, widen
+from tensorctl_engine.backends.tally import Mismatch, Tally
+from tensorctl_engine.core.dtypes import DTYPES, INT64, DType
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tolerance import EXACT, rounding_tolerance
+from tensorctl_engine.core.workspace import Array, Workspace
+
+_FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_INTEGERS = ("int64", "int32", "uint32", "int16", "uint16", "int8", "uint8")
+# A chance of one in a thousand.
+_CONVINCING_BITS = 10
+# Rounding moves values by a quarter of a step on average. Training moves them by any amount.
+_LEAST_MEAN_MOVE = 0.18
+
+
+class _Guess(NamedTuple):
+    side: int  # whose values went through the rule
+    rule: Callable[[Array, DType], Array | None]
+    how: str
+    through: DType | None = None  # None for a swap of bytes
+
+
+def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
+    """These causes leave no noise, so they must hold exactly, whatever the tolerance."""
+    dtypes = judge.dtypes
+    judge = Judge(dtypes, EXACT, coarser=judge.coarser, by_rounding=judge.coarser is not None)
+    probes = [m for m in found.worst if cmath.isfinite(m.actual) and cmath.isfinite(m.expected)]
+    sample = cache(partial(telling_pairs, actual, expected, changed=True))
+    with np.errstate(all="ignore"):
+        for guess in (*_byte_swaps(dtypes), *_casts(dtypes, probes)):
+            side, through = guess.side, guess.through
+            if not _fits(guess, judge, found.worst):
+                continue
+            if through and not _convinces(guess, through, sample()[side], dtypes[side]):
+                continue
+            if not holds_everywhere(actual, expected, judge, partial(_rewritten, guess, dtypes)):
+                continue
+            if through:
+                detail = f"{SIDES[1 - side]} is {SIDES[side]} {guess.how} through {through}"
+                return Why(WhyKind.CAST, detail)
+            detail = (
+                f"the bytes of each {dtypes[0].real} in {SIDES[side]} are in the opposite order"
+            )
+            return Why(WhyKind.BYTE_SWAPPED, detail)
+    return None
+
+
+def _rewritten(
+    guess: _Guess, dtypes: tuple[DType, DType], actual: Array, expected: Array, _: Workspace
+) -> tuple[Array, Array] | None:
+    block = guess.rule((actual, expected)[guess.side], dtypes[guess.side])
+    if block is None:
+        return None
+    return (block, expected) if guess.side == ACTUAL else (actual, block)
+
+
+def _byte_swaps(dtypes: tuple[DType, DType]) -> list[_Guess]:
+    if dtypes[ACTUAL].itemsize == 1 or dtypes[ACTUAL] != dtypes[EXPECTED]:
+        return []
+    return [_Guess(side, _swapped, "swapped") for side in (ACTUAL, EXPECTED)]
+
+
+def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Guess]:
+    moves = [(modulus(m.actual - m.expected), modulus(m.expected)) for m in probes]
+    floats = []
+    for through in map(DTYPES.__getitem__, _FLOATS):
+        rtol, atol = rounding_tolerance(through)
+        if all(move <= 8 * (atol + rtol * size) for move, size in moves):
+            floats.append(through)
+    for side in (EXPECTED, ACTUAL):
+        dtype = dtypes[side]
+        rules = [
+            (rule, how, through)
+            for through in floats
+            if through.precision < dtype.precision or through.itemsize == dtype.real.itemsize == 2
+            for how, rule in (("rounded", _rounded), ("truncated", _truncated))
+        ]
+        if dtype.kind == "float" and all(move <= 2 for move, _ in moves):
+            rules += [(_whole, "truncated", INT64), (_nearest, "rounded", INT64)]
+        elif not dtype.inexact and all(move % 256 == 0 for move, _ in moves):
+            rules += [(_wrapped, "wrapped", DTYPES[n]) for n in _INTEGERS if n != dtype.name]
+        for rule, how, through in rules:
+            yield _Guess(side, partial(rule, through), how, through)
+
+
+def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:
+    """A NaN is no probe, since its bytes were lost on the way here."""
+    pairs = [(m.actual, m.expected)[:: 1 - 2 * guess.side] for m in worst]
+    pairs = [pair for pair in pairs if not cmath.isnan(pair[0])]
+    dtype = judge.dtypes[guess.side]
+    results = guess.rule(np.array([value for value, _ in pairs], dtype.numpy), dtype)
+    return results is not None and all(
+        plausible(python_number(result), other, allowance(judge))
+        for result, (_, other) in zip(results, pairs, strict=True)
+    )
+
+
+def _convinces(guess: _Guess, through: DType, changed: Array, dtype: DType) -> bool:
+    """Whether elements that moved could not have done so by chance, as 1.0003 becomes 1."""
+    if (results := guess.rule(changed, dtype)) is None:
+        return False
+    if guess.how == "wrapped":
+        return np.count_nonzero(np.unique(results)) * 8 * through.itemsize >= _CONVINCING_BITS
+    before, after = (_parts(each, dtype).astype(np.float64) for each in (changed, results))
+    if through.inexact:
+        bits = round_to(after, through).view(through.bits.numpy)
+        steps = np.abs((bits ^ 1).view(through.numpy).astype(np.float64) - after)
+        # A round number lies on every grid, so only one that needs this grid's last bits tells.
+        telling = np.unique(bits[bits & 3 != 0]).size * (through.precision - 1)
+    else:
+        steps, telling = np.ones_like(after), 3 * np.unique(after).size
+    moves = (np.abs(after - before) / steps)[after != before]
+    moved_as_if_rounded = not dtype.inexact or (moves.size and moves.mean() >= _LEAST_MEAN_MOVE)
+    return bool(telling >= _CONVINCING_BITS and moved_as_if_rounded)
+
+
+def _parts(block: Array, dtype: DType) -> Array:
+    return widen(block.view(dtype.real.numpy), dtype.real)
+
+
+def _swapped(block: Array, dtype: DType) -> Array:
+    return block.view(dtype.real.bits.numpy).byteswap().view(block.dtype)
+
+
+def _rounded(through: DType, block: Array, dtype: DType) -> Array | None:
+    return _as_stored(round_to(_parts(block, dtype), through).astype(np.float64), dtype)
+
+
+def _truncated(through: DType, block: Array, dtype: DType) -> Array | None:
+    values = _parts(block, dtype)
+    nearest = round_to(values, through).copy()
+    bits = nearest.view(through.bits.numpy)
+    bits -= np.abs(widen(nearest, through)) > np.abs(values)
+    return _as_stored(nearest.astype(np.float64), dtype)
+
+
+def _whole(through: DType, block: Array, dtype: DType) -> Array | None:
+    return _as_stored(np.trunc(_parts(block, dtype)), dtype)
+
+
+def _nearest(through: DType, block: Array, dtype: DType) -> Array | None:
+    return _as_stored(np.rint(_parts(block, dtype)), dtype)
+
+
+def _wrapped(through: DType, block: Array, dtype: DType) -> Array:
+    return block.astype(through.numpy).astype(dtype.numpy)
+
+
+def _as_stored(values: Array, dtype: DType) -> Array | None:
+    """Real values, or a complex dtype's parts, as `dtype`. None where an integer cannot be had."""
+    if dtype.inexact:
+        return round_to(values, dtype.real).view(dtype.numpy)
+    limits = dtype.integer_range
+    if not ((values == np.rint(values)) & (values >= limits.start) & (values < limits.stop)).all():
+        return None
+    return values.astype(dtype.numpy)

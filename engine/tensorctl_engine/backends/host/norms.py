@@ -1,0 +1,105 @@
+"""Sums and norms along the rows of host blocks. Call these with NumPy's warnings off."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl_engine.backends.tally import Norms, cosine_of_near
+from tensorctl_engine.core.workspace import Array, Workspace
+
+# BLAS starts threads of its own for long vectors, and NumPy keeps the lock for few of them.
+# Short pieces also keep a float32 sum within about 1e-7.
+_PIECE_BYTES = 2048
+_ONES = {size: np.ones(_PIECE_BYTES // size, f"f{size}") for size in (4, 8)}
+# Above these, a sum of squares has lost nothing to underflow.
+_SAFE_SQUARES = {4: 1e-25, 8: 1e-290}
+
+
+def row_sums(rows: Array, factors: Array | None = None) -> Array:
+    """In float64, for rows of float32 or float64, each element times its factor if it has one."""
+    ones = _ONES[rows.itemsize]
+    whole = rows.shape[1] - rows.shape[1] % ones.size
+    rest = rows[:, whole:]
+    sums: Array = (
+        rest.sum(axis=1, dtype=np.float64)
+        if factors is None
+        else np.vecdot(rest, factors[:, whole:], dtype=np.float64)
+    )
+    if whole:
+        shape = len(rows), -1, ones.size
+        pieces = ones if factors is None else factors[:, :whole].reshape(shape)
+        sums += np.vecdot(rows[:, :whole].reshape(shape), pieces).sum(axis=1, dtype=np.float64)
+    return sums
+
+
+class Scaled(NamedTuple):
+    """Real rows, each divided by a unit that keeps its squares in range."""
+
+    rows: Array
+    units: list[float]
+    squares: list[float]
+
+    @classmethod
+    def of(cls, rows: Array, dtype: np.dtype[np.floating], workspace: Workspace) -> Scaled:
+        """The parts of complex numbers count as elements. `dtype` is the least to work in."""
+        if rows.dtype.kind == "c":
+            rows = rows.view(rows.real.dtype)
+        if rows.dtype.kind != "f" or rows.itemsize < dtype.itemsize:
+            rows, stored = workspace.take(rows.shape, dtype), rows
+            np.copyto(rows, stored)
+        squares, safe = row_sums(rows, rows).tolist(), _SAFE_SQUARES[rows.itemsize]
+        if all(safe < each < math.inf for each in squares) or not rows.any():
+            return cls(rows, [1.0] * len(rows), squares)
+        units = np.ldexp(0.5, np.frexp(np.abs(rows).max(axis=1))[1])
+        rows = np.divide(rows, units[:, np.newaxis], out=workspace.take(rows.shape, np.float64))
+        return cls(rows, units.tolist(), row_sums(rows, rows).tolist())
+
+    def root_mean_squares(self, counts: list[int]) -> list[float]:
+        rows = zip(self.units, self.squares, counts, strict=True)
+        return [unit * math.sqrt(squares / (count or 1)) for unit, squares, count in rows]
+
+    def means_of(self, magnitudes: Array, counts: list[int]) -> list[float]:
+        """For rows that are about as large as these were before they were scaled."""
+        if any(unit != 1 for unit in self.units):
+            magnitudes = magnitudes / np.array(self.units)[:, np.newaxis]
+        rows = zip(self.units, row_sums(magnitudes).tolist(), counts, strict=True)
+        return [unit * (total / (count or 1)) for unit, total, count in rows]
+
+
+def norms_of_equal(values: Array, magnitudes: Array, workspace: Workspace) -> list[Norms]:
+    """Of each row against itself. A row that is not finite gets a magnitude that is not."""
+    counts = [values.shape[1]] * len(values)
+    scaled = Scaled.of(values, magnitudes.dtype, workspace)
+    columns = counts, scaled.root_mean_squares(counts), scaled.means_of(magnitudes, counts)
+    return [
+        Norms(n, 0.0, rms, rms, 0.0, 1.0, 0.0, mean) for n, rms, mean in zip(*columns, strict=True)
+    ]
+
+
+def norms_between(
+    actual: Array,
+    expected: Array,
+    distance: Array,
+    magnitude: Array,
+    counts: list[int],
+    workspace: Workspace,
+) -> list[Norms]:
+    """For finite rows, of which `counts` pairs each are real and the others zeros."""
+    if (actual.dtype.kind == "c") != (expected.dtype.kind == "c"):
+        actual, expected = actual.astype(np.complex128), expected.astype(np.complex128)
+    apart, ours, theirs = (
+        Scaled.of(rows, magnitude.dtype, workspace) for rows in (distance, actual, expected)
+    )
+    lengths = [each.root_mean_squares(counts) for each in (apart, ours, theirs)]
+    cosines = list(map(cosine_of_near, *lengths))
+    if None in cosines:
+        for at, product in enumerate(row_sums(ours.rows, theirs.rows).tolist()):
+            if cosines[at] is None:
+                cosines[at] = product / ours.squares[at] ** 0.5 / theirs.squares[at] ** 0.5
+    unscaled = apart._replace(units=[1.0] * len(counts))
+    mean_distances = map(float.__mul__, apart.units, unscaled.means_of(apart.rows, counts))
+    means = mean_distances, theirs.means_of(magnitude, counts)
+    return list(map(Norms, counts, *lengths, [0.0] * len(counts), cosines, *means))  # type: ignore[arg-type]

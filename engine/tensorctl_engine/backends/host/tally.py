@@ -1,0 +1,276 @@
+"""Tallying host memory: a pair of blocks, stacks of small tensors, or two whole tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorctl_engine.backends.host.distances import (
+    Distances,
+    kept,
+    largest_ratios,
+    largest_ulps,
+    magnitudes_of,
+    same_bits,
+    unequal_bits,
+)
+from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge, Measured
+from tensorctl_engine.backends.host.norms import Scaled, norms_between, norms_of_equal
+from tensorctl_engine.backends.host.numerics import python_number, widen
+from tensorctl_engine.backends.host.rearrange import packed
+from tensorctl_engine.backends.tally import WORST_KEPT, Mismatch, Tally
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.layout import Box, Index, corner, in_tensor, inverse, unravel
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime.parallel import ANALYSIS_THREADS
+from tensorctl_engine.runtime.sweep import Blocks, sweep
+
+Result = TypeVar("Result")
+# Changes a pair of rows before they are judged. None stands for a mismatch.
+Rewrite = Callable[[Array, Array, Workspace], tuple[Array, Array] | None]
+
+# Of each side, once widened. A block needs about eight times that in its workspace.
+_BLOCK_BYTES = 3 << 19
+_NOTHING = Tally()
+
+
+class Region(NamedTuple):
+    """The part of a tensor that a row holds, and the order in which its axes were flattened."""
+
+    box: Box
+    order: Sequence[int]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.box[axis].stop - self.box[axis].start for axis in self.order]
+
+    def shaped(self, row: Array) -> Array:
+        return row.reshape(self.lengths).transpose(inverse(self.order))
+
+    def index_of(self, position: int) -> Index:
+        """From a position in the row to an index of the whole tensor."""
+        in_memory = unravel(position, self.lengths)
+        return in_tensor(tuple([in_memory[at] for at in inverse(self.order)]), self.box)
+
+
+Rows = Iterator[tuple[Region, list[Array]]]
+
+
+def sweep_rows(
+    tensors: Sequence[Tensor],
+    work: Callable[[Rows, Workspace], Result],
+    label: str,
+) -> Iterator[Result]:
+    """`sweep`, with each block as one row, in the memory order of the first tensor."""
+    order = tensors[0].layout.memory_order
+
+    def on_rows(blocks: Blocks, workspace: Workspace) -> Result:
+        rows = (
+            (Region(box, order), [packed(each, workspace, order).reshape(1, -1) for each in arrays])
+            for box, arrays in blocks
+        )
+        with np.errstate(all="ignore"):
+            return work(rows, workspace)
+
+    elements = _BLOCK_BYTES // max(4, *(tensor.dtype.itemsize for tensor in tensors))
+    return sweep(tensors, on_rows, label=label, elements=elements, max_threads=ANALYSIS_THREADS)
+
+
+def tally(
+    actual: Tensor,
+    expected: Tensor,
+    judge: Judge,
+    rewrite: Rewrite | None = None,
+    *,
+    until_mismatch: bool = False,
+) -> Tally:
+    """With `until_mismatch`, a tally that has a mismatch says no more than that."""
+
+    def tally_run(blocks: Rows, workspace: Workspace) -> Tally:
+        total = _NOTHING
+        for region, (first, second) in blocks:
+            rows = rewrite(first, second, workspace) if rewrite else (first, second)
+            if rows is None:
+                return Tally(identical=False, mismatches=1)
+            (found,) = tally_rows(*rows, judge, region, workspace, total, until_mismatch)
+            total = found if total is _NOTHING else total.merged(found)
+            if until_mismatch and total.mismatches:
+                break
+        return total
+
+    total = Tally(identical=judge.dtypes[ACTUAL] == judge.dtypes[EXPECTED])
+    for part in sweep_rows([actual, expected], tally_run, "comparing"):
+        if until_mismatch and part.mismatches:
+            return part
+        total = total.merged(part)
+    return total
+
+
+def mean_magnitude(tensor: Tensor) -> float:
+    """The mean absolute value of the finite elements, or 0."""
+
+    def add_up(blocks: Rows, workspace: Workspace) -> list[Any]:
+        return [mean_magnitudes(row, tensor.dtype, workspace)[0] for _, (row,) in blocks]
+
+    parts = [part for run in sweep_rows([tensor], add_up, "measuring") for part in run]
+    finite = sum(count for _, count in parts)
+    return float(sum(mean * (count / finite) for mean, count in parts if count))
+
+
+def mean_magnitudes(rows: Array, dtype: DType, workspace: Workspace) -> list[tuple[float, int]]:
+    """Of the finite elements of each row, with their number."""
+    values = widen(rows, dtype, workspace)
+    magnitudes = magnitudes_of(values, workspace)
+    means = [norms.mean_magnitude for norms in norms_of_equal(values, magnitudes, workspace)]
+    if all(map(math.isfinite, means)):
+        return [(mean, rows.shape[1]) for mean in means]
+    finite = np.isfinite(values)
+    counts = np.count_nonzero(finite, axis=1).tolist()
+    magnitudes = np.minimum(kept(magnitudes, finite, workspace), np.finfo(magnitudes.dtype).max)
+    scaled = Scaled.of(magnitudes, magnitudes.dtype, workspace)
+    return list(zip(scaled.means_of(magnitudes, counts), counts, strict=True))
+
+
+def tally_rows(
+    actual: Array,
+    expected: Array,
+    judge: Judge,
+    region: Region,
+    workspace: Workspace,
+    so_far: Tally = _NOTHING,
+    until_mismatch: bool = False,
+    flags: Array | None = None,
+) -> list[Tally]:
+    """A tally of each row. Call it with NumPy's warnings off.
+
+    Whatever could not change `so_far`, when merged into it, may be left out. `flags` marks the
+    mismatches, for a caller who does not leave that to the judge.
+    """
+    one_dtype = judge.dtypes[ACTUAL] == judge.dtypes[EXPECTED]
+    identical = [one_dtype and same_bits(actual, expected, workspace)] * len(actual)
+    if identical[0] and flags is None:
+        with workspace:
+            values = widen(expected, judge.dtypes[EXPECTED], workspace)
+            equal = norms_of_equal(values, magnitudes_of(values, workspace), workspace)
+        if all(math.isfinite(norms.mean_magnitude) for norms in equal):
+            return [Tally(norms=norms) for norms in equal]
+    elif one_dtype and len(actual) > 1:
+        identical = (~unequal_bits(actual, expected, workspace).any(axis=1)).tolist()
+
+    measured = judge.measure(actual, expected, workspace)
+    found = measured.distances
+    known = so_far.max_rel
+    ratios = [known] if known == math.inf else largest_ratios(found, known, workspace)
+    if flags is None:
+        flags = judge.mismatches(measured, workspace, max(ratios))
+    mismatches = _counts(flags, len(actual))
+    if until_mismatch and all(mismatches):
+        return [Tally(identical=False, mismatches=count) for count in mismatches]
+
+    clashing = found.clashes
+    if judge.bitwise and flags is not None and found.nonfinite is not None:
+        clashing = found.nonfinite & flags
+    nonfinite, clashes = _counts(found.nonfinite, len(actual)), _counts(clashing, len(actual))
+    pairs = [actual.shape[1] - count for count in nonfinite]
+    norms = norms_between(*found[:3], found.magnitude, pairs, workspace)
+    ulps, flushed = [0] * len(actual), [0] * len(actual)
+    if measured.on_one_grid is not None:
+        dtype = judge.dtypes[judge.coarser or ACTUAL]
+        ulps = largest_ulps(*measured.on_one_grid, dtype, found.nonfinite, workspace)
+    if judge.by_rounding and not (coarse := found[judge.coarser or ACTUAL] != 0).all():
+        lost = kept(found.distance, ~coarse, workspace)
+        flushed = _counts(lost != 0, len(actual))
+        lengths = Scaled.of(lost, lost.dtype, workspace).root_mean_squares(pairs)
+        norms = [each._replace(flushed=rms) for each, rms in zip(norms, lengths, strict=True)]
+
+    tallies = []
+    for row, count in enumerate(mismatches):
+        each = Tally(
+            identical[row],
+            not nonfinite[row] or bool(np.isfinite(measured.values[ACTUAL][row]).all()),
+            count,
+            clashes[row],
+            nonfinite[row] - clashes[row],
+            flushed[row],
+            *_farthest(found, row, region, so_far),
+            ratios[row],
+            ulps[row],
+            norms[row],
+        )
+        if flags is not None and count and not until_mismatch:
+            marks = flags[row], clashing[row] if clashing is not None and clashes[row] else None
+            each = _with_positions(each, marks[0], region, so_far)
+            each = each._replace(worst=_worst(measured, row, *marks, region, so_far, workspace))
+        tallies.append(each)
+    return tallies
+
+
+def _counts(flags: Array | None, rows: int) -> list[int]:
+    return [0] * rows if flags is None else [int(np.count_nonzero(row)) for row in flags]
+
+
+def _farthest(
+    found: Distances, row: int, region: Region, so_far: Tally
+) -> tuple[float, Index | None]:
+    position = int(found.peaks[row])
+    largest = found.distance[row, position].item()
+    later = so_far.max_abs_at is not None and corner(region.box) > so_far.max_abs_at
+    if not largest or largest <= so_far.max_abs * (1 if later else 1 - 1e-6):
+        return 0, None
+    if list(region.order) != sorted(region.order):
+        at_peak = region.shaped(found.distance[row] == largest)
+        index = unravel(int(at_peak.argmax()), at_peak.shape)
+        position = int(np.ravel_multi_index([index[at] for at in region.order], region.lengths))
+    actual, expected = found.actual[row, position].item(), found.expected[row, position].item()
+    difference = actual - expected
+    if isinstance(difference, complex):
+        difference = math.hypot(difference.real, difference.imag)
+    elif type(actual) is not type(expected) and actual % 1 == expected % 1 == 0:
+        difference = float(int(actual) - int(expected))
+    return abs(difference), region.index_of(position)
+
+
+def _with_positions(found: Tally, flags: Array, region: Region, so_far: Tally) -> Tally:
+    later = so_far.first_at is not None and corner(region.box) > so_far.first_at
+    if later and all(index is None for index in so_far.confined_to):
+        return found
+    shaped = region.shaped(flags)
+    first = unravel(int(shaped.argmax()), shaped.shape)
+    index = in_tensor(first, region.box)
+    confined_to = [
+        index[axis] if np.count_nonzero(shaped.swapaxes(0, axis)[at]) == found.mismatches else None
+        for axis, at in enumerate(first)
+    ]
+    return found._replace(first_at=index, confined_to=tuple(confined_to))
+
+
+def _worst(
+    measured: Measured,
+    row: int,
+    flags: Array,
+    clashes: Array | None,
+    region: Region,
+    so_far: Tally,
+    workspace: Workspace,
+) -> tuple[Mismatch, ...]:
+    found = measured.distances
+    best_possible = found.largest if clashes is None else math.inf
+    if len(so_far.worst) == WORST_KEPT and best_possible <= so_far.worst[-1].distance:
+        return ()
+    worst: list[Mismatch] = []
+    with workspace:
+        ranking = kept(found.distance[row], flags, workspace)
+        if clashes is not None:
+            ranking[clashes] = math.inf
+        if not ranking.any():
+            ranking = flags.copy()  # only the sign of a zero or the payload of a NaN differs
+        while len(worst) < WORST_KEPT and ranking[position := int(ranking.argmax())]:
+            actual, expected = (python_number(block[row, position]) for block in measured.blocks)
+            distance = 0 if ranking.dtype == np.bool_ else ranking[position].item()
+            worst.append(Mismatch(region.index_of(position), actual, expected, distance))
+            ranking[position] = 0
+    return tuple(worst)

@@ -1,0 +1,106 @@
+"""Sharing many tensors of very different sizes among the cores."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar
+
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime import parallel, progress
+
+Result = TypeVar("Result")
+
+_TASK_BYTES = 8 << 20
+_LARGEST_FOR_ONE_THREAD = 128 << 20
+# Below this size the time goes to Python, where a second thread only queues for the lock.
+_SMALLEST_FOR_THREADS = 128 << 10
+_LARGEST_STACKED = 1 << 14
+_STACK_ELEMENTS = 1 << 17
+
+
+def run_jobs(
+    work: Callable[[int], Result], jobs: Sequence[Sequence[Tensor]], label: str
+) -> list[Result]:
+    """`work(i)` for each job `i`, which reads the tensors `jobs[i]`.
+
+    Large jobs run one after another, with the threads inside each. The others run side by side.
+    """
+    sizes = [sum(tensor.nbytes for tensor in job) for job in jobs]
+    threads = min(parallel.thread_count(), parallel.ANALYSIS_THREADS)
+    large = max(_TASK_BYTES, min(sum(sizes) // (4 * threads), _LARGEST_FOR_ONE_THREAD))
+    shared = {
+        at
+        for at, (job, size) in enumerate(zip(jobs, sizes, strict=True))
+        if size >= _SMALLEST_FOR_THREADS * len(job)
+        and (size < large or any(tensor.storage.sequential for tensor in job))
+    }
+    results: dict[int, Result] = {}
+    with progress.task(label, sum(sizes)) as advance:
+
+        def run(batch: list[int]) -> None:
+            for at in batch:
+                if sizes[at] < large:
+                    results[at] = work(at)
+                    advance(sizes[at])
+                else:
+                    with progress.part_of(advance, sizes[at]):
+                        results[at] = work(at)
+                for tensor in jobs[at]:
+                    tensor.storage.release()
+
+        largest_first = sorted(shared, key=lambda at: -sizes[at])
+        deque(
+            parallel.imap(run, _batches(largest_first, sizes), parallel.ANALYSIS_THREADS), maxlen=0
+        )
+        run([at for at in range(len(jobs)) if at not in shared])
+    return [results[at] for at in range(len(jobs))]
+
+
+def _batches(jobs: list[int], sizes: list[int]) -> Iterator[list[int]]:
+    batch, total = [], 0
+    for at in jobs:
+        batch.append(at)
+        total += sizes[at]
+        if total >= _TASK_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def run_stacked(
+    work: Callable[[list[int]], Sequence[Result]],
+    jobs: Sequence[Sequence[Tensor]],
+    kind_of: Callable[[int], Hashable],
+    label: str,
+) -> list[Result]:
+    """`run_jobs`, with `work` given a list of jobs: one, or several small ones that are alike.
+
+    Jobs are alike when their tensors have the same dtypes and shapes, and `kind_of` agrees.
+    """
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for at, job in enumerate(jobs):
+        alike[kind_of(at), *[(tensor.dtype.name, tensor.layout.shape) for tensor in job]].append(at)
+    groups: list[list[int]] = []
+    for members in alike.values():
+        size = max((tensor.size for tensor in jobs[members[0]]), default=0)
+        groups += parallel.batched(
+            members, _STACK_ELEMENTS // size if 0 < size <= _LARGEST_STACKED else 1
+        )
+    tensors = [[tensor for at in group for tensor in jobs[at]] for group in groups]
+    results: dict[int, Result] = {}
+    outcomes = run_jobs(lambda at: work(groups[at]), tensors, label)
+    for group, found in zip(groups, outcomes, strict=True):
+        results.update(zip(group, found, strict=True))
+    return [results[at] for at in range(len(jobs))]
+
+
+def read_stack(tensors: Sequence[Tensor], workspace: Workspace) -> Array:
+    """The tensors along a new first axis."""
+    stack = workspace.take((len(tensors), *tensors[0].shape), tensors[0].dtype.numpy)
+    for at, tensor in enumerate(tensors):
+        with workspace:
+            stack[at] = tensor.read(None, workspace)
+    return stack
