@@ -69,7 +69,8 @@ class Rounding(NamedTuple):
 
     levels: Levels
     # How far past the last level, in units of the scale, an original may lie and be clipped.
-    overshoot: float
+    # None where the encoder searches for the best scale, which may clip by any amount.
+    overshoot: float | None
     # The error of the encoder's own arithmetic and of the stored scale, relative to the value.
     slack: float
     # The least that the largest original under one scale can be, in units of that scale.
@@ -82,8 +83,10 @@ class Noise(NamedTuple):
     tensor: float
     row: float
     block: float
-    # Where no rounding is promised: the least-squares factor from the values to their originals.
-    gain: tuple[float, float] | None = None
+    # Where no rounding is promised: the range of the least-squares factor from the originals to
+    # their values, less `lean` times the squared sine of the angle between them.
+    slope: tuple[float, float] | None = None
+    lean: float = 0.0
 
 
 class Grid(NamedTuple):

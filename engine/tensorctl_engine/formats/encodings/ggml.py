@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -89,43 +88,57 @@ def _nvfp4(blocks: Array) -> tuple[Array, None]:
 
 
 class _BlockType(NamedTuple):
-    reach: float  # the largest value, in units of the block's float16 scale
+    # The largest value in units of the block's float16 scale, which says what its underflow costs.
+    reach: float
     noise: Noise
-    levels: Levels | None = None  # None where eight values at a time come from a codebook
+    weighted: Noise | None = None  # with an importance matrix, where that makes a difference
+    levels: Levels | None = None  # None where several values at a time come from a codebook
     scales: Scales = _first_half
-    overshoot: float = math.inf  # a search for the best scale may clip by any amount
-    # With an importance matrix, where the encoder then no longer rounds to nearest.
-    weighted: Noise | None = None
+    overshoot: float | None = None
 
 
 _IQ4 = TableLevels(quants.IQ4_NL.kvalues)
 _FP4 = FloatLevels(DTYPES["float4_e2m1fn"])
-N = Noise(1, 1, 1)
+# The limits lie about a third above the worst that ggml's own encoders gave on the matrices of
+# three real models and on heavy-tailed noise. An importance matrix lets them give up on a block.
+# fmt: off
 BLOCK_TYPES = {
-    "Q8_0": _BlockType(127, N, Levels(-127, 127), overshoot=0),
-    "Q5_0": _BlockType(16, N, Levels(-16, 15), overshoot=1, weighted=N),
-    "Q5_1": _BlockType(32, N, Levels(0, 31), _half_and_minimum, 0, N),
-    "Q4_0": _BlockType(8, N, Levels(-8, 7), overshoot=1, weighted=N),
-    "Q4_1": _BlockType(16, N, Levels(0, 15), _half_and_minimum, 0, N),
-    "Q6_K": _BlockType(128 * 32, N, Levels(-32, 31), _q6_k),
-    "Q5_K": _BlockType(63 * 32, N, Levels(0, 31), _q4_k),
-    "Q4_K": _BlockType(63 * 16, N, Levels(0, 15), _q4_k),
-    "Q3_K": _BlockType(32 * 4, N, Levels(-4, 3), _q3_k),
-    "Q2_K": _BlockType(15 * 4, N, Levels(0, 3), _q2_k),
-    "IQ4_NL": _BlockType(127, N, _IQ4),
-    "IQ4_XS": _BlockType(32 * 127, N, _IQ4, _iq4_xs),
-    "MXFP4": _BlockType(0, N, _FP4, _mxfp4, 2),
-    "NVFP4": _BlockType(0, N, _FP4, _nvfp4),
-    "TQ2_0": _BlockType(1, N, Levels(-1, 1), _last_half, 0),
-    "TQ1_0": _BlockType(1, N, Levels(-1, 1), _last_half, 0),
-    "IQ3_S": _BlockType(31 * 15, N),
-    "IQ3_XXS": _BlockType(8 * 62, N),
-    "IQ2_S": _BlockType(4 * 43, N),
-    "IQ2_XS": _BlockType(4 * 43, N),
-    "IQ2_XXS": _BlockType(4 * 43, N),
-    "IQ1_M": _BlockType(17, N),
-    "IQ1_S": _BlockType(17, N),
+    "Q8_0": _BlockType(127, Noise(0.016, 0.02, 0.026), None, Levels(-127, 127), overshoot=0),
+    "Q5_0": _BlockType(16, Noise(0.09, 0.14, 0.18), Noise(0.09, 0.2, 0.85, (0.985, 1.008)),
+                       Levels(-16, 15), overshoot=1),
+    "Q5_1": _BlockType(32, Noise(0.08, 0.12, 0.19), Noise(0.08, 0.15, 0.85, (0.99, 1.008)),
+                       Levels(0, 31), _half_and_minimum, overshoot=0),
+    "Q4_0": _BlockType(8, Noise(0.17, 0.24, 0.36), Noise(0.17, 0.3, 0.85, (0.98, 1.007)),
+                       Levels(-8, 7), overshoot=1),
+    "Q4_1": _BlockType(16, Noise(0.16, 0.23, 0.38), Noise(0.16, 0.25, 0.85, (0.985, 1.008)),
+                       Levels(0, 15), _half_and_minimum, overshoot=0),
+    "Q6_K": _BlockType(128 * 32, Noise(0.036, 0.05, 0.08), Noise(0.05, 0.15, 0.8),
+                       Levels(-32, 31), _q6_k),
+    "Q5_K": _BlockType(63 * 32, Noise(0.065, 0.09, 0.14), Noise(0.08, 0.16, 0.8),
+                       Levels(0, 31), _q4_k),
+    "Q4_K": _BlockType(63 * 16, Noise(0.125, 0.17, 0.24), Noise(0.14, 0.25, 0.8),
+                       Levels(0, 15), _q4_k),
+    "Q3_K": _BlockType(32 * 4, Noise(0.25, 0.33, 0.45), Noise(0.27, 0.4, 0.85),
+                       Levels(-4, 3), _q3_k),
+    "Q2_K": _BlockType(15 * 4, Noise(0.46, 0.7, 0.97), None, Levels(0, 3), _q2_k),
+    "IQ4_NL": _BlockType(127, Noise(0.14, 0.19, 0.3), Noise(0.15, 0.28, 0.99), _IQ4),
+    "IQ4_XS": _BlockType(32 * 127, Noise(0.14, 0.19, 0.26), Noise(0.15, 0.28, 0.85), _IQ4, _iq4_xs),
+    "MXFP4": _BlockType(0, Noise(0.19, 0.3, 0.4), None, _FP4, _mxfp4, overshoot=2),
+    # Its scale is a float8, which underflows 2^15 times sooner.
+    "NVFP4": _BlockType(6 << 15, Noise(0.18, 0.25, 0.4), None, _FP4, _nvfp4, overshoot=0.4),
+    "TQ2_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), _last_half, overshoot=0),
+    "TQ1_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), _last_half, overshoot=0),
+    "IQ3_S": _BlockType(31 * 15, Noise(0.4, 0.55, 0.7, (1.013, 1.038), lean=0.16),
+                        Noise(0.4, 0.55, 0.9, (0.97, 1.035), lean=0.16)),
+    "IQ3_XXS": _BlockType(8 * 62, Noise(0.47, 0.63, 0.8, (0.975, 1.009), lean=0.4),
+                          Noise(0.47, 0.63, 1.2, (0.93, 1.005), lean=0.4)),
+    "IQ2_S": _BlockType(4 * 43, Noise(0.75, 0.95, 1.5, (0.92, 1.04), lean=0.18)),
+    "IQ2_XS": _BlockType(4 * 43, Noise(0.6, 0.95, 1.5, (0.91, 1.02), lean=0.18)),
+    "IQ2_XXS": _BlockType(4 * 43, Noise(0.75, 1.5, 2.2, (0.87, 1.0), lean=0.18)),
+    "IQ1_M": _BlockType(17, Noise(0.75, 0.9, 2, (0.83, 1.14))),
+    "IQ1_S": _BlockType(17, Noise(0.8, 1.1, 2, (0.82, 1.02))),
 }
+# fmt: on
 
 
 @cache
@@ -144,10 +157,8 @@ class GgmlBlocks(Encoding):
         kind = BLOCK_TYPES[name]
         self._scales = kind.scales
         self.floor = kind.reach * _HALF_SMALLEST_FLOAT16
-        self.noise = kind.noise
-        if weighted and kind.weighted:
-            self.noise = kind.weighted
-        elif kind.levels:
+        self.noise = kind.weighted if weighted and kind.weighted else kind.noise
+        if kind.levels and not self.noise.slope:
             self.rounding = Rounding(kind.levels, kind.overshoot, _SLACK)
 
     def decode(self, rows: slice, columns: slice, workspace: Workspace, with_grid: bool) -> Patch:

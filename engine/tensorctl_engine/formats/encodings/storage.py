@@ -23,6 +23,10 @@ def decoded_tensor(encoding: Encoding) -> Tensor:
     return Tensor(DecodingStorage(encoding), Layout.dense(encoding.shape), FLOAT32)
 
 
+def encoding_of(tensor: Tensor) -> Encoding | None:
+    return tensor.storage.encoding if isinstance(tensor.storage, DecodingStorage) else None
+
+
 class DecodingStorage(Storage):
     """Its cells are the encoding's matrix in C order."""
 

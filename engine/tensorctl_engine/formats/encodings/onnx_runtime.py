@@ -1,0 +1,49 @@
+"""The integers that ONNX Runtime's quantiser writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import SavedTensor
+from tensorctl_engine.formats.encodings.scaled import Field, Scaled, integer_rounding
+from tensorctl_engine.formats.encodings.scheme import Scheme, encoding_name
+from tensorctl_engine.formats.encodings.storage import decoded_tensor
+
+
+class OnnxRuntime(Scheme):
+    """`X_quantized`, `X_scale` and `X_zero_point`."""
+
+    methods = ()
+
+    @classmethod
+    def weight_name(cls, name: str, tensors: Mapping[str, SavedTensor]) -> str | None:
+        weight = name.removesuffix("_quantized")
+        found = weight != name and (f"{weight}_scale" in tensors or f"{name}_scale" in tensors)
+        return weight if found else None
+
+    def join(self, weight: str) -> Tensor:
+        codes = self.take(self.codes_name, "int", "uint")
+        stem = weight if self.has(f"{weight}_scale") else self.codes_name  # as biases are named
+        scales = self.take(f"{stem}_scale", "float", "bfloat")
+        zeros = self.take(f"{stem}_zero_point", codes.dtype.name)
+        self.sized(zeros, scales.size, f"{stem}_zero_point")
+        shape, count = codes.shape, scales.size
+        rows, columns = prod(shape[:-1]), prod(shape[-1:])
+        if count == 1:
+            group, counts = (rows, columns), (1, 1)
+        elif len(scales.shape) == 1 and len(shape) <= 2 and count == columns:
+            group, counts = (rows, 1), (1, count)
+        elif len(scales.shape) == 1 and count == shape[0]:
+            group, counts = (rows // count, columns), (count, 1)
+        else:
+            raise self.refusal(f"scales of {list(scales.shape)} fit no axis of {list(shape)}")
+        rounding = integer_rounding(codes.dtype.integer_range, scales.dtype)
+        # With reduce_range only half of the levels are used, and a bias takes its input's scale.
+        rounding = rounding._replace(least_peak=rounding.least_peak / 2 * (len(shape) > 1))
+        name = encoding_name(codes.dtype.name, scales.dtype, group, shape)
+        parts = (Field(self.reshaped(part, counts)) for part in (scales, zeros))
+        return decoded_tensor(
+            Scaled(name, shape, group, Field(self.matrix(codes)), next(parts), next(parts), rounding)
+        )
