@@ -56,7 +56,9 @@ class CompressedTensors(Scheme):
                 bits = max(self.count(args.get("num_bits"), "num_bits") for args in stated)
             half = 2 ** (min(bits, 8) - 1)
             rounding = integer_rounding(range(-half, half), scales.dtype, searched=searched)
-        name = encoding_name(f"{'fp' if kind == 'float' else kind}{bits}", scales.dtype, group, shape)
+        name = encoding_name(
+            f"{'fp' if kind == 'float' else kind}{bits}", scales.dtype, group, shape
+        )
         divisor, column_groups = 1.0, None
         if field.dtype and scales.dtype != E8M0:
             divisor = self._global_scale(weight)
@@ -64,7 +66,9 @@ class CompressedTensors(Scheme):
             name, rounding = "NVFP4", rounding._replace(overshoot=3, slack=2.0**-7)
         zeros = self._zeros(weight, field, scales)
         if zeros is None and any(args.get("symmetric") is False for args in stated):
-            raise self.refusal(f"config.json calls it asymmetric, but it has no {weight}_zero_point")
+            raise self.refusal(
+                f"config.json calls it asymmetric, but it has no {weight}_zero_point"
+            )
         if self.has(index := f"{weight}_g_idx"):
             column_groups = self.take_column_groups(index, shape[-1], self.matrix(scales).shape[1])
         # Only GPTQ orders columns by their activations.
@@ -109,7 +113,9 @@ class CompressedTensors(Scheme):
         every = self._weights()
         stated = [a for a in every if a.get("type") == kind and bits in (None, a.get("num_bits"))]
         if every and not stated:
-            raise self.refusal(f"it holds {kind}{bits or 8} codes, which config.json does not state")
+            raise self.refusal(
+                f"it holds {kind}{bits or 8} codes, which config.json does not state"
+            )
         return stated
 
     def _stated_group(self, args: Config) -> Group:
@@ -133,7 +139,9 @@ class CompressedTensors(Scheme):
             return None
         zeros = self.take(name, "int", "float", "bfloat", "uint8")
         if zeros.dtype.name != "int32" or not codes.bits:
-            return Field(self.reshaped(self.sized(zeros, scales.size, name), self.matrix(scales).shape))
+            return Field(
+                self.reshaped(self.sized(zeros, scales.size, name), self.matrix(scales).shape)
+            )
         rows, columns = self.matrix(scales).shape
         self.take(name, "int32", shape=(-(-rows * codes.bits // 32), columns))
         return codes._replace(tensor=zeros.permuted((1, 0)), transposed=True)

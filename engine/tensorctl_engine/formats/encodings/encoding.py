@@ -107,10 +107,7 @@ class Patch(NamedTuple):
 
 
 class Encoding(ABC):
-    """A tensor that is stored as codes and scales, seen as a matrix of its rows.
-
-    One with neither `rounding` nor `noise` is calibrated: nothing bounds its error.
-    """
+    """A tensor that is stored as codes and scales, seen as a matrix of its rows."""
 
     rounding: Rounding | None = None
     noise: Noise | None = None
@@ -128,6 +125,11 @@ class Encoding(ABC):
         self.group = group  # the rows and the columns that share a scale
         self.parts = parts
         self.stored_bytes = sum(part.nbytes for part in parts)
+
+    @property
+    def calibrated(self) -> bool:
+        """Whether its codes were chosen to suit some inputs, so that nothing bounds their error."""
+        return not (self.rounding or self.noise)
 
     @abstractmethod
     def decode(self, rows: slice, columns: slice, workspace: Workspace, with_grid: bool) -> Patch:

@@ -45,5 +45,7 @@ class OnnxRuntime(Scheme):
         name = encoding_name(codes.dtype.name, scales.dtype, group, shape)
         parts = (Field(self.reshaped(part, counts)) for part in (scales, zeros))
         return decoded_tensor(
-            Scaled(name, shape, group, Field(self.matrix(codes)), next(parts), next(parts), rounding)
+            Scaled(
+                name, shape, group, Field(self.matrix(codes)), next(parts), next(parts), rounding
+            )
         )

@@ -45,20 +45,20 @@ class DecodingStorage(Storage):
             patch, inside = self.patch(layout, workspace)
             return view_of(patch.values, inside, dtype.numpy)
         values = workspace.take(layout.shape, dtype.numpy)
-        for box in self.patch_boxes(layout):
+        for box in self.patch_boxes(layout, tuple([slice(0, length) for length in layout.shape])):
             with workspace:
                 values[box] = self.read(layout.window(box), dtype, workspace)
         return values
 
-    def patch_boxes(self, layout: Layout) -> Iterator[Box]:
-        """Cut a view into windows of which each lies in one patch of a bounded size."""
-        if self._fits_a_patch(layout):
-            yield tuple([slice(0, length) for length in layout.shape])
+    def patch_boxes(self, layout: Layout, box: Box) -> Iterator[Box]:
+        """Cut a box of a view into boxes of which each lies in one patch of a bounded size."""
+        if self._fits_a_patch(window := layout.window(box)):
+            yield box
             return
-        for box in memory_boxes(layout, min(BLOCK_ELEMENTS, layout.size // 2)):
-            for inner in self.patch_boxes(layout.window(box)):
-                cuts = zip(box, inner, strict=True)
-                yield tuple([slice(a.start + b.start, a.start + b.stop) for a, b in cuts])
+        for inner in memory_boxes(window, min(BLOCK_ELEMENTS, window.size // 2)):
+            cuts = zip(box, inner, strict=True)
+            part = tuple([slice(a.start + b.start, a.start + b.stop) for a, b in cuts])
+            yield from self.patch_boxes(layout, part)
 
     def patch(
         self, layout: Layout, workspace: Workspace, *, with_grid: bool = False
