@@ -8,6 +8,10 @@ import numpy as np
 from hypothesis import strategies as st
 
 FLOATS = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"]
+RARE_FLOATS = [
+    *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
+]
 COMPLEX = ["complex64", "complex128"]
 INTEGERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
 DTYPES = FLOATS + COMPLEX + INTEGERS
@@ -27,6 +31,11 @@ def any_bits(shape, name, seed):
     raw = np.random.default_rng(seed).bytes(math.prod(shape) * dtype.itemsize)
     bits = np.frombuffer(raw, np.uint8) & (1 if name == "bool" else 255)
     return bits.view(dtype).reshape(shape)
+
+
+def every_value(name):
+    """Of a float of 8 bits or fewer."""
+    return np.arange(2 ** int(name[5])).astype(np.uint8).view(numpy_dtype(name))
 
 
 def ordinary(shape, name, seed):

@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -6,43 +8,75 @@ import pytest
 ROOT = Path(__file__).parents[1]
 ENGINE = ROOT / "engine" / "tensorctl_engine"
 
-# A part of the engine may import its own layer and those before it.
-LAYERS = [
-    {"core"},
-    {"runtime"},
-    {"backends", "io"},
-    {"ops"},
-    {"formats"},
-    {"analysis"},
-    {"check", "record"},
-    {"__init__"},
-]
-LAYER_OF = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
+# A part of a package may import itself and the layers before its own.
+LAYERS = {
+    "tensorctl_engine": [
+        {"core"},
+        {"runtime"},
+        {"backends", "io"},
+        {"ops"},
+        {"formats"},
+        {"analysis", "check", "record"},
+        {"__init__"},
+    ],
+    "tensorctl": [
+        {"__init__"},
+        {"options"},
+        {"output"},
+        {"commands"},
+        {"completion", "testing"},
+        {"app"},
+        {"main"},
+        {"__main__"},
+    ],
+}
+MODULES = {
+    ".".join(path.relative_to(package.parent).with_suffix("").parts): path
+    for package in (ENGINE, ROOT / "tensorctl")
+    for path in sorted(package.rglob("*.py"))
+}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def nodes_of(module):
+    return ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ENGINE.rglob("*.py")), ids=lambda p: str(p.relative_to(ENGINE))
-)
-def test_the_engine_imports_one_way_and_knows_no_command_line(path):
-    own = LAYER_OF[path.relative_to(ENGINE).parts[0].removesuffix(".py")]
-    for name in imports_of(path):
-        package, _, rest = name.partition(".")
+def imports_of(module):
+    """Our own modules by their names in MODULES, and others as they are written."""
+    for node in nodes_of(module):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                base = getattr(node, "module", None)
+                names = [f"{base}.{alias.name}", base] if base else [alias.name]
+                files = (file for name in names for file in (name, f"{name}.__init__"))
+                yield next((file for file in files if file in MODULES), names[0])
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_imports_point_down_the_layers(module):
+    package, part = module.split(".")[:2]
+    (depth,) = (at for at, layer in enumerate(LAYERS[package]) if part in layer)
+    allowed = {part}.union(*LAYERS[package][:depth])
+    for name in imports_of(module):
+        if name.startswith(f"{package}."):
+            assert name.split(".")[1] in allowed, name
+
+
+def test_no_import_goes_round_in_a_circle():
+    graph = {module: set(imports_of(module)) - {module} for module in MODULES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(MODULES)
+
+
+@pytest.mark.parametrize("module", [name for name in MODULES if "_engine." in name])
+def test_the_engine_knows_no_command_line(module):
+    for name in imports_of(module):
+        package = name.partition(".")[0]
         assert package not in ("tensorctl", "typer", "tabulate", "tqdm")
-        assert package not in ("cupy", "cupyx") or "cuda" in path.parts
-        if package == "tensorctl_engine":
-            assert LAYER_OF[rest.partition(".")[0]] <= own, name
+        assert package not in ("cupy", "cupyx") or ".cuda." in module
+    texts = [node.value for node in nodes_of(module) if isinstance(node, ast.Constant)]
+    assert [text for text in texts if re.search(r"(?<![\w-])--[a-z]", str(text))] == []
 
 
-def test_views_and_output_import_no_command():
-    for folder, barred in (("views", ("commands",)), ("output", ("commands", "views"))):
-        for path in (ROOT / "tensorctl" / folder).glob("*.py"):
-            prefixes = tuple(f"tensorctl.{name}" for name in barred)
-            assert [name for name in imports_of(path) if name.startswith(prefixes)] == []
+def test_the_tests_mirror_the_engine():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    assert folders - {"cli", "rig"} <= {path.name for path in ENGINE.iterdir()}

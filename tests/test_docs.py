@@ -15,7 +15,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import tensorctl_engine
-from tensorctl.app import COMMANDS, load_command
+from tensorctl.app import COMMANDS
+from tensorctl.commands import functions_of, parameters_of
 from tests import oracles
 
 ROOT = Path(__file__).parents[1]
@@ -33,11 +34,9 @@ BLOCKS = [
 
 def leaf_commands():
     for name in COMMANDS:
-        command = load_command(name)
-        for sub_name, leaf in getattr(command, "commands", {"": command}).items():
-            yield pytest.param(
-                f"tensorctl {name} {sub_name}".strip(), leaf, id=f"{name} {sub_name}"
-            )
+        for sub_name, function in functions_of(name).items():
+            words = f"{name} {sub_name or ''}".strip()
+            yield pytest.param(f"tensorctl {words}", function, id=words)
 
 
 @pytest.fixture
@@ -93,7 +92,7 @@ def test_each_example_runs(bash, tmp_path, language, text):
 @pytest.mark.parametrize(("name", "command"), list(leaf_commands()))
 def test_each_command_and_option_is_documented(name, command):
     assert name in MANUAL
-    for option in (option for parameter in command.params for option in parameter.opts):
+    for option in (flag for _, parameter in parameters_of(command) for flag in parameter.flags):
         assert not option.startswith("-") or re.search(rf"`{option}(?![\w-])", MANUAL), option
 
 

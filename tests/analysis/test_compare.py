@@ -14,6 +14,7 @@ from tensorctl_engine import Tolerance
 from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
+from tensorctl_engine.analysis.fits import fits_of_each
 from tests import oracles
 from tests.oracles import DTYPES, WRITABLE, seeds, shapes
 
@@ -192,16 +193,17 @@ def test_cast_counts_what_was_rounded_to_zero():
     assert (result.verdict, result.tally.rounded_to_zero) == ("rounded", 1)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2", *oracles.RARE_FLOATS])
 @given(seeds)
 def test_ulps_count_the_values_in_between(dtype, seed):
     patterns = np.arange(1 << 16).astype(np.uint16).view(oracles.numpy_dtype(dtype))
+    if dtype in oracles.RARE_FLOATS:
+        patterns = oracles.every_value(dtype)
     line = np.unique(oracles.python_values(patterns))
     line = line[np.isfinite(line)]
     first, second = np.random.default_rng(seed).integers(0, line.size, (2, 3))
-    result = compared(
-        [*line[first], NAN][: 3 + seed % 2], [*line[second], 1][: 3 + seed % 2], dtype
-    )
+    length = 3 + seed % 2 * dtype.startswith(("float8", "float16", "bfloat16"))
+    result = compared([*line[first], NAN][:length], [*line[second], 1][:length], dtype)
     assert result.tally.max_ulp == np.abs(first - second).max()
 
 
@@ -240,3 +242,115 @@ def test_small_pairs_get_the_same_report_together_as_alone(dtypes, options):
 def test_a_relative_tolerance_on_large_integers_is_exact():
     assert not compared([69], [-(2**62)], "int64", 1, 0).passed
     assert compared([0], [-(2**62)], "int64", 1, 0).passed
+
+
+def exact_errors(actual, expected):
+    """rel_l2, cosine and mean_abs over the finite pairs."""
+    pairs = zip(*map(oracles.python_values, (actual, expected)), strict=True)
+    pairs = [(Fraction(a), Fraction(e)) for a, e in pairs if math.isfinite(a) and math.isfinite(e)]
+    ours, theirs = (sum(pair[side] ** 2 for pair in pairs) for side in (0, 1))
+    return (
+        oracles.exact_sqrt(sum((a - e) ** 2 for a, e in pairs) / theirs),
+        sum(a * e for a, e in pairs) / oracles.exact_sqrt(ours) / oracles.exact_sqrt(theirs),
+        sum(abs(a - e) for a, e in pairs) / len(pairs),
+    )
+
+
+@pytest.mark.parametrize("repeats", [1, 9000])
+@pytest.mark.parametrize("change", [1e-3, 3, -2])
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [
+        *[("float32", scale) for scale in (1, 1e-30, 1e30)],
+        *[("float64", scale) for scale in (1e-300, 1e300)],
+        *[("bfloat16", 1), ("int16", 1000), ("int64", 1e17)],
+    ],
+)
+def test_whole_tensor_errors_agree_with_exact_arithmetic(dtype, scale, change, repeats):
+    rng = np.random.default_rng(0)
+    expected = rng.standard_normal(100)
+    actual = expected * (1 + change * rng.random(100))
+    actual[:50] = expected[:50]
+    actual, expected = (
+        (each * scale).astype(oracles.numpy_dtype(dtype)) for each in (actual, expected)
+    )
+    if "float" in dtype:
+        actual[3] = expected[3] = expected[60] = NAN
+    found = compared(actual.repeat(repeats), expected.repeat(repeats), dtype).tally
+    truth = [float(each) for each in exact_errors(actual, expected)]
+    precision = 1e-12 if repeats == 1 else 1e-6
+    assert [found.rel_l2, found.cosine, found.mean_abs] == pytest.approx(truth, precision, 0)
+
+
+def test_whole_tensor_errors_at_the_edges():
+    found = compared([1.7e308], [-1.7e308], "float64").tally
+    assert (found.max_rel, found.rel_l2, found.cosine) == (2, 2, -1)
+    found = compared([1, 0], [0, 0], "float32").tally
+    assert (found.rel_l2, found.cosine, found.mean_abs) == (INF, None, 0.5)
+    found = compared([NAN], [1], "float32").tally
+    assert (found.rel_l2, found.cosine, found.mean_abs) == (None, None, None)
+    found = compared([3 + 4j], [3], ("complex64", "float32"), cast=True).tally
+    assert (found.rel_l2, found.cosine) == pytest.approx((4 / 3, 3 / 5))
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "dtype", "limit", "verdict"),
+    [
+        ([3, 4.5], [3, 4], "float32", 0.1001, "close"),
+        ([3, 4.5], [3, 4], "float32", 0.0999, "different"),
+        ([3, 4, NAN], [3, 4, 0], "float32", 9, "different"),
+        ([3, 4.1, INF], [3, 4, INF], "float32", 0.1, "close"),
+        ([1 + 2.0**-23], [1], "float32", 1e-9, "different"),
+        ([1e-30, 0], [0, 1e-30], "float32", 0.1, "different"),
+        ([1000, 1001], [1000, 1000], "int32", 0.1, "different"),
+    ],
+)
+def test_a_limit_on_rel_l2(actual, expected, dtype, limit, verdict):
+    for repeats in (1, 5000):
+        result = compared(actual * repeats, expected * repeats, dtype, max_rel_l2=limit)
+        assert (result.verdict, result.tally.mismatches > 0) == (verdict, verdict == "different")
+
+
+def test_under_cast_a_pair_of_one_dtype_must_be_equal():
+    assert not compared([1.0078125], [1], "bfloat16", cast=True).passed
+    assert compared([1.0078125], [1], "bfloat16", 0.01, 0, cast=True).passed
+    assert compared([-0.0], [0], "bfloat16", cast=True).passed
+
+
+@pytest.mark.parametrize("repeats", [1, 100_000])
+@pytest.mark.parametrize(("small", "fits"), [(0.9e-4, True), (1.1e-4, False)])
+def test_a_rounding_may_flush_a_tenth_of_the_norm(small, fits, repeats):
+    fine = np.tile(np.float32([2.0**-9, *[small] * 4, -small / 2]) * [1, *[0.95] * 5], repeats)
+    fine = engine.new_tensor(fine, dtype="float32")
+    coarse = engine.new_tensor(fine, dtype="e4m3")
+    assert (np.linalg.norm(fine.numpy()[1:6]) < 0.1 * np.linalg.norm(fine.numpy()[:6])) == fits
+    for pair in ((coarse, fine), (fine, coarse)):
+        result = engine.compare(*pair, cast=True)
+        assert (result.passed, result.tally.mismatches) == (fits, 0 if fits else 5 * repeats)
+        assert fits or result.why.kind == "underflow"
+    assert fits_of_each([fine], coarse.dtype) == [(0, 5 * repeats, fits)]
+
+
+def test_fits_counts_what_overflows():
+    tensor = engine.new_tensor([1, 65519, 65520, -1e9, INF, NAN])
+    assert fits_of_each([tensor], engine.DType.parse("fp16")) == [(2, 0, False)]
+    assert fits_of_each([tensor], engine.DType.parse("bf16")) == [(0, 0, True)]
+
+
+@pytest.mark.parametrize("head", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("error", [0.9, 1.1])
+def test_the_default_atol_follows_all_of_expected_however_it_starts(head, error):
+    expected = np.full(600_000, 1e-2, np.float32)
+    expected[:20_000] *= head
+    expected[-1] = 0
+    atol = 1e-5 * np.abs(expected, dtype=float).mean()
+    actual = expected.copy()
+    actual[-1] = error * atol
+    result = compared(actual, expected, "float32")
+    assert (result.passed, result.judge.tolerance.atol) == (error < 1, pytest.approx(atol))
+
+
+def test_a_result_prints_what_it_found():
+    assert repr(compared([1, 2.5], [1, 2], "float32")).startswith(
+        "Comparison(verdict='different', mismatches=1, first_at=(1,), max_abs=0.5"
+    )

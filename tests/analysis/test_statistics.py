@@ -109,3 +109,45 @@ def test_the_histogram_is_numpys(dtype):
     finite = values[np.isfinite(values)].astype(np.complex128)
     expected = np.histogram(np.abs(finite) if dtype == "complex64" else finite.real, 16)[0]
     assert histogram(tensor, engine.statistics(tensor)) == expected.tolist()
+
+
+@pytest.mark.parametrize("repeats", [1, 300_000])
+@pytest.mark.parametrize(
+    ("dtype", "pattern"),
+    [
+        ("float64", [1, 1 + 2.0**-52]),
+        ("float64", [1e300, 1e300 * (1 + 2.0**-52), 1e300]),
+        ("float64", [1e-300, 1e-300 * (1 + 2.0**-51)]),
+        ("float64", [1e-170, -3e-170]),
+        ("int64", [2**62, 1, -(2**62)]),
+        ("int64", [2**63 - 1, -(2**63), 3]),
+        ("uint64", [2**64 - 1, 2**64 - 2]),
+        ("int32", [2**31 - 1, 2**31 - 2]),
+    ],
+)
+def test_statistics_and_reduce_give_the_exact_answer_alike(place, dtype, pattern, repeats):
+    tensor = engine.new_tensor(np.tile(np.array(pattern, dtype), repeats), place=place)
+    mean, variance = oracles.exact_mean_and_variance(pattern)
+    truth = pytest.approx((float(mean), float(oracles.exact_sqrt(variance))), rel=1e-11, abs=0)
+    found = engine.statistics(tensor)
+    assert (found.mean, found.std) == truth
+    assert tuple(engine.reduce(tensor, op).tolist() for op in ("mean", "std")) == truth
+
+
+@pytest.mark.parametrize("dtype", oracles.RARE_FLOATS)
+def test_every_value_of_the_rare_floats(dtype):
+    values = oracles.every_value(dtype)
+    assert_statistics(engine.statistics(engine.new_tensor(values)), values)
+    finite = values[np.isfinite(values.astype(float))]
+    for op in ("min", "max"):
+        found = engine.reduce(engine.new_tensor(finite), op).tolist()
+        assert found == getattr(finite.astype(float), op)()
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(7, "fp4"), (np.nan, "fp4"), (np.inf, "float6_e2m3fn"), (-1, "e8m0"), (0, "e8m0")],
+)
+def test_a_rare_float_refuses_what_it_cannot_hold(value, dtype):
+    with pytest.raises(engine.TensorctlError, match="cannot hold"):
+        engine.new_tensor([value], dtype=dtype)

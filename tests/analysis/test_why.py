@@ -115,3 +115,71 @@ def test_integer_scalings_are_exact():
 def test_nan_payloads_that_differ_under_exact_are_nonfinite():
     actual, expected = (np.array([0x7FC00000 + n, 0], np.uint32).view(np.float32) for n in (1, 0))
     assert why(actual, expected, exact=True).kind == "nonfinite"
+
+
+@pytest.mark.parametrize("layouts", [("dense", "dense"), ("padded", "transposed")])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "words"),
+    [((64, 24), 0, "rows"), ((24, 64), 1, "columns"), ((5, 16, 7), 1, "axis 1"), ((64,), 0, "")],
+)
+def test_rows_in_another_order(shape, axis, words, dtype, layouts):
+    expected = oracles.ordinary(shape, "float32", 0)
+    np.moveaxis(expected, axis, 0)[:3] = 0
+    order = np.random.default_rng(0).permutation(shape[axis])
+    actual = expected.take(order, axis).astype(oracles.numpy_dtype(dtype))
+    found = why(actual, expected, layouts, cast=True)
+    assert (found.kind, words in found.detail) == ("permuted", True)
+    actual.flat[np.abs(actual.astype("f4") - 0.5).argmin()] = 0.52
+    assert why(actual, expected, layouts, cast=True) is None
+
+
+def test_a_row_that_stands_twice_is_no_permutation():
+    expected = oracles.ordinary((8, 30), "float32", 0)
+    expected[:, 1:] = np.abs(expected[0, 1:]) * np.sign(expected[:, 1:])
+    assert why(expected[[1, 0, 3, 2, 5, 4, 7, 7]], expected) is None
+
+
+def test_two_rows_swapped_among_many():
+    expected = oracles.ordinary((20_000, 16), "float32", 0)
+    actual = changed(expected, [5, 17_000], expected[[17_000, 5]])
+    assert "2 of 20000 moved, and the first is 17000" in why(actual, expected).detail
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda e: e[:5], "[0:5, :]"),
+        (lambda e: e[:, 7:11], "[:, 7:11]"),
+        (lambda e: e[:3, :4], "[0:3, 0:4]"),
+        (lambda e: e[4], "[4:5, :]"),
+        (lambda e: np.tile(e, (3, 1)), "repeated 3 times along axis 0"),
+        (lambda e: np.repeat(e, 2, 1), "repeated 2 times along axis 1, 1 at a time"),
+        (lambda e: np.repeat(e.reshape(3, 4, 20), 2, 0).reshape(24, 20), "4 at a time"),
+    ],
+)
+def test_a_slice_or_a_repeat(make, words, swap):
+    whole = oracles.ordinary((12, 20), "float32", 0)
+    other = make(whole).copy()
+    found = why(*(other, whole)[:: 1 - 2 * swap])
+    assert (found.kind, found.detail.endswith(words)) == ("part", True)
+    other.flat[-1] += 1
+    assert why(*(other, whole)[:: 1 - 2 * swap]) != found
+
+
+def test_zeros_are_no_part_of_more_zeros():
+    assert why(np.zeros(8), np.zeros(24)) is None
+
+
+def test_a_transposition_is_seen_through_axes_of_size_1():
+    linear = oracles.ordinary((6, 6), "float32", 0)
+    assert why(linear.T[..., None, None], linear).kind == "transposed"
+    assert why(linear[..., None, None], linear).kind == "reshaped"
+
+
+def test_a_tail_of_zeros_of_any_length():
+    expected = oracles.ordinary((10, 10), "float32", 0)
+    actual = changed(expected.reshape(-1), slice(7, None), 0).reshape(10, 10)
+    assert "tail of 93 of 100 elements that are all zero" in why(actual, expected).detail
+    assert why(changed(actual, (5, 5), 1e-3), expected) is None
