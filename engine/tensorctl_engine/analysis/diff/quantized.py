@@ -48,8 +48,8 @@ def compare_quantized(actual: Tensor, expected: Tensor) -> Comparison:
     """For a pair of one shape. Where both are quantised, the finer stands for the original."""
     pair = actual, expected
     side = min((ACTUAL, EXPECTED), key=lambda side: _bits_per_element(pair[side]))
-    if isinstance(pair[side].storage, ReshapedStorage):
-        return _compare_unshaped(pair, side, pair[side].storage.inner)
+    if isinstance(storage := pair[side].storage, ReshapedStorage):
+        return _compare_unshaped(pair, side, storage.inner)
     survey = _Survey(pair, side)
     found = survey.run()
     tallied, encoding = found.tally, survey.encoding
@@ -68,6 +68,16 @@ def compare_quantized(actual: Tensor, expected: Tensor) -> Comparison:
         why = _unbounded("both sides are quantised, so neither is the other's original")
     lenient = survey.judge._replace(tolerance=_noise_tolerance(encoding, found, side))
     return Comparison(Verdict.DIFFERENT, tallied.actual_finite, lenient, tallied, why)
+
+
+def noise_judge(actual: Tensor, expected: Tensor) -> Judge:
+    """For a quantised pair of two shapes: a judge that allows about what the encoding does."""
+    tensor = min(actual, expected, key=_bits_per_element)
+    while isinstance(tensor.storage, ReshapedStorage):
+        tensor = tensor.storage.inner
+    survey = _Survey((tensor, tensor), ACTUAL)
+    tolerance = _noise_tolerance(survey.encoding, survey.run(), ACTUAL)
+    return Judge((actual.dtype, expected.dtype), tolerance)
 
 
 def _encoding(tensor: Tensor) -> Encoding | None:

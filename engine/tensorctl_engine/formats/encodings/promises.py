@@ -44,13 +44,15 @@ def misrounded(
         where = np.flatnonzero(np.logical_not(plain, out=plain))
     scale, offset = (_picked(each, grid, where) for each in (grid.scale, grid.offset))
     original, error = pair.original.take(where), pair.error.take(where)
-    spare = (rounding.slack + pair.slack) * (np.abs(original) + np.abs(offset)) + encoding.floor
+    spare = (rounding.slack + pair.slack) * (np.abs(original) + np.abs(offset))
+    if not levels.floating:  # floats are rounded under the scale as it is stored
+        spare += encoding.floor
     level = np.fmin(np.fmax((original - offset) / scale, levels.low), levels.high)
     clipped = level * scale + offset - original
     size = np.abs(scale)
     fine = np.abs(error - clipped) <= levels.half_gap(level) * size + spare
     if rounding.overshoot is not None:
-        fine &= np.abs(clipped) <= rounding.overshoot * size + spare
+        fine &= np.abs(clipped) <= rounding.overshoot * size + spare + encoding.floor
     elif not size.all():
         # A sub-block's scale rounds to zero only where it is small beside the rest of its block.
         peaks = np.abs(pair.patch.values).reshape(-1, encoding.alignment).max(axis=1)
