@@ -124,7 +124,7 @@ class _Finder:
             self.settle(finally_=False)
 
     def settle(self, *, finally_: bool) -> None:
-        """Choose among equal tensors: where the names leave no doubt, or at last as best one can."""
+        """Choose among equal tensors where the names leave no doubt, or finally as best one can."""
         for _ in range(_ATTEMPTS):
             waiting = [part for part in self._tied if self._is_free(*part)]
             if not waiting:
@@ -166,8 +166,10 @@ class _Finder:
             return [], top
         rules = [rule for rule, evidence in scored.items() if evidence == top]
         # Of arrangements that give the same values, as of a symmetric matrix, the first will do.
-        first = {rule[:4]: rule for rule in reversed(rules)}
-        return sorted(reversed(first.values()), key=conventions.likeness, reverse=True), top
+        first: dict[tuple[object, ...], Rule] = {}
+        for rule in rules:
+            first.setdefault(rule[:4], rule)
+        return sorted(first.values(), key=conventions.likeness, reverse=True), top
 
     def _choose(self, part: _Part, rules: Sequence[Rule], finally_: bool) -> None:
         rivals = [rule for rule in rules if rule not in self._failed]

@@ -15,6 +15,8 @@ from tensorctl_engine.core.errors import TensorctlError
 _FIELDS = "nmk"
 _MOST_TEMPLATES = 64  # for one pair
 
+_Numbers = tuple[tuple[str, bool], ...]  # each field's value, and whether it counts the layers
+
 
 def folded(rules: Sequence[Rule], actual: Named, expected: Named) -> list[Rule]:
     """Rules that make these pairs, and no others but between tensors that are in none of them.
@@ -24,7 +26,7 @@ def folded(rules: Sequence[Rule], actual: Named, expected: Named) -> list[Rule]:
     needed = [rule for rule in rules if rule != Rule(rule.actual, rule.actual)]
     named = {name for rule in needed for name in (rule.actual, rule.expected)}
     needed = [rule for rule in rules if rule.actual in named or rule.expected in named]
-    covers: dict[Rule, dict[Rule, tuple[str, ...]]] = defaultdict(dict)
+    covers: dict[Rule, dict[Rule, _Numbers]] = defaultdict(dict)
     for rule in needed:
         for template, numbers in _templates(rule):
             covers[template][rule] = numbers
@@ -39,9 +41,9 @@ def folded(rules: Sequence[Rule], actual: Named, expected: Named) -> list[Rule]:
     for template, members in sorted(covers.items(), key=lambda item: -len(item[1])):
         if len(members) < 2 or not written.keys().isdisjoint(members):
             continue
-        # A second number with just two values, as in ln_1 and ln_2, reads better spelled out.
-        values = [len(set(column)) for column in zip(*members.values(), strict=True)]
-        if values[0] > 1 and min(values[1:], default=3) > 2:
+        # Other than the layer's, a number with two values, as in ln_1 and ln_2, is spelled out.
+        columns = [set(column) for column in zip(*members.values(), strict=True)]
+        if all(len(column) > (1 if min(column)[1] else 2) for column in columns):
             others = (each for each in template.instances(actual, expected) if each not in members)
             if all(map(is_harmless, others)):
                 written.update(dict.fromkeys(members, template))
@@ -61,11 +63,11 @@ def _fits(rule: Rule, actual: Named, expected: Named) -> bool:
     return True
 
 
-def _templates(rule: Rule) -> Iterator[tuple[Rule, tuple[str, ...]]]:
+def _templates(rule: Rule) -> Iterator[tuple[Rule, _Numbers]]:
     """The rule with some numbers that both sides have made into fields, and those numbers."""
     rule = escaped(rule)
-    ours = _numbers(DIGITS, rule, "actual")
-    theirs = _numbers(COUNTER, rule, "expected") or _numbers(DIGITS, rule, "expected")
+    ours, theirs = _numbers(rule, "actual"), _numbers(rule, "expected")
+    layer = next((n for _, n in theirs if COUNTER.match(n.string, n.start())), None)
     choices = [
         [None, *((our, their) for our in ours if our[1][0] == their[1][0])] for their in theirs
     ]
@@ -80,10 +82,10 @@ def _templates(rule: Rule) -> Iterator[tuple[Rule, tuple[str, ...]]]:
                 texts[key] = (
                     f"{texts[key][: number.start()]}{{{field}}}{texts[key][number.end() :]}"
                 )
-            yield Rule(**texts), tuple(our[1][0] for our, _ in links)
+            yield Rule(**texts), tuple((number[0], number is layer) for _, (_, number) in links)
 
 
-def _numbers(pattern: re.Pattern[str], rule: Rule, side: str) -> list[tuple[str, re.Match[str]]]:
+def _numbers(rule: Rule, side: str) -> list[tuple[str, re.Match[str]]]:
     """Each number of one side, with the key of the rule that it is in."""
     keys = [side, *[f"{side}_slice"] * is_index(getattr(rule, f"{side}_slice"))]
-    return [(key, number) for key in keys for number in pattern.finditer(getattr(rule, key))]
+    return [(key, number) for key in keys for number in DIGITS.finditer(getattr(rule, key))]

@@ -40,7 +40,7 @@ def without_numbers(rule: Rule) -> Rule:
 
 
 class Conventions:
-    """How the names of the pairs that are certain correspond, by which equal tensors are told apart."""
+    """How the names of the certain pairs correspond, by which equal tensors are told apart."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._likes: set[Rule] = set()
@@ -77,7 +77,7 @@ class Conventions:
         )
 
     def likeness(self, rule: Rule) -> float:
-        """The share of their words that two names have in common, for where nothing else decides."""
+        """The share of their words that the names have in common, for where nothing else tells."""
         ours, theirs = words_of(rule.actual), words_of(rule.expected)
         return len(ours & theirs) / max(1, len(ours | theirs))
 

@@ -55,7 +55,7 @@ def _other_than_namesake(
 
 
 def _likes(rules: Sequence[Rule], expected: Named) -> dict[tuple[str, int, int], list[_Member]]:
-    """Pairs whose tensors of EXPECTED have one rank, and names that differ only in the nth number."""
+    """Pairs whose EXPECTED tensors have one rank, and names that differ in the nth number alone."""
     groups: dict[tuple[str, int, int], list[_Member]] = defaultdict(list)
     for rule in rules:
         ours, theirs = sliced_name(rule.actual, rule.actual_slice), _source(rule)

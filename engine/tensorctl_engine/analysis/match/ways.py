@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, permutations
 from math import gcd, prod
+from string import ascii_letters
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,6 @@ _MAX_PERMUTED_RANK = 7  # above it, only the same order and its reverse are trie
 _MAX_HEAD_SIZE = 1024
 _MAX_OFFSETS = 512
 _MAX_WAYS_PER_AXIS = 2048  # past this, only the slices that touch an edge are tried
-_LETTERS = "abcefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"  # d is a rotary axis
 
 Axes = Sequence[Sequence[Run]]  # for each axis, its pieces from the outermost on
 
@@ -39,14 +39,14 @@ class Arrangement(NamedTuple):
         left, right = (self.axes, source) if backwards else (source, self.axes)
         if list(map(list, left)) == list(map(list, right)):
             return None, ()
-        letters = iter(_LETTERS)
+        letters = (letter for letter in ascii_letters if letter not in self.names.values())
         names = {run: self.names.get(run) or next(letters) for run in chain(*left)}
 
         def written(axis: Sequence[Run]) -> str:
             text = " ".join(names[run] for run in axis) or "1"
             return f"({text})" if len(axis) > 1 else text
 
-        given = [sorted(axis, key=lambda run: names[run] == "d")[:-1] for axis in left]
+        given = [sorted(axis, key=lambda run: self.names.get(run) == "d")[:-1] for axis in left]
         return (
             " -> ".join(" ".join(map(written, side)) for side in (left, right)).strip(),
             tuple((names[run], run[0]) for run in chain(*given)),
@@ -164,7 +164,7 @@ def _orders(rank: int) -> Iterator[Sequence[int]]:
 
 
 def _interleavings(axes: Axes) -> Iterator[tuple[Axes, Mapping[Run, str]]]:
-    """The two halves of each head's rows made alternate, as rotary embeddings need, or the reverse."""
+    """The two halves of each head made to alternate, as for rotary embeddings, or the reverse."""
     for at, [(length, stride)] in enumerate(axes if len(axes) <= 3 else ()):
         for size in range(4, min(length, _MAX_HEAD_SIZE) + 1, 2):
             if length % size:
