@@ -24,8 +24,8 @@ def sample_positions(size: int) -> Array:
     if size <= SAMPLE_SIZE:
         return np.arange(SAMPLE_SIZE) % size
     # One in each of SAMPLE_SIZE equal stretches.
-    spread = np.arange(SAMPLE_SIZE) + np.sqrt(np.arange(SAMPLE_SIZE) + np.pi) * 1e3 % 1
-    return (spread * (size / SAMPLE_SIZE)).astype(np.int64)
+    places = np.arange(SAMPLE_SIZE) + np.sqrt(np.arange(SAMPLE_SIZE) + np.pi) * 1e3 % 1
+    return np.asarray(places * (size / SAMPLE_SIZE), np.int64)
 
 
 def gather_each(tensors: Sequence[Tensor], positions: Array) -> Array:

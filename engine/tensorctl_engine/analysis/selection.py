@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
-from tensorctl_engine.analysis._until_option import option
-from tensorctl_engine.core.errors import UsageError, suggestion
+from tensorctl_engine.core.errors import UsageError, option, suggestion
 
 
 def matches(name: str | None, glob: str) -> bool:

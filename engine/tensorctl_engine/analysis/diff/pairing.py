@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, sliced_name
 from tensorctl_engine.analysis.rules.views import rearranged
-from tensorctl_engine.analysis._until_option import option
-from tensorctl_engine.core.errors import FileError, UsageError, suggestion
+from tensorctl_engine.core.errors import FileError, UsageError, option, suggestion
 from tensorctl_engine.core.layout import Index, Layout, Shape, unravel
 from tensorctl_engine.core.slice_text import parse_slice
 from tensorctl_engine.formats.checkpoint import SavedTensor, Undecodable
@@ -62,13 +61,7 @@ class Pair(NamedTuple):
         if not (rule and actual and expected):
             return self
         try:
-            ours, theirs = (
-                _sliced(actual, rule.actual_slice),
-                _sliced(expected, rule.expected_slice),
-            )
-            if rule.rearrange:
-                turned = rearranged(theirs.tensor, rule.rearrange, rule.sizes)
-                theirs = theirs._replace(content=turned)
+            ours, theirs = _sliced(actual, rule.actual_slice), seen_by(rule, expected)
         except UsageError as error:
             raise UsageError(f"the rule for {rule.actual} and {rule.expected}: {error}") from None
         whole_shape = actual.tensor.shape if rule.actual_slice else None
@@ -80,6 +73,14 @@ class Pair(NamedTuple):
             return index
         part = Layout.dense(self.whole_shape).sliced(_key(self.rule.actual_slice))
         return unravel(part.sliced(index).offset, self.whole_shape)
+
+
+def seen_by(rule: Rule, expected: SavedTensor) -> SavedTensor:
+    """A tensor of EXPECTED, sliced and rearranged as the rule says."""
+    part = _sliced(expected, rule.expected_slice)
+    if rule.rearrange is None:
+        return part
+    return part._replace(content=rearranged(part.tensor, rule.rearrange, rule.sizes))
 
 
 def _key(text: str | None) -> tuple[Any, ...]:

@@ -22,8 +22,7 @@ from tensorctl_engine.analysis.rules.file import ARCHITECTURE, builtin_rules
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
 from tensorctl_engine.analysis.selection import matches, require_match
 from tensorctl_engine.analysis.statistics import statistics_of_each
-from tensorctl_engine.analysis._until_option import option
-from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.errors import UsageError, option
 from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, Unread
 
@@ -198,7 +197,7 @@ def _compare(
     found: dict[int, Comparison] = {}
     jobs, extras = {}, {}
     for at, pair in enumerate(pairs):
-        if pair.rule in judged:
+        if pair.rule and pair.rule in judged:
             found[at] = judged[pair.rule]
         elif pair.actual and pair.expected:
             jobs[at] = pair.actual.tensor, pair.expected.tensor, criteria[at]

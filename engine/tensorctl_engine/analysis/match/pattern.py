@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Named
 
-from tensorctl_engine.analysis.diff.pairing import Named
+from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.pairing import Named, seen_by
+from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.match.names import COUNTER, DIGITS, is_index, layer_of
 from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
-from tensorctl_engine.analysis.rules.views import rearranged
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape
-from tensorctl_engine.core.tensor import Tensor
 
 
 class Departure(NamedTuple):
@@ -39,7 +39,7 @@ def departures(rules: Sequence[Rule], actual: Named, expected: Named) -> dict[Ru
         for alike in forms.values():
             odd += _odd_numbers(alike)
             if nth == 0 or len(alike) > 2:
-                odd += _odd_transforms([m.rule for m in alike], actual, expected, how_often)
+                odd += _odd_transforms([m.rule for m in alike], expected, how_often)
         for rule, departure in odd:
             found.setdefault(rule, departure)
     return found
@@ -101,7 +101,6 @@ def _odd_numbers(members: Sequence[_Member]) -> Iterator[tuple[Rule, Departure]]
 
 def _odd_transforms(
     rules: Sequence[Rule],
-    actual: Named,
     expected: Named,
     how_often: Counter[tuple[Shape, str | None]],
 ) -> Iterator[tuple[Rule, Departure]]:
@@ -124,19 +123,23 @@ def _odd_transforms(
     for rule in rules:
         if (rule.rearrange, rule.sizes) == (usual.rearrange, usual.sizes):
             continue
-        if shape(rule) == shape(usual) or (
-            rule.rearrange != usual.rearrange
-            and _gives(usual, expected[rule.expected].tensor, actual[rule.actual].tensor.shape)
-        ):
+        intended = rule._replace(rearrange=usual.rearrange, sizes=usual.sizes)
+        comparable = shape(rule) == shape(usual) or rule.rearrange != usual.rearrange
+        if comparable and _would_differ(rule, intended, expected, shape(rule) == shape(usual)):
             text = f"it is {_transform(rule)}, whereas {usual.actual} is {_transform(usual)}"
-            yield rule, Departure(text, rule._replace(rearrange=usual.rearrange, sizes=usual.sizes))
+            yield rule, Departure(text, intended)
 
 
-def _gives(rule: Rule, tensor: Tensor, shape: Shape) -> bool:
+def _would_differ(found: Rule, intended: Rule, expected: Named, same_shape: bool) -> bool:
+    """Whether the usual transform suits this tensor, and makes something else of it."""
+    entry = expected[found.expected]
     try:
-        return rearranged(tensor, rule.rearrange or "... -> ...", rule.sizes).shape == shape
+        first, second = (seen_by(rule, entry).tensor for rule in (found, intended))
     except UsageError:
         return False
+    if first.shape != second.shape:
+        return same_shape
+    return not compare_pairs([(first, second, Criteria(exact=True))])[0].passed
 
 
 def _source(rule: Rule) -> str:

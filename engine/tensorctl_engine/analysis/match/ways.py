@@ -94,11 +94,11 @@ class Way:
     def rule(self, part: str, whole: str, *, whole_is_actual: bool) -> Rule:
         if whole_is_actual not in self._rules:
             key = self.cut and str(self.cut)
-            slices = (key, None) if whole_is_actual else (None, key)
-            notation = self.arrangement.notation(backwards=whole_is_actual)
-            self._rules[whole_is_actual] = Rule("", "", *slices, *notation)
-        names = (whole, part) if whole_is_actual else (part, whole)
-        return Rule(*names, *self._rules[whole_is_actual][2:])
+            ours, theirs = (key, None) if whole_is_actual else (None, key)
+            pattern, sizes = self.arrangement.notation(backwards=whole_is_actual)
+            self._rules[whole_is_actual] = Rule("", "", ours, theirs, pattern, sizes)
+        actual, expected = (whole, part) if whole_is_actual else (part, whole)
+        return Rule(actual, expected, *self._rules[whole_is_actual][2:])
 
 
 def whole_ways(whole: Shape, part: Shape, *, rotary: bool) -> list[Way]:

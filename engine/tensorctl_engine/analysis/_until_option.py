@@ -1,2 +1,0 @@
-def option(name: str) -> str:
-    return "--" + name.replace("_", "-")

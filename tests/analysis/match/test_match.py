@@ -1,0 +1,249 @@
+from math import prod
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorctl_engine.analysis.diff.run import DiffOptions, diff
+from tensorctl_engine.analysis.match.run import match
+from tensorctl_engine.analysis.rules.rule import Rule
+from tests.analysis.ports import (
+    as_in_gguf,
+    as_in_paddle,
+    checkpoint,
+    failures,
+    interleaved,
+    llama,
+    normal,
+    renamed,
+)
+
+
+def matched(actual, expected, **options):
+    """What match finds, its exceptions, and what fails under the rules that it writes."""
+    sides, options = (checkpoint(actual), checkpoint(expected)), DiffOptions(**options)
+    found = match(*sides, options)
+    rows = zip(found.diff.rows, found.exceptions, strict=True)
+    again = diff(*sides, options._replace(rules=found.rules, cast=True))
+    return found, {row.pair.label: text for row, text in rows if text}, failures(again)
+
+
+def clean_rules(actual, expected, **options):
+    found, exceptions, failing = matched(actual, expected, **options)
+    assert (failures(found.diff), exceptions, failing, found.passed) == ({}, {}, {}, True)
+    return [str(rule) for rule in found.rules.rules]
+
+
+def swap(model, first, second):
+    return renamed(model, {first: "\0", second: first, "\0": second})
+
+
+def test_a_port_to_paddle_takes_one_rule_for_each_kind_of_tensor():
+    model = llama()
+    rules = clean_rules(as_in_paddle(model), model)
+    assert len(rules) == 11
+    assert rules[2] == (
+        "llama.layers.{n}.attention.q_proj.weight = model.layers.{n}.self_attn.q_proj.weight "
+        "as a b -> b a"
+    )
+
+
+def test_the_same_model_takes_no_rule():
+    assert clean_rules(llama(), llama()) == []
+
+
+@pytest.mark.parametrize("layers", [2, 4])
+@pytest.mark.parametrize("same_names", [False, True])
+def test_one_square_matrix_left_untransposed_is_caught_by_match_and_by_its_rules(
+    layers, same_names
+):
+    model = llama(layers)
+    port = as_in_paddle(model)
+    if same_names:
+        port = dict(zip(model, port.values(), strict=True))
+    [name] = [name for name in port if ".1." in name and "o_proj" in name]
+    port[name] = port[name].T
+    found, exceptions, failing = matched(port, model)
+    assert (list(exceptions), failing, found.passed) == ([name], {name: "different"}, False)
+    assert "not rearranged" in exceptions[name]
+
+
+def test_a_square_matrix_that_no_layer_transposes_gets_a_note():
+    model = llama()
+    port = {name: w.T if "q_proj" in name else w for name, w in as_in_paddle(model).items()}
+    assert (
+        "llama.layers.0.attention.q_proj.weight and 3 more" in matched(port, model)[0].diff.notes[0]
+    )
+
+
+@pytest.mark.parametrize("layers", [2, 4, 7])
+@pytest.mark.parametrize("convert", [dict, as_in_paddle, as_in_gguf])
+def test_two_swapped_layers_are_exceptions_and_nothing_else_is(layers, convert):
+    model = llama(layers)
+    port = swap(convert(model), ".0.", ".1.")
+    _, exceptions, failing = matched(port, model)
+    swapped = {name for name in port if ".0." in name or ".1." in name}
+    assert set(exceptions) == swapped
+    assert swapped <= set(failing)
+
+
+@pytest.mark.parametrize("layers", [2, 4])
+def test_two_tensors_swapped_within_one_layer_are_exceptions(layers):
+    model = llama(layers)
+    port = swap(as_in_paddle(model), "1.mlp.up_proj", "1.mlp.gate_proj")
+    _, exceptions, failing = matched(port, model)
+    swapped = {f"llama.layers.1.mlp.{x}_proj.weight" for x in ("up", "gate")}
+    assert swapped <= set(exceptions) & set(failing)
+    assert layers == 2 or set(exceptions) == swapped
+
+
+def test_names_that_are_only_counted_must_rise_with_the_layers():
+    model = {
+        f"layer.{n}.{x}": normal(8, 8, seed=2 * n + len(x)) for n in range(4) for x in ("q", "kk")
+    }
+    port = {f"onnx::MatMul_{787 + 3 * at}": w.T for at, w in enumerate(model.values())}
+    assert len(clean_rules(port, model)) == 8
+    _, exceptions, _ = matched(swap(port, "_787", "_799"), model)
+    assert set(exceptions) == {"onnx::MatMul_787", "onnx::MatMul_799"}
+
+
+def test_a_damaged_tensor_is_judged_against_its_partner():
+    model = llama()
+    port = as_in_gguf(model)
+    port["blk.1.attn_v.weight"] = port["blk.1.attn_v.weight"].copy()
+    port["blk.1.attn_v.weight"][3, 4] = np.nan
+    port["blk.2.attn_q.weight"] = np.zeros((32, 32), "f4")
+    found, exceptions, failing = matched(port, model)
+    wanted = {"blk.1.attn_v.weight": "different", "blk.2.attn_q.weight": "different"}
+    assert (failures(found.diff), exceptions, failing) == (wanted, {}, wanted)
+
+
+def test_rotary_interleaving_is_found_in_both_directions_and_through_a_cast():
+    model = llama()
+    port = {name: w.astype(ml_dtypes.bfloat16) for name, w in as_in_gguf(model).items()}
+    assert "as (head half d) a -> (head d half) a, head=4, half=2" in clean_rules(port, model)[2]
+    assert "as (head d half) a -> (head half d) a, head=2, half=2" in clean_rules(model, port)[3]
+
+
+def test_pairs_are_found_through_heavy_noise_and_still_judged():
+    model = llama()
+    port = {k: w + 0.3 * normal(*w.shape, seed=999) for k, w in as_in_gguf(model).items()}
+    assert len(clean_rules(port, model, max_rel_l2=0.5)) == 11
+    found, exceptions, _ = matched(port, model)
+    assert (set(failures(found.diff).values()), exceptions) == ({"different"}, {})
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=5), st.data())
+def test_any_order_of_axes_with_a_reshape_before_or_after(shape, data):
+    array = normal(*shape)
+    turned = array.transpose(data.draw(st.permutations(range(len(shape)))))
+    cut = data.draw(st.integers(0, len(shape)))
+    merged = turned.reshape(prod(turned.shape[:cut]), -1)
+    port = data.draw(st.sampled_from([turned, merged]))
+    clean_rules({"a": port}, {"e": array})
+    clean_rules({"a": array}, {"e": port})
+
+
+QKV = normal(40, 16)
+FUSIONS = {
+    "equal parts": (normal(16, 48), lambda w: np.split(w, 3, axis=1)),
+    "unequal parts": (QKV, lambda w: np.split(w, [7, 18, 31])),
+    "transposed": (QKV, lambda w: [part.T for part in np.split(w, [24, 32])]),
+    "heads": (normal(16, 48), lambda w: [part.reshape(16, 2, 8) for part in np.split(w, 3, 1)]),
+    "rotary": (QKV, lambda w: [interleaved(w[:24], 3).T, interleaved(w[24:32], 1), w[32:]]),
+    "alternating": (QKV, lambda w: [w[:, ::2], w[:, 1::2]]),
+    "stacked": (normal(3, 6, 8), lambda w: [part.T for part in w]),
+    "a bias": (normal(48), lambda w: np.split(w, 3)),
+}
+
+
+@pytest.mark.parametrize("kind", FUSIONS)
+def test_the_slices_of_a_fused_tensor_on_either_side(kind):
+    whole, split = FUSIONS[kind]
+    fused = {f"h.{n}.fused": whole * normal(*whole.shape, seed=n + 1) for n in range(3)}
+    parts = {
+        name.replace("fused", letter): part
+        for name, array in fused.items()
+        for letter, part in zip("qkvw", split(array), strict=False)
+    }
+    assert len(clean_rules(parts, fused)) == len(clean_rules(fused, parts)) == len(parts) // 3
+
+
+def test_layers_that_are_stacked_take_one_rule():
+    layers = {f"layers.{n}.w": normal(6, 8, seed=n) for n in range(5)}
+    stack = np.stack([w.T for w in layers.values()])
+    assert clean_rules({"scan": stack}, layers) == ["scan[{n}] = layers.{n}.w as a b -> b a"]
+    assert clean_rules(layers, {"scan": stack}) == ["layers.{n}.w = scan[{n}] as a b -> b a"]
+    assert set(matched({"scan": stack[[0, 1, 3, 2, 4]]}, layers)[1]) == {"scan[2]", "scan[3]"}
+
+
+def test_a_padded_tensor_is_partly_extra():
+    words = normal(50, 8)
+    found, _, failing = matched({"w": np.pad(words, ((0, 14), (0, 0)))}, {"w": words})
+    assert found.rules.rules == [Rule("w", "w", "0:50")]
+    assert failures(found.diff) == failing == {"w": "extra"}
+
+
+def fresh(layers):
+    """As it is before training: every bias is 0, and every norm's weight is 1."""
+    model = {}
+    for n in range(layers):
+        for at, (name, shape) in enumerate({"qkv": (8, 24), "out": (8, 8)}.items()):
+            model[f"h.{n}.{name}.weight"] = normal(*shape, seed=2 * n + at)
+            model[f"h.{n}.{name}.bias"] = np.zeros(shape[1], "f4")
+        model |= {f"h.{n}.ln.weight": np.ones(8, "f4"), f"h.{n}.ln.bias": np.zeros(8, "f4")}
+    return model
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_equal_tensors_are_settled_by_the_pattern(layers):
+    model, port = fresh(layers), {}
+    for name, array in renamed(model, {"h.": "block_", "ln": "norm", "out": "dense"}).items():
+        pieces = zip("qkv", np.split(array, 3, -1), strict=True) if "qkv" in name else [("", array)]
+        port |= {name.replace("qkv", letter): piece for letter, piece in pieces}
+    n = "{n}" if layers > 1 else "0"
+    assert f"block_{n}.k.bias = h.{n}.qkv.bias[8:16]" in clean_rules(port, model)
+    assert f"h.{n}.qkv.bias[8:16] = block_{n}.k.bias" in clean_rules(model, port)
+
+
+def test_equal_tensors_that_nothing_tells_apart_are_ambiguous():
+    model = {"w": normal(4, 4), "first": np.ones(4), "second": np.ones(4)}
+    found, exceptions, failing = matched({"v": model["w"], "x": np.ones(4), "y": np.ones(4)}, model)
+    assert (set(exceptions), failing, found.passed) == ({"x", "y"}, {}, False)
+    assert exceptions["x"].startswith("ambiguous")
+
+
+def test_tensors_that_agree_on_a_sample_are_told_apart_by_their_other_elements():
+    model = {name: np.zeros(5000, "f4") for name in ("p", "q", "r")}
+    for at, array in enumerate(model.values()):
+        array[at + 1] = 1
+    assert clean_rules(dict(zip("zyx", model.values(), strict=True)), model)[0] == "z = p"
+
+
+def test_a_tied_tensor_that_only_one_side_repeats():
+    model = {"embed": normal(9, 4), "w": normal(4, 4)}
+    both = {**model, "head": model["embed"].T}
+    assert clean_rules(both, model) == ["embed = embed", "head = embed as a b -> b a"]
+    found, _, _ = matched(model, {**model, "head": model["embed"]})
+    assert [row.comparison.why.kind for row in found.diff.rows if not row.passed] == ["tied"]
+
+
+def test_unrelated_models_pair_nothing():
+    found, _, _ = matched({f"a{n}": normal(16, 16, seed=n) for n in range(9)}, llama(1, 16))
+    assert set(failures(found.diff).values()) == {"extra", "missing"}
+    assert not any(row.passed for row in found.diff.rows)
+
+
+def test_convolutions_of_several_sizes_are_no_exception():
+    shapes = [(4, 4, 3, 3), (4, 4, 1, 1), (6, 4, 3, 3), (6, 6, 3, 3)]
+    model = {f"{n}.weight": normal(*shape) for n, shape in enumerate(shapes)}
+    clean_rules({f"conv_{name}": w.transpose(2, 3, 1, 0) for name, w in model.items()}, model)
+
+
+def test_what_is_skipped_is_left_out_of_the_written_rules():
+    model = {**llama(1), "pooler.w": normal(5)}
+    found, _, _ = matched(as_in_paddle(llama(1)), model, skip=["pooler.*", "net.tflite"])
+    assert (found.passed, found.rules.leave_out) == (True, ["pooler.*"])

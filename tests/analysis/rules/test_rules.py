@@ -1,0 +1,178 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tensorctl_engine.analysis.diff.run import DiffOptions, diff
+from tensorctl_engine.analysis.rules.file import load_rules, rules_as_toml
+from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
+from tensorctl_engine.core.errors import TensorctlError, UsageError
+from tests.analysis.ports import as_in_gguf, checkpoint, failures, interleaved, llama, normal
+
+SAMPLE = Path(__file__).with_name("version_1.toml")
+TURN = "a b -> b a"
+
+
+def ruled(actual, expected, *rules, leave_out=(), **options):
+    options = DiffOptions(rules=Rules(rules, leave_out), **options)
+    return diff(checkpoint(actual), checkpoint(expected), options)
+
+
+def sample_sides():
+    expected, actual = {"pooler.w": normal(3)}, {}
+    for n in range(2):
+        q, kv = normal(8, 8, seed=n), normal(8, 16, seed=n)
+        expected |= {f"layers.{n}.q.weight": q, f"layers.{n}.kv.weight": kv}
+        actual[f"blk.{n}.attn_q.weight"] = interleaved(q, 2)
+        actual[f"h_{n}.key.kernel"] = kv[:, :8].reshape(8, 2, 4)
+    actual["values"] = np.stack([expected[f"layers.{n}.kv.weight"][:, 8:] for n in range(2)])
+    return actual, expected
+
+
+@pytest.mark.parametrize("saved", [bytes, lambda b: b"\xef\xbb\xbf" + b.replace(b"\n", b"\r\n")])
+def test_the_kept_sample_of_version_1_pairs_its_port(saved, tmp_path):
+    (tmp_path / "r.toml").write_bytes(saved(SAMPLE.read_bytes()))
+    options = DiffOptions(rules=load_rules(tmp_path / "r.toml"))
+    result = diff(*map(checkpoint, sample_sides()), options)
+    assert [row.comparison.verdict for row in result.rows] == ["identical"] * 6
+    assert result.notes == ["not compared, since the rules leave them out: pooler.w"]
+
+
+def test_positions_are_in_actuals_own_shape():
+    actual, expected = sample_sides()
+    for name, index in (("blk.1.attn_q.weight", (5, 2)), ("values", (1, 3, 6))):
+        actual[name][index] += 1
+    result = diff(checkpoint(actual), checkpoint(expected), DiffOptions(rules=load_rules(SAMPLE)))
+    assert {
+        row.pair.label: row.pair.position(row.comparison.tally.first_at)
+        for row in result.rows
+        if not row.passed
+    } == {"blk.1.attn_q.weight": (5, 2), "values[1]": (1, 3, 6)}
+
+
+def test_any_name_survives_being_written(tmp_path):
+    name = 'a"b\\c\n\x7f\x1b{n}{{é\U0001f600'
+    rules = Rules([escaped(Rule(name, "w", None, "0:2", "(a b) -> b a", (("a", 1),)))], ["x*"])
+    (tmp_path / "r.toml").write_text(rules_as_toml(rules), encoding="utf-8")
+    assert load_rules(tmp_path / "r.toml") == rules
+    assert next(rules.rules[0].instances([name], [])).actual == name
+
+
+RULE = 'version = 1\n[[rule]]\nactual = "a"\nexpected = "e"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "first line must be 'version = 1'"),
+        ("version = 2", "reads version 1"),
+        ("version = true", "reads version 1"),
+        ("version = 1\n[[rules]]", "did you mean 'rule'"),
+        ("version = 1\n[rule]", "double brackets"),
+        ('version = 1\nleave_out = "x"', "list of patterns"),
+        ('version = 1\n[[rule]]\nactual = "a"', "rule 1: it needs expected"),
+        ("version = 1\nactual = a", "not valid TOML.*line 2"),
+        (RULE + 'rearange = "a -> a"', "did you mean 'rearrange'"),
+        (RULE + 'leave_out = ["x"]', "before the first"),
+        (RULE + 'rearrange = "transpose"', "einops"),
+        (RULE + 'rearrange = "a -> a"\nsizes = { a = 0 }', "whole number above 0"),
+        (RULE + "sizes = { a = 2 }", "axes in rearrange"),
+        (RULE + "actual_slice = 3", "text in quotes"),
+        (RULE + 'actual_slice = "exit(3)"', "basic indexing"),
+        (RULE.replace('"a"', '"a.{n}"'), "{n} must be on both sides"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_cause(text, message, tmp_path):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(TensorctlError, match=message):
+        load_rules(tmp_path / "r.toml")
+
+
+def test_a_rearrangement_is_required_even_of_a_tensor_of_the_same_name():
+    expected = {f"{n}.w": normal(6, 6, seed=n) for n in range(3)}
+    actual = {name: array if name == "1.w" else array.T for name, array in expected.items()}
+    result = ruled(actual, expected, Rule("{n}.w", "{n}.w", rearrange=TURN))
+    assert failures(result) == {"1.w": "different"}
+    assert result.rows[1].comparison.why.kind == "transposed"
+
+
+def test_a_tensor_that_a_rule_names_does_not_fall_back_on_its_name():
+    w = normal(4, 4)
+    result = ruled(
+        {"a.0": w.T, "a.1": w}, {"e.0": w, "a.1": w}, Rule("a.{n}", "e.{n}", rearrange=TURN)
+    )
+    assert [row.comparison.verdict for row in result.rows] == ["identical", "extra", "missing"]
+
+
+def test_what_no_slice_covers_is_missing_or_extra():
+    fused = normal(4, 9)
+    parts = {"q": fused[:, :3], "v": fused[:, 6:]}
+    rules = [Rule("q", "qkv", None, ":, :3"), Rule("v", "qkv", None, "..., -3:")]
+    result = ruled(parts, {"qkv": fused}, *rules)
+    assert failures(result) == {"qkv": "missing"}
+    assert "[0,3]" in result.rows[-1].comparison.why.detail
+    assert failures(ruled({"qkv": fused}, parts, *map(Rule.reversed, rules))) == {"qkv": "extra"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "leave_out", "message"),
+    [
+        (Rule("a.{n}.wieght", "e.{n}.weight"), (), "rule 1 .* did you mean 'a.0.weight'"),
+        (Rule("e.{n}.weight", "a.{n}.weight"), (), "the other way round"),
+        (Rule("a.0.weight", "e.0.weight", "5:9", "5:9"), (), "takes nothing"),
+        (Rule("a.0.weight", "e.0.weight", "0, 0"), (), "names 2 axes"),
+        (Rule("a.0.weight", "e.0.weight", rearrange=TURN), (), "the rule for a.0.weight"),
+        (Rule("a.0.weight", "e.0.weight"), ["pooler.*"], "leave_out 'pooler.*' matches no"),
+        (Rule("a.0.weight", "e.0.weight"), ["e.*"], "leave_out leaves no tensor"),
+    ],
+)
+def test_rules_that_compare_nothing_are_refused(rule, leave_out, message):
+    with pytest.raises(UsageError, match=message):
+        ruled({"a.0.weight": normal(4)}, {"e.0.weight": normal(4)}, rule, leave_out=leave_out)
+
+
+def test_only_and_skip_take_the_name_on_either_side():
+    actual, expected = (
+        {"a.0": normal(4), "a.1": normal(4) + 1},
+        {"e.0": normal(4), "e.1": normal(4)},
+    )
+    for options in ({"skip": ["e.1"]}, {"skip": ["a.1"]}, {"only": ["e.0"]}):
+        result = ruled(actual, expected, Rule("a.{n}", "e.{n}"), **options)
+        assert [(row.pair.name, row.passed) for row in result.rows] == [("a.0", True)]
+
+
+def gguf(arrays, **counts):
+    metadata = {f"llama.attention.{key}": count for key, count in counts.items()}
+    return checkpoint(arrays, metadata={"general.architecture": "llama", **metadata})
+
+
+def test_a_llama_gguf_needs_no_rules_on_either_side():
+    model = llama()
+    port = gguf(
+        {k: v.astype("f2") for k, v in as_in_gguf(model).items()}, head_count=4, head_count_kv=2
+    )
+    for result in (diff(port, checkpoint(model)), diff(checkpoint(model), port)):
+        assert [row.comparison.verdict for row in result.rows] == ["rounded"] * len(model)
+        assert "built-in rules for llama" in result.notes[0]
+    assert diff(port, port).passed
+    assert not diff(port, port).notes
+
+
+def test_k_has_its_own_count_of_heads_or_else_that_of_q():
+    model = llama(layers=1)
+    assert diff(gguf(as_in_gguf(model, 4, 4), head_count=4), checkpoint(model)).passed
+    result = diff(gguf(as_in_gguf(model, 4, 4), head_count=4, head_count_kv=2), checkpoint(model))
+    assert failures(result) == {"blk.0.attn_k.weight": "different"}
+    with pytest.raises(UsageError, match=r"llama\.attention\.head_count in the GGUF"):
+        diff(gguf(as_in_gguf(model)), checkpoint(model))
+
+
+@pytest.mark.parametrize("holder", ["gguf", "original"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_side_with_no_output_matrix_is_held_to_its_embedding(holder, tied):
+    model = llama(layers=1)
+    full = {**model, "lm_head.weight": model["model.embed_tokens.weight"] * (1 if tied else 2)}
+    port, original = (full, model) if holder == "gguf" else (model, full)
+    result = diff(gguf(as_in_gguf(port), head_count=4, head_count_kv=2), checkpoint(original))
+    assert (len(result.rows), result.passed) == (len(full), tied)
+    assert "compared as tied weights" in result.notes[1]
