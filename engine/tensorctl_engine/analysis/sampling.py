@@ -7,11 +7,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from tensorctl_engine.analysis.schedule import run_jobs
 from tensorctl_engine.core.blocks import block_shape
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
+from tensorctl_engine.runtime.schedule import run_jobs
 
 SAMPLE_SIZE = 64
 _READ_ELEMENTS = 1 << 18

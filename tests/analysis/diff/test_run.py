@@ -85,9 +85,11 @@ def test_names_that_fail_to_pair_suggest_a_rename_or_else_match():
     assert not compared(dict(list(model.items())[1:]), model).suggest_match
 
 
-def test_a_rename_that_would_leave_shapes_apart_suggests_match_too():
+def test_what_a_rename_would_not_mend_suggests_match():
     model = llama(layers=1)
-    assert compared(as_in_paddle(model), model).suggest_match
+    port = as_in_paddle(model)
+    assert compared(port, model).suggest_match
+    assert compared(dict(zip(model, port.values(), strict=True)), model).suggest_match
 
 
 def test_swapped_tensors_name_each_other():

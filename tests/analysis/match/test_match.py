@@ -232,7 +232,7 @@ def test_a_tied_tensor_that_only_one_side_repeats():
 
 
 def test_unrelated_models_pair_nothing():
-    found, _, _ = matched({f"a{n}": normal(16, 16, seed=n) for n in range(9)}, llama(1, 16))
+    found, _, _ = matched({f"a{n}": normal(16, 16, seed=99 + n) for n in range(9)}, llama(1, 16))
     assert set(failures(found.diff).values()) == {"extra", "missing"}
     assert not any(row.passed for row in found.diff.rows)
 

@@ -1,3 +1,4 @@
+from itertools import pairwise
 from math import prod
 
 import einops
@@ -21,7 +22,7 @@ def keys(shape):
 
 def in_groups(data, names):
     cuts = sorted(data.draw(st.sets(st.integers(1, len(names)))) | {0, len(names)})
-    return [names[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+    return [names[start:stop] for start, stop in pairwise(cuts)]
 
 
 @given(LENGTHS, st.data())

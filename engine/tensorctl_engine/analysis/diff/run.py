@@ -25,6 +25,7 @@ from tensorctl_engine.analysis.statistics import statistics_of_each
 from tensorctl_engine.core.errors import UsageError, option
 from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, Unread
+from tensorctl_engine.formats.encodings.dequantize import could_dequantize
 
 
 class DiffOptions(NamedTuple):
@@ -104,8 +105,7 @@ def diff(
     ]
     metadata = list(_metadata_differences(actual.metadata, expected.metadata, options.skip))
     notes = [*actual.notes, *expected.notes, *_rule_notes(rules, pairs, left_out)]
-    failed = [row.comparison for row in rows if not row.passed]
-    verdicts = {comparison.verdict for comparison in comparisons}
+    failed = not all(row.passed for row in rows)
     return Diff(
         rows,
         metadata,
@@ -114,8 +114,8 @@ def diff(
         list(dict.fromkeys([*actual.unread, *expected.unread])),
         None,
         rename,
-        bool(failed) and not rename and {Verdict.MISSING, Verdict.EXTRA} <= verdicts,
-        False,
+        failed and _needs_rules(rows, rename),
+        failed and not options.dequantize and any(map(could_dequantize, (actual, expected))),
     )
 
 
@@ -212,6 +212,17 @@ def _compare(
     for at, why in twin_causes(pairs, comparisons, criteria).items():
         comparisons[at] = comparisons[at]._replace(why=why)
     return comparisons
+
+
+def _needs_rules(rows: Sequence[DiffRow], rename: Rename | None) -> bool:
+    """Whether some tensors differ in name or layout, in a way that the rename would not mend."""
+    extra = {row.pair.name or "" for row in rows if not row.pair.expected}
+    missing = {row.pair.name or "" for row in rows if not row.pair.actual}
+    extra = set(map(rename.apply, extra)) if rename else extra
+    layouts = (WhyKind.TRANSPOSED, WhyKind.RESHAPED, WhyKind.PERMUTED)
+    unruled = (row.comparison.why for row in rows if not row.pair.rule)
+    rearranged = sum(why.kind in layouts for why in unruled if why)
+    return bool(extra - missing and missing - extra) or rearranged > 1
 
 
 def _partly_covered(pair: Pair) -> Why | None:

@@ -86,5 +86,5 @@ def _twins(
                     if near and ours[row] != theirs[column]:
                         guesses.append((ours[row], theirs[column]))
     jobs = [(sought[at], among[twin].tensor, criteria[at]) for at, twin in guesses]
-    judged = compare_pairs(jobs)
+    judged = compare_pairs(jobs, explain=False)
     return (guess for guess, found in zip(guesses, judged, strict=True) if found.passed)

@@ -214,7 +214,7 @@ class _Finder:
             for pair in pairs
             if pair.actual and pair.expected
         ]
-        for rule, found in zip(new, compare_pairs(jobs), strict=True):
+        for rule, found in zip(new, compare_pairs(jobs, explain=False), strict=True):
             if found.passed:
                 self.passed[rule] = found
             else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Named
+from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.pairing import Named, seen_by
@@ -139,7 +139,7 @@ def _would_differ(found: Rule, intended: Rule, expected: Named, same_shape: bool
         return False
     if first.shape != second.shape:
         return same_shape
-    return not compare_pairs([(first, second, Criteria(exact=True))])[0].passed
+    return not compare_pairs([(first, second, Criteria(exact=True))], explain=False)[0].passed
 
 
 def _source(rule: Rule) -> str:
