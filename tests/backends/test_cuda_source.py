@@ -15,7 +15,7 @@ from tensorctl_engine.backends.cuda import source as cuda_source
 from tensorctl_engine.core.dtypes import DTYPES
 from tests import oracles
 
-REAL = [dtype for dtype in DTYPES.values() if dtype.kind != "complex"][:15]
+REAL = [dtype for dtype in DTYPES.values() if dtype.kind != "complex"]
 NARROW_FLOATS = [dtype for dtype in REAL if dtype.inexact and dtype.itemsize < 8]
 C_TYPES = {
     "float64": "double",
@@ -26,9 +26,10 @@ C_TYPES = {
     },
 }
 HOST_SHIM = """
+#include <algorithm>
 #include <cmath>
 #include <cstring>
-using std::isfinite; using std::isnan;
+using std::isfinite; using std::isnan; using std::max;
 #define __device__
 #define __global__
 inline double __longlong_as_double(long long x) { double y; memcpy(&y, &x, 8); return y; }
@@ -36,8 +37,16 @@ inline long long __double_as_longlong(double x) { long long y; memcpy(&y, &x, 8)
 """
 
 
+def widening(dtype):
+    parameters = f"{cuda_source.carrier(dtype)} x", f"{cuda_source.wide_type(dtype)[0]} y"
+    function = cuda_source.widen_function(dtype)
+    return cuda_source.ElementwiseSource(
+        *parameters, "y = widen_element(x)", f"widen_{dtype}", function
+    )
+
+
 def every_source():
-    yield from map(cuda_source.widening, REAL)
+    yield from map(widening, REAL)
     yield from map(cuda_source.narrowing, NARROW_FLOATS)
     for dtype in REAL:
         for kind in ("min", "max", *(("nonfinite", "nan") if dtype.inexact else ("wrapping_sum",))):
@@ -50,13 +59,14 @@ def every_source():
 def as_loop(source):
     """The kernel's text inside one plain loop over arrays."""
     inputs = [(C_TYPES[kind], name) for kind, name in map(str.split, source.in_params.split(","))]
-    output = C_TYPES[source.out_params.split()[0]]
+    *raw, output, result = source.out_params.split()
+    output = C_TYPES[output]
     arrays = "".join(f"const {kind}* all_{name}, " for kind, name in inputs)
     loop = "for (long long i = 0; i < n; ++i) {" + "".join(
         f"const {kind} {name} = all_{name}[i];" for kind, name in inputs
     )
     if isinstance(source, cuda_source.ElementwiseSource):
-        body = f"{loop} {output}& y = out[i]; {source.operation}; }}"
+        body = f"{loop} auto& {result} = out{'[i]' * (not raw)}; {source.operation}; }}"
     else:
         body = (
             f"typedef {source.reduce_type} T; T a = T({source.identity}); {loop} "
@@ -70,21 +80,39 @@ def as_loop(source):
 PROGRAM = "".join(map(as_loop, every_source()))
 
 
+def compiled(cupy, source, *options):
+    nvrtc = cupy.cuda.nvrtc
+    program = nvrtc.createProgram(source, "kernels.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, ["--gpu-architecture=sm_80", "--ftz=true", *options])
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    return nvrtc.getCUBIN(program)
+
+
 def test_all_cuda_source_compiles_with_nvrtc():
     cupy = pytest.importorskip("cupy")
-    for source in every_source():
+    counting = [cuda_source.counting_unequal(DTYPES[f"uint{bits}"]) for bits in (8, 16, 32, 64)]
+    for source in (*every_source(), *counting):
         elementwise = isinstance(source, cuda_source.ElementwiseSource)
         kernel = (cupy.ElementwiseKernel if elementwise else cupy.ReductionKernel)(
             **source._asdict()
         )
         assert elementwise or kernel.nin > 1  # see `folding`
-    nvrtc = cupy.cuda.nvrtc
-    program = nvrtc.createProgram(PROGRAM, "kernels.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, ["--gpu-architecture=sm_80", "--ftz=true"])
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    assert b"fold_squares_int64_centered_shifted" in nvrtc.getCUBIN(program)
+    cubin = compiled(cupy, PROGRAM + "".join(map(as_loop, counting)))
+    assert b"fold_squares_int64_centered_shifted" in cubin
+    for itemsize in (1, 2, 4, 8, 16):
+        assert b"transpose" in compiled(cupy, cuda_source.transposing(itemsize))
+    for dtype in DTYPES.values():
+        assert b"summarise" in compiled(cupy, cuda_source.summarising(dtype))
+
+
+def test_the_extra_brings_the_headers_that_cupys_own_kernels_include():
+    cupy = pytest.importorskip("cupy")
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    source = '#include <cuda_fp16.h>\nextern "C" __global__ void nothing() {}'
+    assert b"nothing" in compiled(cupy, source, f"-I{find_nvidia_header_directory('cudart')}")
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +138,7 @@ def on_cpu(tmp_path_factory):
 def test_widening_and_narrowing_are_exact_when_built_for_the_cpu(on_cpu, dtype):
     patterns = np.arange(1 << 16).astype(dtype.bits.numpy)
     values = np.concatenate([patterns.view(dtype.numpy), oracles.any_bits((9999,), dtype.name, 0)])
-    wide = on_cpu(cuda_source.widening(dtype), values)
+    wide = on_cpu(widening(dtype), values)
     np.testing.assert_array_equal(wide, oracles.python_values(values))
 
     grid = np.unique(wide[np.isfinite(wide)])
@@ -134,6 +162,7 @@ def test_the_folds_are_right_when_built_for_the_cpu(on_cpu, dtype):
         return on_cpu(source, values, scale, *inputs)[0]
 
     values = oracles.ordinary((99,), dtype.name, 0)
+    values = values[values == values]  # a type with no sign has NaN for the negative ones
     wide = values.astype(np.float64)
     assert (fold("min", values), fold("max", values)) == (wide.min(), wide.max())
     assert fold("sum", values, scale=0.5) == pytest.approx(wide.sum() / 2)
@@ -142,7 +171,9 @@ def test_the_folds_are_right_when_built_for_the_cpu(on_cpu, dtype):
     )
     if dtype.inexact:
         spoiled = values.copy()
-        spoiled[[3, 50]] = np.nan
+        spoiled[[3, 30]] = np.nan
+        if not np.isnan(spoiled).any():  # the 4-bit and 6-bit floats have none
+            return
         assert np.isnan([fold("min", spoiled), fold("max", spoiled)]).all()
         assert (fold("nonfinite", values, spoiled), fold("nan", spoiled, spoiled)) == (2, 2)
         return
@@ -158,6 +189,7 @@ def test_the_folds_are_right_when_built_for_the_cpu(on_cpu, dtype):
         ((None, 0), None, "no NVIDIA driver", False),
         ((100, 0), "", "CUDA_VISIBLE_DEVICES=''", False),
         ((0, 2), None, "only 2 cards can be seen; use gpu:0 to gpu:1", False),
+        ((0, 1), None, "only 1 card can be seen; use gpu:0, or sim:7", False),
         ((803, 0), None, "driver does not start", True),
         ((0, 8), None, "CuPy is not installed", True),
     ],

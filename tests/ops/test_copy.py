@@ -152,7 +152,7 @@ def write_into_a_gap(patch):
     def copy(self, target, source, real=host.HostBackend.copy):
         real(self, target, source)
         if not target.contiguous:
-            target.storage.buffer[target.dtype.itemsize + 1] ^= 1
+            target.storage.buffer[target.dtype.itemsize + 1] = 1
 
     patch.setattr(host.HostBackend, "copy", copy)
 

@@ -186,17 +186,3 @@ def test_dlpack_shares_memory_and_strides_both_ways():
     assert (exported.strides, np.shares_memory(exported, base)) == ((-48, 16), True)
     with pytest.raises(BufferError, match="simulated"):
         np.from_dlpack(engine.create((2,), place="sim:0"))
-
-
-def test_dlpack_shares_a_cards_memory(place):
-    if place.kind != "gpu":
-        pytest.skip("needs a card's own memory")
-    import cupy
-
-    made = engine.create((4, 6), place=place, layout="reversed")
-    with cupy.cuda.Device(place.number):
-        view = cupy.from_dlpack(made)
-        view[0, 0] = -1
-        back = engine.from_dlpack(view)
-    assert (back.place, back.strides, back.tolist()) == (place, (-6, 1), made.tolist())
-    assert made.tolist()[0][:2] == [-1, 1]

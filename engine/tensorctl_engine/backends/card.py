@@ -20,6 +20,8 @@ from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.runtime import trace
 from tensorctl_engine.runtime.sweep import for_each_box
 
+# What the card may hold beside inputs and results. Transfers take a chunk for each thread.
+SCRATCH_BYTES = 64 << 20
 STAGING_BYTES = 4 << 20
 # A card is kept busy only by many outputs, so a reduction with fewer gets partial ones first.
 ENOUGH_OUTPUTS = 1 << 15
@@ -76,47 +78,53 @@ class CardBackend(Backend):
     def send(self, target: Tensor, source: Tensor) -> list[str]:
         """From the host to this card: in the source's memory order, then rearranged here."""
         target, source = _in_memory_order_of(source, target)
-        landing = target if target.contiguous else self._dense_like(target)
 
         def send_chunk(box: Box, workspace: Workspace) -> None:
-            block = source.read(box, workspace)
+            block, window = source.read(box, workspace), target.window(box)
             staged = block if _is_pinned_and_dense(source, block) else self._staged_like(block)
             if staged is not block:
                 copy_block(staged, block, workspace)
-            self.upload(landing.window(box), staged.reshape(-1).view(np.uint8))
+            landing = self._itself_or_scratch(window)
+            self.upload(landing, staged.reshape(-1).view(np.uint8))
+            if landing is not window:
+                self.copy(window, landing)
             trace.transferred(source.place, self.place, block.nbytes)
 
-        _in_chunks(landing, send_chunk)
-        steps = [f"upload {source.place} to {self.place}"]
-        if not source.contiguous:
-            steps.insert(0, f"gather on {source.place}")
-        if landing is not target:
-            self.copy(target, landing)
-            steps.append(f"rearrange on {self.place}")
-        return steps
+        _in_chunks(source, send_chunk)
+        return [
+            *[f"gather on {source.place}"] * (not source.contiguous),
+            f"upload {source.place} to {self.place}",
+            *[f"rearrange on {self.place}"] * (not target.contiguous),
+        ]
 
     def receive(self, target: Tensor, source: Tensor) -> list[str]:
         """From this card to the host: rearranged here into the target's memory order, then sent."""
         source, target = _in_memory_order_of(target, source)
-        steps = [f"download {self.place} to {target.place}"]
-        if not source.contiguous:
-            self.copy(dense := self._dense_like(source), source)
-            source = dense
-            steps.insert(0, f"rearrange on {self.place}")
 
         def receive_chunk(box: Box, workspace: Workspace) -> None:
             block = target.storage.array(target.layout.window(box), target.dtype)
             staged = block if _is_pinned_and_dense(target, block) else self._staged_like(block)
-            self.download(staged.reshape(-1).view(np.uint8), source.window(box))
+            window = source.window(box)
+            dense = self._itself_or_scratch(window)
+            if dense is not window:
+                self.copy(dense, window)
+            self.download(staged.reshape(-1).view(np.uint8), dense)
             if staged is not block:
                 copy_block(block, staged, workspace)
             trace.transferred(self.place, target.place, block.nbytes)
 
         _in_chunks(source, receive_chunk)
-        return steps if target.contiguous else [*steps, f"scatter on {target.place}"]
+        return [
+            *[f"rearrange on {self.place}"] * (not source.contiguous),
+            f"download {self.place} to {target.place}",
+            *[f"scatter on {target.place}"] * (not target.contiguous),
+        ]
 
-    def _dense_like(self, tensor: Tensor) -> Tensor:
-        return self.empty(Layout.dense(tensor.shape), tensor.dtype)
+    def _itself_or_scratch(self, chunk: Tensor) -> Tensor:
+        """A contiguous tensor of the chunk's shape. Scratch memory is left out of the trace."""
+        if chunk.contiguous:
+            return chunk
+        return Tensor(self.allocate(chunk.nbytes), Layout.dense(chunk.shape), chunk.dtype)
 
     def _staged_like(self, block: Array) -> Array:
         return self.staging_buffer(block.nbytes).view(block.dtype).reshape(block.shape)
@@ -169,7 +177,7 @@ def _is_pinned_and_dense(tensor: Tensor, block: Array) -> bool:
     return tensor.place == PINNED and block.flags.c_contiguous
 
 
-def _in_chunks(dense: Tensor, move: Callable[[Box, Workspace], None]) -> None:
-    """Each thread moves chunks through a staging buffer and a stream of its own."""
-    chunks = memory_boxes(dense.layout, STAGING_BYTES // dense.dtype.itemsize)
-    for_each_box(dense, chunks, move, "transferring")
+def _in_chunks(tensor: Tensor, move: Callable[[Box, Workspace], None]) -> None:
+    """In C order. Each thread moves one chunk at a time, through buffers of its own."""
+    chunks = memory_boxes(Layout.dense(tensor.shape), STAGING_BYTES // tensor.dtype.itemsize)
+    for_each_box(tensor, chunks, move, "transferring")

@@ -1,21 +1,30 @@
-"""The `gpu:N` and `gpu_pinned` places, through CuPy. All planning is in `card.py`."""
+"""The `gpu:N` and `gpu_pinned` places, through CuPy. Transfers are planned in `card.py`."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tensorctl_engine.backends.base import Description, Fold, PlacedArray
-from tensorctl_engine.backends.card import CardBackend, CardStorage
+from tensorctl_engine.backends.card import SCRATCH_BYTES, STAGING_BYTES, CardBackend, CardStorage
+from tensorctl_engine.backends.cuda import kernels
 from tensorctl_engine.backends.cuda import source as cuda_source
-from tensorctl_engine.backends.cuda.driver import load_cupy
+from tensorctl_engine.backends.cuda.driver import (
+    clear_errors,
+    first_line,
+    load_cupy,
+    require_kernels,
+)
 from tensorctl_engine.backends.host.backend import HostBackend, check_free_memory
-from tensorctl_engine.backends.host.summarise import summarise_on_host
 from tensorctl_engine.backends.summary import Summary
+from tensorctl_engine.core.blocks import simplified
 from tensorctl_engine.core.dtypes import FLOAT64, DType
-from tensorctl_engine.core.errors import OutOfMemoryError
+from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.storage import HostStorage, Storage
@@ -23,13 +32,13 @@ from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.runtime.machine import host_memory
 
+# The most float64 arrays of a chunk's length that an operation holds at once: a complex `std`.
+_ARRAYS_PER_CHUNK = 32
 
-def _pinned_bytes(nbytes: int) -> Array:
-    """From CuPy's pool of pinned memory, so that asking again for a staging buffer is cheap."""
-    import cupyx
 
-    buffer: Array = cupyx.empty_pinned((nbytes,), np.uint8)
-    return buffer
+def _locking(cupy: Any, place: Place, nbytes: int) -> AbstractContextManager[None]:
+    fix = "free some host memory, or raise the limit on locked memory (ulimit -l)"
+    return clear_errors(cupy, place, lambda: f"cannot page-lock {nbytes:,} host bytes; {fix}")
 
 
 class PinnedBackend(HostBackend):
@@ -37,107 +46,176 @@ class PinnedBackend(HostBackend):
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
-        load_cupy(place)
+        self._cupy = load_cupy(place)
 
     def describe(self) -> Description:
         return Description("page-locked host memory", *host_memory())
 
     def allocate(self, nbytes: int) -> Storage:
+        """Not from CuPy's pool, which rounds up to a power of two and never gives back."""
         check_free_memory(nbytes, self.place)
-        return HostStorage(_pinned_bytes(nbytes), self.place)
+        cuda = self._cupy.cuda
+        with _locking(self._cupy, self.place, nbytes):
+            memory = cuda.PinnedMemory(max(nbytes, 1), cuda.runtime.hostAllocPortable)
+        buffer = np.frombuffer(cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
+        return HostStorage(buffer, self.place)
 
 
 class CudaStorage(CardStorage):
+    backend: CudaBackend
+
     def array(self, layout: Layout, dtype: DType) -> PlacedArray:
-        size = dtype.itemsize
-        start = self.memory.data + (layout.offset * size if layout.size else 0)
-        strides = tuple(stride * size for stride in layout.strides)
-        with self.backend.active():
-            return self.backend.xp.ndarray(layout.shape, dtype.numpy, start, strides)
+        if dtype.inexact and dtype.itemsize == 1:
+            raise BufferError(
+                f"CuPy cannot pass {dtype} through DLPack; "
+                "share new_tensor(this, dtype='bfloat16', place=this.place), which is exact"
+            )
+        # CuPy would export a negative stride as one near 2^62.
+        forwards = layout._replace(strides=tuple(map(abs, layout.strides)))
+        if forwards.span != layout.span:
+            raise BufferError(
+                f"a negative stride cannot leave a card through DLPack, and this tensor's are "
+                f"{list(layout.strides)}; share contiguous(this)"
+            )
+        with self.backend.step():
+            return _view(self.backend.xp, self.memory, forwards, dtype)
+
+
+def _view(cupy: Any, memory: PlacedArray, layout: Layout, dtype: DType) -> PlacedArray:
+    size = dtype.itemsize
+    start = memory.data + (layout.offset * size if layout.size else 0)
+    strides = tuple(stride * size for stride in layout.strides)
+    return cupy.ndarray(layout.shape, dtype.numpy, start, strides)
+
+
+@cache
+def _kernel(build: Any, source: Any) -> Any:
+    return build(**source._asdict())
 
 
 class CudaBackend(CardBackend):
-    chunk_elements = 1 << 26
+    chunk_elements = SCRATCH_BYTES // 8 // _ARRAYS_PER_CHUNK
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         self.xp = load_cupy(place)
-        self._kernels: dict[object, Any] = {}
+        require_kernels(self.xp, place)
+        self._computing = threading.RLock()
 
-    def active(self) -> AbstractContextManager[Any]:
-        device: AbstractContextManager[Any] = self.xp.cuda.Device(self.place.number)
-        return device
+    @contextmanager
+    def _current(self, wanted: str = "scratch memory") -> Iterator[None]:
+        def out_of_memory() -> str:
+            free = self.describe().free_bytes
+            return f"cannot allocate {wanted}: {free:,} bytes are free; use a smaller tensor"
+
+        with (
+            clear_errors(self.xp, self.place, out_of_memory),
+            self.xp.cuda.Device(self.place.number),
+        ):
+            yield
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """One thread at a time, so that scratch memory does not grow with the number of cores."""
+        with self._computing, self._current():
+            yield
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Work that starts after all that was queued on the card, and is done at the end.
+
+        Waiting for the current stream would not do: the caller's is not current in our threads,
+        and CuPy does not know another framework's.
+        """
+        with self._current():
+            self.xp.cuda.runtime.deviceSynchronize()
+            yield
+            self.xp.cuda.get_current_stream().synchronize()
 
     def describe(self) -> Description:
         runtime = self.xp.cuda.runtime
-        with self.active():
+        with self._current():
             name = runtime.getDeviceProperties(self.place.number)["name"].decode()
             return Description(name, *runtime.memGetInfo())
 
     def allocate(self, nbytes: int) -> Storage:
-        try:
-            with self.active():
-                memory = self.xp.empty((nbytes,), np.uint8)
-        except self.xp.cuda.memory.OutOfMemoryError as error:
-            raise OutOfMemoryError(
-                f"{self.place} cannot allocate {nbytes:,} bytes: "
-                f"{self.describe().free_bytes:,} are free; use a smaller tensor"
-            ) from error
+        with self._current(f"{nbytes:,} bytes"):
+            memory = self.xp.empty((nbytes,), np.uint8)
         return CudaStorage(self, memory, memory.data.ptr)
 
     def share(self, producer: Any) -> Tensor:
         """A tensor over the memory of a DLPack producer on this card."""
-        with self.active():
-            array = self.xp.from_dlpack(producer)
+        with self.step():
+            try:
+                array = self.xp.from_dlpack(producer)
+            except (BufferError, TypeError) as error:
+                reason = f"cannot import this tensor through DLPack: {first_line(error)}"
+                fix = "; convert an 8-bit float to bfloat16, or view it as uint8"
+                of_dtype = isinstance(error, TypeError) or "dtype" in reason
+                raise UsageError(reason + fix * of_dtype) from error
             dtype = DType.parse(array.dtype)
+            if array.data.ptr % dtype.itemsize:
+                raise UsageError(
+                    f"this {dtype} tensor does not start at a multiple of {dtype.itemsize} bytes, "
+                    "so the card cannot load its elements; share a copy"
+                )
             strides = tuple(stride // dtype.itemsize for stride in array.strides)
             layout = Layout(array.shape, strides).rebased()
             start = array.data + -layout.offset * dtype.itemsize
             memory = self.xp.ndarray((len(layout.span) * dtype.itemsize,), np.uint8, start)
-            self._wait()
         return Tensor(CudaStorage(self, memory, start.ptr), layout, dtype)
 
     def staging_buffer(self, nbytes: int) -> Array:
-        with self.active():
-            return _pinned_bytes(nbytes)
+        """All of one size, so that CuPy's pool keeps no more than one for each thread."""
+        with self._current(), _locking(self.xp, self.place, STAGING_BYTES):
+            return np.frombuffer(self.xp.cuda.alloc_pinned_memory(STAGING_BYTES), np.uint8, nbytes)
 
     def upload(self, target: Tensor, source: Array) -> None:
-        with self.active():
-            stream = self.xp.cuda.Stream.ptds
-            self.dense_bytes_of(target).set(source, stream=stream)
-            stream.synchronize()
+        with self.step():
+            self.dense_bytes_of(target).set(source)
 
     def download(self, target: Array, source: Tensor) -> None:
-        with self.active():
-            stream = self.xp.cuda.Stream.ptds
-            self.dense_bytes_of(source).get(stream=stream, out=target)
-            stream.synchronize()
+        with self.step():
+            self.dense_bytes_of(source).get(out=target)
 
     def fill(self, target: Tensor, value: Array) -> None:
-        with self.active():
+        (target,) = _simplified(target)
+        with self.step():
             for words, bits in zip(self._words(target), self._words(value), strict=True):
                 words.fill(bits)
-            self._wait()
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        with self.active():
-            for into, words in zip(self._words(target), self._words(source), strict=True):
-                self.xp.copyto(into, words)
-            self._wait()
+        target, source = _simplified(target, source)
+        pairs = list(zip(self._words(target), self._words(source), strict=True))
+        with self.step():
+            if kernels.suits_tiles(target.layout, source.layout):
+                kernels.transpose(self.xp, target, source)
+            else:
+                for into, words in pairs:
+                    self.xp.copyto(into, words)
 
     def count_unequal(self, tensor: Tensor, other: Tensor | Array) -> int:
-        with self.active():
-            flags = list(map(self.xp.not_equal, self._words(tensor), self._words(other)))
-            return int((flags[0] if len(flags) == 1 else flags[0] | flags[1]).sum())
+        """This is what verifies copies, so it leaves the pairing of elements to CuPy."""
+        kernel = _kernel(self.xp.ElementwiseKernel, cuda_source.counting_unequal(tensor.dtype.bits))
+        if isinstance(other, Tensor):
+            tensor, other = _simplified(tensor, other)
+        else:
+            (tensor,) = _simplified(tensor)
+        first, second = self._words(tensor), self._words(other)
+        with self.step():
+            counts = self.xp.zeros(cuda_source.COUNTERS, np.uint64)
+            kernel(first[0], first[-1], second[0], second[-1], counts)
+            return int(counts.get().sum())
 
     def fold_once(self, tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
         return self._fold_parts(self._parts(tensor), tensor.dtype.real, axes, fold)
 
     def merge(self, partials: PlacedArray, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
-        if fold.combiner == "sum":
-            return super().merge(partials, axes, fold)
-        # CuPy's own min of infinities has been known to give the largest finite number.
-        return self._fold_parts([partials], DType.parse(partials.dtype), axes, Fold(fold.kind))
+        """CuPy's own min of infinities has been known to give the largest finite number."""
+        dtype = DType.parse(partials.dtype)
+        adding = Fold("sum" if dtype.inexact else "wrapping_sum")
+        again = adding if fold.combiner == "sum" else Fold(fold.kind)
+        return self._fold_parts([partials], dtype, axes, again)
 
     def _fold_parts(
         self, parts: list[PlacedArray], dtype: DType, axes: tuple[int, ...], fold: Fold
@@ -146,35 +224,29 @@ class CudaBackend(CardBackend):
         optional = (array for array in (imag, fold.center, fold.origin) if array is not None)
         centered, shifted = fold.center is not None, fold.origin is not None
         source = cuda_source.folding(dtype, fold.kind, centered=centered, shifted=shifted)
-        kernel = self._kernel(self.xp.ReductionKernel, source)
-        with self.active():
+        kernel = _kernel(self.xp.ReductionKernel, source)
+        with self.step():
             return kernel(parts[0], np.float64(fold.scale), *optional, axis=axes, keepdims=True)
 
     def summarise(self, tensor: Tensor, center: float = 0, scale: float = 1.0) -> Summary:
-        return summarise_on_host(tensor, center, scale)
+        self.memory_of(tensor)
+        with self.active(), self.step():
+            return kernels.summarise(self.xp, tensor, center, scale) if tensor.size else Summary()
 
     def store(self, target: Tensor, values: PlacedArray) -> None:
         (into,) = self._parts(target)
-        with self.active():
+        with self.step():
             if target.dtype.inexact and target.dtype != FLOAT64:
-                source = cuda_source.narrowing(target.dtype)
-                wide = values.astype(np.float64, copy=False)
-                self._kernel(self.xp.ElementwiseKernel, source)(wide, into)
+                narrow = _kernel(self.xp.ElementwiseKernel, cuda_source.narrowing(target.dtype))
+                narrow(values.astype(np.float64, copy=False), into)
             else:
                 self.xp.copyto(into, values, casting="unsafe")
-            self._wait()
-
-    def _kernel(self, build: Any, source: Any) -> Any:
-        if source not in self._kernels:
-            self._kernels[source] = build(**source._asdict())
-        return self._kernels[source]
 
     def _lanes(self, tensor: Tensor, lane: DType) -> list[PlacedArray]:
         """One CuPy view for each `lane`-sized piece of an element."""
-        self.memory_of(tensor)
-        pieces = tensor.split_into(lane).layout
+        memory, pieces = self.memory_of(tensor), tensor.split_into(lane).layout
         layouts = [pieces.sliced((..., at)) for at in range(pieces.shape[-1])]
-        return [tensor.storage.array(layout, lane) for layout in layouts]
+        return [_view(self.xp, memory, layout, lane) for layout in layouts]
 
     def _words(self, operand: Tensor | Array) -> list[Any]:
         if isinstance(operand, Tensor):
@@ -184,6 +256,7 @@ class CudaBackend(CardBackend):
     def _parts(self, tensor: Tensor) -> list[PlacedArray]:
         return self._lanes(tensor, cuda_source.carrier(tensor.dtype.real))
 
-    def _wait(self) -> None:
-        """Other threads and streams may use the result as soon as the step returns."""
-        self.xp.cuda.get_current_stream().synchronize()
+
+def _simplified(*tensors: Tensor) -> list[Tensor]:
+    layouts = simplified(*(tensor.layout for tensor in tensors))
+    return [tensor.view(layout) for tensor, layout in zip(tensors, layouts, strict=True)]

@@ -1,15 +1,19 @@
-"""Importing CuPy and finding a card, with the reason and the fix where that fails."""
+"""Starting CuPy on a card, and the reason and the fix for each way in which that can fail."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from tensorctl_engine.core.errors import PlaceUnavailableError
+from tensorctl_engine.core.errors import OutOfMemoryError, PlaceUnavailableError
 from tensorctl_engine.core.place import Place
 
-_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+# Statuses that the driver and the runtime share.
+_OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
+_INSTALL = "install tensorctl's cuda12 or cuda13 extra, to match the driver"
 
 
 def _ask_driver() -> tuple[int | None, int]:
@@ -30,10 +34,10 @@ def _no_card(place: Place, count: int) -> PlaceUnavailableError:
     found = f"only {count} card{'s' * (count > 1)} can be seen" if count else "no card can be seen"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         fix = f"CUDA_VISIBLE_DEVICES='{visible}' hides any others, so change or unset it"
+    elif count:
+        fix = f"use gpu:0{f' to gpu:{count - 1}' * (count > 1)}, or sim:{place.number}"
     else:
-        fix = (
-            f"use gpu:0 to gpu:{count - 1}, or sim:{place.number}" if count else "use cpu or sim:0"
-        )
+        fix = "use cpu or sim:0"
     return PlaceUnavailableError(f"{place} is not available: {found}; {fix}")
 
 
@@ -65,10 +69,37 @@ def load_cupy(place: Place) -> Any:
     except Exception as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         state = "is not installed" if missing else f"does not start ({first_line(error)})"
-        raise _unusable(
-            place, f"CuPy {state}; install the cuda12 or cuda13 extra, to match the driver"
-        ) from error
+        raise _unusable(place, f"CuPy {state}; {_INSTALL}") from error
     return cupy
+
+
+def require_kernels(cupy: Any, place: Place) -> None:
+    """CuPy imports without NVRTC or CUDA's headers, and would fail only at its first kernel."""
+    try:
+        with cupy.cuda.Device(place.number):
+            cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing").compile()
+    except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+        fix = "see in nvidia-smi whether it is full or taken, or the driver is older than CuPy"
+        raise _unusable(place, f"it runs no kernel ({first_line(error)}); {fix}") from error
+    except Exception as error:
+        fix = f"{_INSTALL}: it brings NVRTC and CUDA's headers"
+        raise _unusable(place, f"CuPy cannot compile ({first_line(error)}); {fix}") from error
+
+
+@contextmanager
+def clear_errors(cupy: Any, place: Place, out_of_memory: Callable[[], str]) -> Iterator[None]:
+    """Turns the failures that a working card can have into errors of ours."""
+    try:
+        yield
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise OutOfMemoryError(f"{place} {out_of_memory()}") from error
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status == _OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"{place} {out_of_memory()}") from error
+        if error.status == _NOT_INITIALIZED:
+            reason = "this process was forked after CUDA had started; use the spawn start method"
+            raise _unusable(place, reason) from error
+        raise
 
 
 def first_line(error: Exception) -> str:
