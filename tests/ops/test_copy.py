@@ -173,6 +173,15 @@ def test_a_copy_that_does_nothing_is_caught_whatever_the_source_holds(monkeypatc
     assert engine.verified_copy(source, place)[1].wrong == 5
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "complex128"])
+@pytest.mark.parametrize("shape", [(), (700, 900)], ids=str)
+def test_so_it_is_where_a_strided_source_holds_the_mark(monkeypatch, place, dtype, shape):
+    mark = np.full(np.dtype(dtype).itemsize, 0xA5, np.uint8).view(dtype)[0]
+    source = engine.new_tensor(np.full(shape, mark), layout="transposed")
+    copy_nothing(monkeypatch)
+    assert engine.verified_copy(source, place, mode="strided")[1].wrong == source.size
+
+
 def test_an_element_that_was_never_written_is_wrong_whatever_it_should_hold(place):
     every_byte = engine.create((4096,), dtype="uint8", layout="reversed")
     assert engine.verified_copy(every_byte, place, mode="raw")[1].wrong == 4095

@@ -69,6 +69,12 @@ def test_strides_are_refused_exactly_where_elements_would_overlap(shape, data):
     [
         *[("bool", 2), ("int8", 128), ("uint8", 256), ("uint16", 65536), ("float16", 2049)],
         *[("bfloat16", 257), ("float8_e5m2", 9), ("int64", 2**63 - 1), ("complex64", 2**24 + 1)],
+        *[
+            ("float8_e4m3fnuz", 17),
+            ("float6_e2m3fn", 8),
+            ("float6_e3m2fn", 9),
+            ("float4_e2m1fn", 5),
+        ],
     ],
 )
 def test_arange_starts_again_after_the_last_exact_integer(place, dtype, period, layout):
@@ -88,6 +94,12 @@ def test_a_seed_gives_the_same_values_on_every_place_and_layout(place, dtype):
     mean, std = {"int16": (0, 2**16 / 12**0.5), "bool": (0.5, 0.5)}.get(dtype, (0, 1))
     assert abs(values.astype(complex).mean() - mean) < std / 100
     assert values.astype(complex).std() == pytest.approx(std, rel=0.01)
+
+
+def test_a_float_with_no_zero_and_no_sign_is_never_filled_with_nan(place):
+    with pytest.raises(UsageError, match="no 0 to count from"):
+        engine.create((3,), dtype="float8_e8m0fnu", place=place)
+    assert engine.statistics(engine.create((99,), "random", dtype="e8m0", place=place)).finite
 
 
 def test_a_broadcast_layout_repeats_the_first_slice(place):

@@ -1,40 +1,75 @@
-"""A copy into a marked destination, with every element and every gap checked afterwards."""
+"""Copies into marked destinations, with every element and every gap checked afterwards."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.core.blocks import BLOCK_ELEMENTS
+from tensorctl_engine.backends.values import marks_unlike
+from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.errors import CopyRefusedError, UsageError, choose
-from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.layout import Box, Layout
 from tensorctl_engine.core.named_layouts import LayoutSpec, build_layout, is_broadcast
 from tensorctl_engine.core.place import CPU, Place
-from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.core.workspace import Array
+from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.ops.copy import MODES, copy_elements, copy_span, moves_as_it_lies
-from tensorctl_engine.ops.creation import new_tensor
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.ops.transfer import assign
-from tensorctl_engine.runtime import trace
+from tensorctl_engine.runtime import progress, trace
+from tensorctl_engine.runtime.sweep import for_each_box
 
 _MARK = 0xA5
 _CHECKSUM_ROW = 4096
 
 
+class CopyVerdict(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    REFUSED = "refused"
+
+
 class CopyOutcome(NamedTuple):
     mode: str
-    verdict: str  # ok, wrong or refused
+    verdict: CopyVerdict
     reason: str | None
     route: list[str]
     wrong: int  # elements
     gaps_touched: int  # storage cells between and before the elements
     bytes_moved: int
     seconds: float
+
+
+class Cell(NamedTuple):
+    source_place: Place
+    destination_place: Place
+    source_layout: str
+    destination_layout: str
+    outcome: CopyOutcome
+
+
+def copy_matrix(
+    make_source: Callable[[Place, str], Tensor],
+    sources: Sequence[tuple[Place, str]],
+    destinations: Sequence[tuple[Place, str]],
+    mode: str,
+) -> list[Cell]:
+    """Each side is a list of (place, layout name)."""
+    cells = []
+    with progress.task("copying", len(sources) * len(destinations), " copies") as advance:
+        for place, layout in sources:
+            source = make_source(place, layout)
+            for to, to_layout in destinations:
+                outcome = verified_copy(source, to, to_layout, mode)[1]
+                cells.append(Cell(place, to, layout, to_layout, outcome))
+                advance(1)
+    return cells
 
 
 def verified_copy(
@@ -58,7 +93,7 @@ def verified_copy(
     try:
         as_it_lies = moves_as_it_lies(source, place, asked, mode)
     except CopyRefusedError as refusal:
-        return marked(asked), CopyOutcome(mode, "refused", str(refusal), [], 0, 0, 0, 0.0)
+        return marked(asked), CopyOutcome(mode, CopyVerdict.REFUSED, str(refusal), [], 0, 0, 0, 0.0)
     destination = marked(source.layout.rebased() if as_it_lies else asked)
     started = time.perf_counter()
     copied = (
@@ -67,7 +102,7 @@ def verified_copy(
     seconds = time.perf_counter() - started
     with trace.recording():
         wrong, gaps, reason = _damage(source, destination, mark, gaps_moved=as_it_lies)
-    verdict = "wrong" if reason else "ok"
+    verdict = CopyVerdict.WRONG if reason else CopyVerdict.OK
     outcome = CopyOutcome(
         mode, verdict, reason, copied.route, wrong, gaps, copied.bytes_moved, seconds
     )
@@ -78,13 +113,12 @@ def _set_apart(destination: Tensor, source: Tensor, mark: Array) -> None:
     """Where the source itself holds the mark, give the destination another."""
     if backend_for(source.place).count_unequal(source, mark) == source.size:
         return
-    starting = new_tensor(source, layout="dense")
-    cells = starting.read().reshape(-1).view(source.dtype.bits.numpy)
-    word = mark.reshape(1).view(cells.dtype)[0]
-    for at in range(0, cells.size, BLOCK_ELEMENTS):
-        block = cells[at : at + BLOCK_ELEMENTS]
-        np.bitwise_xor(block == word, word, out=block)
-    assign(destination, starting)
+
+    def mark_chunk(box: Box, workspace: Workspace) -> None:
+        marks = marks_unlike(source.read(box, workspace), mark, source.dtype)
+        assign(destination.window(box), share_array(marks))
+
+    for_each_box(source, memory_boxes(source.layout), mark_chunk, "marking")
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
