@@ -31,7 +31,11 @@ def twin_causes(
     """By the position of each pair that has such a cause. Each holds on every element."""
     expected = {at: pair.expected for at, pair in enumerate(pairs) if pair.expected}
     there = {at: entry for at, entry in expected.items() if pairs[at].actual}
-    unexplained = [at for at, found in enumerate(comparisons) if not (found.passed or found.why)]
+    unexplained = [
+        at
+        for at, found in enumerate(comparisons)
+        if not found.passed and (found.why is None or found.why.kind == WhyKind.ENCODING)
+    ]
     failing = {
         at: pair.actual.tensor
         for at in unexplained
