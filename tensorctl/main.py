@@ -12,14 +12,15 @@ from typing import NoReturn
 
 from tensorctl.app import PIPE_CLOSED, dispatch
 from tensorctl.output.text import printable
-from tensorctl_engine.core.errors import TensorctlError
+from tensorctl_engine.core.errors import TensorctlError, options_spelled
 
 NO_ANSWER, INTERRUPTED = 2, 130
 
 
 def main() -> NoReturn:
     # The engine runs its own threads, and a BLAS pool would only compete with them.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.putenv("OPENBLAS_NUM_THREADS", "1")  # os.environ is what a recorded program inherits
     # Imports and file headers make many objects and little garbage.
     gc.set_threshold(100_000)
     _prepare_streams()
@@ -61,7 +62,8 @@ def _prepare_streams() -> None:
 def run(arguments: list[str]) -> int:
     """Run one command line, and return its exit code."""
     try:
-        return dispatch(arguments)
+        with options_spelled(lambda name: f"--{name.replace('_', '-')}"):
+            return dispatch(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -76,7 +78,7 @@ def _report(error: Exception, arguments: list[str]) -> None:
     kind, message = _describe(error)
     arguments = list(itertools.takewhile("--".__ne__, arguments))  # the rest is no option of ours
     wants_json = "--json" in arguments or _given(arguments, ("--format",), "json")
-    stdout_is_data = _given(arguments, ("-o", "--output"), "-")
+    stdout_is_data = arguments[:1] == ["record"] or _given(arguments, ("-o", "--output"), "-")
     with contextlib.suppress(OSError):
         if "--debug" in arguments:
             traceback.print_exception(error)

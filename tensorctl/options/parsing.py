@@ -143,21 +143,3 @@ def _named_constant(word: str) -> Any:
     if word.lower() not in _CONSTANTS:
         raise ValueError
     return _CONSTANTS[word.lower()]
-
-
-def parse_slice(text: str) -> tuple[Any, ...]:
-    """`5, :8` or `[5, :8]`, as the key that Python would make of it."""
-    inner = re.sub(r"^\[(.*)\]$", r"\1", _tidy(text))
-    try:
-        match ast.parse(f"_[{inner}]", mode="eval").body:
-            case ast.Subscript(ast.Name(), key):
-                return tuple(map(_index, key.elts if isinstance(key, ast.Tuple) else [key]))
-    except _SYNTAX_ERRORS:
-        pass
-    raise UsageError(f"--slice takes NumPy's basic indexing, as in '5, :8, ::-1'; got '{text}'")
-
-
-def _index(node: ast.expr | None) -> Any:
-    if isinstance(node, ast.Slice):
-        return slice(_index(node.lower), _index(node.upper), _index(node.step))
-    return None if node is None else ast.literal_eval(node)

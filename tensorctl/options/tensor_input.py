@@ -9,12 +9,12 @@ from tensorctl.options.parsing import (
     parse_layout,
     parse_literal,
     parse_shape,
-    parse_slice,
 )
 from tensorctl_engine.core.dtypes import FLOAT32, DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.named_layouts import LayoutSpec
 from tensorctl_engine.core.place import CPU, Place
+from tensorctl_engine.core.slice_text import parse_slice
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats import open_one
 from tensorctl_engine.ops.creation import create, new_tensor
@@ -107,7 +107,7 @@ class TensorInput:
         self.layout = parse_layout(options.layout, "--layout")
         self.shape = None if shape is None else parse_shape(shape)
         self._dtype = None if options.dtype is None else DType.parse(options.dtype)
-        self._slice = None if options.slice is None else parse_slice(options.slice)
+        self._slice = None if options.slice is None else parse_slice(options.slice, "--slice")
         self._fill = _parse_fill(fill if options.fill is None else options.fill)
         self._seed = options.seed
         self._data = None if options.data is None else parse_literal(options.data, "--data")

@@ -10,7 +10,7 @@ from tensorctl.output import render
 from tensorctl.output.expect import Expectation, failure_message
 from tensorctl.output.fields import Field
 from tensorctl.output.progress_bar import show_progress
-from tensorctl.output.report import Fields, Report
+from tensorctl.output.report import Fields, Line, Report
 from tensorctl.output.text import bare, printable
 from tensorctl_engine.core.errors import FileError
 
@@ -54,8 +54,7 @@ def _print(text: str, stream: TextIO) -> None:
 
 
 def _bare_rows(report: Report, whole: Fields, paths: list[str]) -> str:
-    with_ok = report._replace(types={**report.types, "ok": bool})
-    fields = [Field.named(path, with_ok) for path in paths]
+    fields = [Field.named(path, {**report.types, "ok": bool}, report.row_types) for path in paths]
     return "".join(
         "\t".join(printable(bare(field.value_in(row, whole))) for field in fields) + "\n"
         for row in (report.rows if any(field.of_rows for field in fields) else [whole])
@@ -67,6 +66,12 @@ def _rendered(report: Report, whole: Fields, style: str, stream: TextIO) -> str:
         return render.as_json(whole)
     if style == "csv":
         return render.as_csv(report)
+    # A command cannot foresee what --expect will say.
+    sections = (
+        section
+        for section in report.sections()
+        if not ("expect" in whole and isinstance(section, Line) and section.promises_exit)
+    )
     if style == "markdown":
-        return render.as_markdown(report.sections())
-    return render.as_text(report.sections(), render.terminal_width(stream))
+        return render.as_markdown(sections)
+    return render.as_text(sections, render.terminal_width(stream))

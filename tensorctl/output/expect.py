@@ -38,7 +38,7 @@ class Expectation(NamedTuple):
 
     def judge(self, report: Report) -> Fields:
         """The outcome on every row, as it appears under `expect` in the JSON."""
-        field = Field.named(self.path, report)
+        field = Field.named(self.path, report.types, report.row_types)
         rows = report.judged_rows if field.of_rows else [report.fields]
         if not rows:
             raise UsageError(f"--expect {self} has no answer: there are no rows")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorctl.output.report import Fields, Report, Types
+from tensorctl.output.report import Fields, Types
 from tensorctl_engine.core.errors import UsageError, suggestion
 
 
@@ -65,10 +65,10 @@ class Field(NamedTuple):
     when: str | None
 
     @classmethod
-    def named(cls, path: str, report: Report) -> "Field":
+    def named(cls, path: str, types: Types, row_types: Types) -> "Field":
         words = path.split(".")
-        of_rows = words[0].lower() in report.row_types
-        kind: Any = {**report.types, **report.row_types}
+        of_rows = words[0].lower() in row_types
+        kind: Any = {**types, **row_types}
         keys: list[str | int] = []
         when = None
         for at, word in enumerate(words):

@@ -50,7 +50,7 @@ def as_markdown(sections: Iterable[Section]) -> str:
             blocks.append(tables.markdown(section))
         elif isinstance(section, Drawing):
             blocks.append("\n".join(f"    {printable(line)}" for line in section.lines))
-        else:
+        elif section.text:
             blocks.append(markdown_text(section.text.strip()))
     return "\n\n".join(blocks) + "\n"
 

@@ -30,6 +30,7 @@ class Line(NamedTuple):
 
     text: str
     tone: str | None = None
+    promises_exit: bool = False  # whether it says how to get exit 0
 
 
 class Drawing(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,3 +78,24 @@ def number(value: complex | None, digits: int = 4) -> str:
     if value is None:
         return "-"
     return str(int(value)) if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def cell(value: Any) -> str:
+    """Any field, for a table."""
+    if isinstance(value, str):
+        return value
+    if type(value) is tuple:
+        return bracketed(value)
+    if value is None or isinstance(value, Unknown):
+        return "-"
+    return number(value, 3) if isinstance(value, float) else bare(value)
+
+
+def some(names: Sequence[object], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
+def drawn_with(signs: str, ascii_signs: str) -> str:
+    """Whichever standard output can carry."""
+    return signs if (sys.stdout.encoding or "").lower().startswith("utf") else ascii_signs

@@ -124,7 +124,12 @@ def test_inspect_gives_the_saved_place_strides_and_sharing(run):
 
 @pytest.mark.parametrize(
     "path",
-    [path for path in sorted(FIXTURES.glob("*/*")) if path.suffix not in (".json", ".pyc")],
+    [
+        path
+        for truth in sorted(FIXTURES.glob("*/truth.json"))
+        for path in sorted(truth.parent.iterdir())
+        if path.is_file() and path.suffix not in (".json", ".py")
+    ],
     ids=lambda path: path.name,
 )
 def test_every_fixture_is_identical_to_itself_or_has_no_verdict(cli, path):

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
-from tensorctl_engine.analysis.schedule import ANALYSIS_THREADS
 from tensorctl_engine.analysis.statistics import Statistics
 from tensorctl_engine.backends.host.numerics import widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.host.summarise import magnitudes, terms
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.runtime.parallel import ANALYSIS_THREADS
+from tensorctl_engine.runtime.schedule import run_jobs
 from tensorctl_engine.runtime.sweep import Blocks, sweep
 
 BINS = 16
 _BLOCK_ELEMENTS = 1 << 16
+
+
+def histograms_of_each(
+    tensors: Sequence[Tensor], known: Sequence[Statistics]
+) -> list[list[int] | None]:
+    jobs = [[tensor] for tensor in tensors]
+    return run_jobs(lambda at: histogram(tensors[at], known[at]), jobs, "binning")
 
 
 def histogram(tensor: Tensor, known: Statistics) -> list[int] | None:

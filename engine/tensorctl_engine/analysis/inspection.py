@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.schedule import run_jobs
+from tensorctl_engine.analysis.fits import Fit, fits_of_each
+from tensorctl_engine.analysis.histogram import histograms_of_each
 from tensorctl_engine.analysis.selection import selected
 from tensorctl_engine.analysis.statistics import Statistics, statistics_of_each
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.errors import UsageError, option
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.saved import SavedTensor
+from tensorctl_engine.formats.checkpoint import SavedTensor
 
 # Thousands of views of one flat buffer would otherwise make a report of quadratic size.
 MAX_SHARERS_LISTED = 100
@@ -18,8 +22,34 @@ MAX_SHARERS_LISTED = 100
 class Inspected(NamedTuple):
     saved: SavedTensor
     shares_storage_with: list[str | None]
-    statistics: Statistics | None  # None where not asked for, or where it cannot be decoded
+    # The counts are 0 where it cannot be decoded.
+    elements: int
+    unique_elements: int  # those that no other of the tensors is counted for
+    stored_bytes: int
+    # These are None where not asked for, or where they do not apply.
+    statistics: Statistics | None
     histogram: list[int] | None
+    fit: Fit | None
+
+    @property
+    def unique_bytes(self) -> int:
+        return self.stored_bytes * self.unique_elements // (self.elements or 1)
+
+
+class Totals(NamedTuple):
+    tensors: int
+    elements: int
+    unique_elements: int
+    bytes: int  # with shared storage counted once
+
+    @classmethod
+    def of(cls, items: Sequence[Inspected]) -> Totals:
+        return cls(
+            len(items),
+            sum(item.elements for item in items),
+            sum(item.unique_elements for item in items),
+            sum(item.unique_bytes for item in items),
+        )
 
 
 def inspect(
@@ -29,30 +59,82 @@ def inspect(
     skip: Sequence[str] = (),
     with_statistics: bool = True,
     with_histograms: bool = False,
+    fits: DType | None = None,
 ) -> list[Inspected]:
     names = selected([entry.name for entry in entries], only, skip)
     chosen = [entry for entry in entries if entry.name in names]
-    readable = [at for at, entry in enumerate(chosen) if isinstance(entry.content, Tensor)]
-    tensors = [chosen[at].tensor for at in readable]
-    measured: dict[int, Statistics] = {}
-    histograms: dict[int, list[int] | None] = {}
+    tensors = {at: e.content for at, e in enumerate(chosen) if isinstance(e.content, Tensor)}
+    fitted = {} if fits is None else _fits(chosen, fits)
+    measured, histograms = {}, {}
     if with_statistics:
-        measured = dict(zip(readable, statistics_of_each(tensors), strict=True))
+        measured = dict(zip(tensors, statistics_of_each(list(tensors.values())), strict=True))
     if with_statistics and with_histograms:
-        from tensorctl_engine.analysis.histogram import histogram
-
-        counts = run_jobs(
-            lambda job: histogram(tensors[job], measured[readable[job]]),
-            [[tensor] for tensor in tensors],
-            "binning",
-        )
-        histograms = dict(zip(readable, counts, strict=True))
-
-    def others(entry: SavedTensor) -> list[str | None]:
-        group = entry.storage_views[: MAX_SHARERS_LISTED + 1]
-        return [name for name in group if name != entry.name][:MAX_SHARERS_LISTED]
-
+        counts = histograms_of_each(list(tensors.values()), list(measured.values()))
+        histograms = dict(zip(tensors, counts, strict=True))
+    unique = _unique_elements(chosen, tensors)
     return [
-        Inspected(entry, others(entry), measured.get(at), histograms.get(at))
+        Inspected(
+            entry,
+            _sharers(entry),
+            tensors[at].size if at in tensors else 0,
+            unique.get(at, 0),
+            stored_bytes(entry) if at in tensors else 0,
+            measured.get(at),
+            histograms.get(at),
+            fitted.get(at),
+        )
         for at, entry in enumerate(chosen)
     ]
+
+
+def stored_bytes(entry: SavedTensor) -> int:
+    if entry.encoding:
+        return entry.encoding.stored_bytes
+    return -(-entry.tensor.size * entry.tensor.dtype.stored_bits // 8)
+
+
+def _sharers(entry: SavedTensor) -> list[str | None]:
+    group = entry.storage_views[: MAX_SHARERS_LISTED + 1]
+    return [name for name in group if name != entry.name][:MAX_SHARERS_LISTED]
+
+
+def _fits(entries: Sequence[SavedTensor], dtype: DType) -> dict[int, Fit]:
+    """`entry.tensor` raises where one cannot be decoded, since it might be the one that fails."""
+    if dtype.kind != "float":
+        raise UsageError(f"{option('fits')} takes a float dtype, such as float16; got {dtype}")
+    floats = {at: e.tensor for at, e in enumerate(entries) if e.tensor.dtype.kind == "float"}
+    if not floats:
+        raise UsageError(f"{option('fits')} is for float tensors, and there is none")
+    return dict(zip(floats, fits_of_each(list(floats.values()), dtype), strict=True))
+
+
+def _unique_elements(entries: Sequence[SavedTensor], readable: Iterable[int]) -> dict[int, int]:
+    """How many elements each tensor adds to those of the other views of its storage.
+
+    Views whose spans overlap hold the sum of their sizes, but no more than their joint span. That
+    is exact for ties, for a whole with its parts, and for the slices of a fused or flat buffer.
+    """
+    unique = {}
+    storages: dict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
+    for at in readable:
+        entry, tensor = entries[at], entries[at].tensor
+        unique[at] = tensor.layout.unbroadcast().size if 0 in tensor.strides else tensor.size
+        if entry.storage_key is not None and tensor.size:
+            span, width = tensor.layout.span, tensor.dtype.itemsize
+            storages[entry.file, entry.storage_key].append(
+                (span.start * width, -span.stop * width, at)
+            )
+    for views in storages.values():
+        low = high = counted = 0
+        seen = set()
+        for start, minus_stop, at in sorted(views):
+            width = entries[at].tensor.dtype.itemsize
+            size = unique[at] * width
+            if start >= high:
+                low, counted = start, 0
+            high = max(high, -minus_stop)
+            added = 0 if (start, minus_stop, size) in seen else min(size, high - low - counted)
+            seen.add((start, minus_stop, size))
+            counted += added
+            unique[at] = added // width
+    return unique

@@ -1,101 +1,148 @@
 """What `diff` says of two files."""
 
-import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
-from tensorctl.commands.shared.comparison_view import (
-    COMPARISON_TYPES,
-    comparison_fields,
-    detail_lines,
-    map_drawing,
-)
-from tensorctl.output.fields import Indices, Sometimes
-from tensorctl.output.report import Fields, Line, Section, Table
-from tensorctl.output.text import bracketed, counted, number
-from tensorctl_engine.analysis.diff.mismatch_map import MismatchMap
-from tensorctl_engine.analysis.diff.run import Diff, DiffRow
-from tensorctl_engine.core.dtypes import DType
+from tensorctl.commands.diff.advice import advice_lines
+from tensorctl.commands.diff.fields import REPORT_TYPES, ROW_TYPES, row_fields, whole_fields
+from tensorctl.commands.shared.checkpoint_view import caveat_lines, csv_rows, metadata_text
+from tensorctl.commands.shared.comparison_view import detail_lines
+from tensorctl.commands.shared.listing import Order
+from tensorctl.options.declare import Option
+from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
+from tensorctl.output.text import bracketed, cell, counted, number, some
+from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
+from tensorctl_engine.analysis.diff.run import Diff, DiffOptions, DiffRow
+from tensorctl_engine.analysis.diff.verdict import Verdict
 
 _DETAILED_UNASKED = 5
+_MOST_ULPS_SHOWN = 9999
+_MEASURES = ("rel_l2", "cosine", "mismatches", "max_abs", "mean_abs", "max_rel", "max_ulp")
+_LEAST_NEEDED_FIRST = (
+    "mean_abs",
+    "max_rel",
+    "max_ulp",
+    "cosine",
+    "max_abs",
+    "mismatches",
+    "encoding",
+)
 
-ROW_TYPES = {
-    "name": str,
-    "dtype": DType,
-    "shape": Indices,
-    "finite": bool,
-    **COMPARISON_TYPES,
-    "expected_dtype": DType,
-    "expected_shape": Indices,
-    "map": Sometimes(
-        {"rows_per_cell": int, "columns_per_cell": int, "shares": [[float]]}, "with --map"
-    ),
-}
-
-
-def row_fields(row: DiffRow) -> Fields:
-    actual, expected = (entry and entry.tensor for entry in (row.pair.actual, row.pair.expected))
-    return {
-        "name": row.pair.name,
-        "dtype": actual and actual.dtype.name,
-        "shape": actual and actual.shape,
-        "finite": row.comparison.finite,
-        **comparison_fields(row.comparison, actual),
-        "expected_dtype": expected and expected.dtype.name,
-        "expected_shape": expected and expected.shape,
-    }
+Entry = tuple[DiffRow, Fields]
 
 
-def diff_sections(
-    result: Diff, maps: Mapping[str | None, MismatchMap], *, list_all: bool
+@dataclass
+class Listing(Order):
+    all: Annotated[
+        bool, Option("--all", help="List every tensor, and the details of every failure.")
+    ] = False
+    map: Annotated[bool, Option("--map", help="Draw where the mismatches lie.")] = False
+
+
+def diff_report(result: Diff, options: DiffOptions, listing: Listing | None = None) -> Report:
+    """`all_rows` has the fields of each of `result.rows`, and `tensors` those that are listed."""
+    listing = listing or Listing()
+    rows = [row_fields(row) for row in result.rows]
+    order = listing.sorted(range(len(rows)), rows, ROW_TYPES)
+    entries = [(result.rows[at], rows[at]) for at in order]
+    for row, fields in entries if listing.map else ():
+        fields["map"] = _map(row)
+    whole = {"tensors": [rows[at] for at in order[: listing.top]], **whole_fields(result)}
+    return Report(
+        whole,
+        REPORT_TYPES,
+        lambda: _sections(result, options, entries, listing),
+        "tensors",
+        # The second is no field, so that no --expect can replace it.
+        {
+            "verdict": all(row.passed for row in result.rows),
+            "same metadata": result.metadata_passed,
+        },
+        all_rows=rows,
+        csv_rows=lambda: csv_rows(whole),
+    )
+
+
+def _map(row: DiffRow) -> Fields | None:
+    actual, expected, judge = row.pair.actual, row.pair.expected, row.comparison.judge
+    if row.passed or not (actual and expected and judge and actual.tensor.size):
+        return None
+    return mismatch_map(actual.tensor, expected.tensor, judge)._asdict()
+
+
+def _sections(
+    result: Diff, options: DiffOptions, entries: Sequence[Entry], listing: Listing
 ) -> Iterator[Section]:
-    if listed := [row for row in result.rows if list_all or not row.passed]:
-        yield _table(listed)
-    failing = [
-        row for row in result.rows if not row.passed and row.pair.actual and row.pair.expected
-    ]
-    detailed = failing if list_all or maps else failing[:_DETAILED_UNASKED]
-    for row in detailed:
-        yield Line(f"{_name(row)}: {_headline(row)}", "bad")
-        yield from detail_lines(row.comparison, row.pair.name)
-        if row.pair.name in maps:
-            yield map_drawing(maps[row.pair.name])
+    sort_field = listing.field(ROW_TYPES)
+    listed = [entry for entry in entries if listing.all or sort_field or not entry[0].passed]
+    listed = listed[: listing.top]
+    if listed:
+        yield _table(listed, sort_field and sort_field.path)
+    failing = [(row, fields) for row, fields in listed if _has_details(row)]
+    detailed = failing if listing.all or listing.map else failing[:_DETAILED_UNASKED]
+    for row, fields in detailed:
+        yield Line(f"{_name(row)}: {_headline(row, fields)}", "bad")
+        yield from detail_lines(fields, row.comparison, 3 if listing.all or not failing[1:] else 1)
+        if row.pair.actual and row.pair.expected and fields["place"] != fields["expected_place"]:
+            yield Line(f"  on {fields['place']}, and EXPECTED on {fields['expected_place']}")
+        if fields.get("map"):
+            yield _map_drawing(fields["map"])
     if len(detailed) < len(failing):
         yield Line(f"--all gives the details of {len(failing) - len(detailed):,} more")
-    entries = (
-        entry for row in result.rows for entry in (row.pair.actual, row.pair.expected) if entry
-    )
-    yield from (Line(note, "warn") for note in dict.fromkeys(e.note for e in entries) if note)
-    if result.suggested_rename and not result.passed:
-        option = f"--rename {shlex.quote(str(result.suggested_rename))}"
-        yield Line(f"the names differ by a prefix: try {option}", "warn")
-    yield Line(_summary(result.rows), "good" if result.passed else "bad")
+    if detailed and not listing.map:
+        yield Line("")
+    yield from _metadata_lines(result, in_full=listing.all or not result.metadata_passed)
+    yield from caveat_lines(result.notes, result.unread)
+    yield from advice_lines(result, options)
+    yield Line(_summary(result), "good" if result.passed else "bad")
 
 
 def _name(row: DiffRow) -> str:
-    return "(tensor)" if row.pair.name is None else row.pair.name
+    return row.pair.label or "(tensor)"
 
 
-def _table(rows: Sequence[DiffRow]) -> Table:
-    headers = ["name", "verdict", "mismatches", "max_abs", "max_rel", "max_ulp", "why"]
-    cells = []
-    for row in rows:
-        fields = comparison_fields(row.comparison, None)
-        measures = [number(fields[key], 3) for key in headers[2:-1]]
-        why = row.comparison.why.kind if row.comparison.why else ""
-        cells.append([_name(row), row.comparison.verdict, *measures, why])
-    tones = [None if row.passed else "bad" for row in rows]
-    return Table(headers, cells, headers[2:-1], tones, ["max_ulp", "max_rel"])
+def _has_details(row: DiffRow) -> bool:
+    return not row.passed and bool(row.comparison.why or (row.pair.actual and row.pair.expected))
 
 
-def _headline(row: DiffRow) -> str:
-    fields, judge = row_fields(row), row.comparison.judge
-    if row.comparison.verdict == "shape":
+def _table(entries: Sequence[Entry], sorted_by: str | None) -> Table:
+    keys = ["verdict", *_MEASURES, "encoding", "why"]
+    if sorted_by in entries[0][1] and sorted_by not in (*keys, "name"):
+        keys.append(sorted_by)
+    columns = {key: [_cell(fields, key) for _, fields in entries] for key in keys}
+    columns = {key: cells for key, cells in columns.items() if set(cells) - {"-", ""}}
+    return Table(
+        ["name", *columns],
+        list(zip([_name(row) for row, _ in entries], *columns.values(), strict=True)),
+        [*_MEASURES, "elements", "nbytes"],
+        [None if row.passed else "bad" for row, _ in entries],
+        [key for key in _LEAST_NEEDED_FIRST if key != sorted_by],
+    )
+
+
+def _cell(fields: Fields, key: str) -> str:
+    value = fields[key]
+    if key == "why":
+        return value["kind"] if value else ""
+    if key == "encoding":
+        return value or fields["expected_encoding"] or ""
+    if key == "cosine" and value is not None:
+        return f"{value:.6f}"
+    if key == "max_ulp" and value and value > _MOST_ULPS_SHOWN:
+        return "-"
+    return cell(value)
+
+
+def _headline(row: DiffRow, fields: Fields) -> str:
+    judge, verdict = row.comparison.judge, row.comparison.verdict
+    if verdict == Verdict.SHAPE:
         return f"shape {bracketed(fields['shape'])}, expected {bracketed(fields['expected_shape'])}"
-    if judge is None:
-        return (
-            f"{fields['dtype']}, expected {fields['expected_dtype']}; --cast compares across dtypes"
-        )
+    if verdict == Verdict.DTYPE:
+        return f"{fields['dtype']}, expected {fields['expected_dtype']}"
+    if judge is None or not fields["mismatches"]:
+        return verdict
     if judge.by_rounding and judge.coarser is not None:
         test = f"are not the other side rounded to {judge.dtypes[judge.coarser]}"
     elif judge.bitwise:
@@ -105,16 +152,46 @@ def _headline(row: DiffRow) -> str:
     return f"{fields['mismatches']:,} of {counted(fields['elements'], 'element')} {test}"
 
 
-def _summary(rows: Sequence[DiffRow]) -> str:
+def _map_drawing(grid: Fields) -> Drawing:
+    def sign(share: float) -> str:
+        return "." if not share else "#" if share == 1 else "+" if share < 0.5 else "*"
+
+    size = f"{grid['rows_per_cell']} x {grid['columns_per_cell']}"
+    lines = [f"  map, {size} to a cell (. none  + some  * most  # all mismatch)"]
+    for row, shares in enumerate(grid["shares"]):
+        lines.append(f"  {row * grid['rows_per_cell']:>10} {''.join(map(sign, shares))}")
+    return Drawing(lines)
+
+
+def _metadata_lines(result: Diff, *, in_full: bool) -> Iterator[Line]:
+    """Two formats share few names, so what only one side has is listed by name alone."""
+    tone = None if result.metadata_passed else "bad"
+    alone: dict[str, list[str]] = {"ACTUAL": [], "EXPECTED": []}
+    both = []
+    for name, actual, expected in result.metadata:
+        if in_full or None not in (actual, expected):
+            both.append(f"{name} = {metadata_text(actual)}, expected {metadata_text(expected)}")
+        else:
+            alone["ACTUAL" if expected is None else "EXPECTED"].append(name)
+    shown = both if in_full else both[: 2 * _DETAILED_UNASKED]
+    yield from (Line(f"metadata: {text}", tone) for text in shown)
+    if len(shown) < len(both):
+        yield Line(f"metadata: --all lists {len(both) - len(shown):,} more that differ")
+    for side, names in alone.items():
+        if names:
+            yield Line(f"metadata only in {side}: {some(names, 2)}")
+
+
+def _summary(result: Diff) -> str:
     verdicts = Counter(
         row.comparison.verdict + (" (allowed)" if row.passed and not row.comparison.passed else "")
-        for row in rows
+        for row in result.rows
     )
-    text = f"{counted(len(rows), 'tensor')}: "
+    text = f"{counted(len(result.rows), 'tensor')}: "
     text += ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.most_common())
-    tallies = [row.comparison.tally for row in rows if row.comparison.tally]
+    tallies = [row.comparison.tally for row in result.rows if row.comparison.tally]
     if matched := sum(found.matched_nonfinite for found in tallies):
         text += f"; {counted(matched, 'NaN or infinite element')} matched"
     if flushed := sum(found.rounded_to_zero for found in tallies):
         text += f"; {counted(flushed, 'value')} rounded to zero"
-    return text
+    return text if result.metadata_passed else f"{text}; the metadata differs"

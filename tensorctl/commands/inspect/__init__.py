@@ -1,14 +1,20 @@
 """tensorctl inspect."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
-from tensorctl.commands.inspect import view as views
+from tensorctl.commands.inspect.fields import REPORT_TYPES, ROW_TYPES, row_fields, totals_fields
+from tensorctl.commands.inspect.summary import summary_sections
+from tensorctl.commands.inspect.view import Listed, is_problem, listing_sections
+from tensorctl.commands.shared.checkpoint_view import caveat_fields, csv_rows, metadata_field
+from tensorctl.commands.shared.listing import Order
 from tensorctl.options.common import Only, Reading, Skip
 from tensorctl.options.declare import Argument, Option
 from tensorctl.output.report import Report
 from tensorctl_engine.analysis.inspection import inspect
+from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.formats import open_checkpoint
+from tensorctl_engine.formats import Checkpoint, ReadOptions, open_checkpoint
 
 
 def run(
@@ -16,15 +22,24 @@ def run(
         list[str],
         Argument(metavar="FILE...", help="Files, FILE::NAME, folders, or - for standard input."),
     ],
-    reading: Reading,
-    only: Only = None,
-    skip: Skip = None,
+    *,
+    summary: Annotated[
+        bool, Option("--summary", help="Fit a model on one screen, with its layers folded.")
+    ] = False,
     problems: Annotated[
         bool, Option("--problems", help="List only the tensors with NaN or infinity.")
     ] = False,
+    fits: Annotated[
+        str | None,
+        Option("--fits", metavar="DTYPE", help="Exit 1 unless every float survives this cast."),
+    ] = None,
+    only: Only = None,
+    skip: Skip = None,
+    order: Order,
     no_stats: Annotated[bool, Option("--no-stats", help="Read the headers only.")] = False,
     hist: Annotated[bool, Option("--hist", help="Draw a histogram in each row.")] = False,
     values: Annotated[bool, Option("--values", help="Show the values too.")] = False,
+    reading: Reading,
 ) -> Report:
     """Say what is in tensor files, and whether it is healthy.
 
@@ -34,31 +49,61 @@ def run(
     Example:
       tensorctl inspect model.safetensors --problems --expect finite
     """
-
-    if no_stats and (problems or hist):
-        raise UsageError("--problems and --hist need the values; leave out --no-stats")
-    entries = [
-        entry
-        for file in dict.fromkeys(files)
-        for entry in open_checkpoint(file, reading.parsed()).tensors
-    ]
+    if no_stats and (problems or hist or fits is not None):
+        raise UsageError("--problems, --hist and --fits need the values; leave out --no-stats")
+    if summary and (hist or values):
+        raise UsageError("--hist and --values are for single tensors; leave out --summary")
+    target = None if fits is None else DType.parse(fits)
+    sort_field = order.field(ROW_TYPES)
+    checkpoint = _joined(list(dict.fromkeys(files)), reading.parsed())
+    if target:
+        checkpoint.require_all_read(skip or ())
     items = inspect(
-        entries,
+        checkpoint.tensors,
         only=only or (),
         skip=skip or (),
         with_statistics=not no_stats,
         with_histograms=hist,
+        fits=target,
     )
     rows = [
-        views.row_fields(item, measured=not no_stats, with_values=values, with_histogram=hist)
+        row_fields(item, measured=not no_stats, values=values, hist=hist, fits=bool(target))
         for item in items
     ]
-    shown = [at for at, row in enumerate(rows) if not problems or views.is_problem(row)]
+    wanted = (at for at, row in enumerate(rows) if not problems or is_problem(row))
+    shown = order.sorted(wanted, rows, ROW_TYPES)[: None if summary else order.top]
+    listed = Listed(checkpoint, items, rows, shown, target, sort_field and sort_field.path)
+    fields = {
+        "tensors": [rows[at] for at in shown],
+        "totals": totals_fields(items),
+        "metadata": {name: metadata_field(value) for name, value in checkpoint.metadata.items()},
+        **caveat_fields(checkpoint.notes, checkpoint.unread),
+    }
     return Report(
-        {"tensors": [rows[at] for at in shown]},
-        {"tensors": [views.ROW_TYPES]},
-        lambda: views.inspect_sections(items, rows, shown, with_values=values),
+        fields,
+        REPORT_TYPES,
+        lambda: (
+            summary_sections(listed, order.top) if summary else listing_sections(listed, values)
+        ),
         "tensors",
+        {"fits": all(row["fits"] for row in rows)} if target else {},
         all_rows=rows,
         row_name=lambda row: row["name"] or row["file"],
+        before_expecting=lambda: checkpoint.require_all_read(skip or ()),
+        csv_rows=lambda: csv_rows(fields),
+    )
+
+
+def _joined(references: Sequence[str], options: ReadOptions) -> Checkpoint:
+    """Where there are several, each name in the metadata starts with its file's."""
+    parts = {reference: open_checkpoint(reference, options) for reference in references}
+    return Checkpoint(
+        [saved for part in parts.values() for saved in part.tensors],
+        {
+            f"{reference}::{name}" if len(parts) > 1 else name: value
+            for reference, part in parts.items()
+            for name, value in part.metadata.items()
+        },
+        list(dict.fromkeys(note for part in parts.values() for note in part.notes)),
+        list(dict.fromkeys(each for part in parts.values() for each in part.unread)),
     )

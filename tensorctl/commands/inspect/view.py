@@ -1,174 +1,101 @@
-"""What `inspect` says of the tensors in some files."""
-
-from __future__ import annotations
+"""What `inspect` says of each tensor in some files."""
 
 import itertools
 import math
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from tensorctl.commands.shared.tensor_view import (
-    LAYOUT_TYPES,
-    MAX_VALUES,
-    has_few_values,
-    layout_fields,
-    preview,
-)
-from tensorctl.output.fields import Elements, Indices, Sometimes, Unknown
+from tensorctl.commands.shared.checkpoint_view import caveat_lines, metadata_text
+from tensorctl.commands.shared.tensor_view import preview
 from tensorctl.output.report import Fields, Line, Section, Table
-from tensorctl.output.text import bracketed, byte_size, counted, number
-from tensorctl_engine.analysis.inspection import Inspected
+from tensorctl.output.text import bracketed, byte_size, cell, counted, drawn_with, some
+from tensorctl_engine.analysis.inspection import Inspected, Totals
+from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.checkpoint import Undecodable
+from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue
 
-_LAYOUT = ("dtype", "shape", "strides", "place", "contiguous")
-_SPREAD = ("min", "max", "mean", "std")
-_COUNTS = ("zeros", "nan", "inf")
-_FEW_ROWS = 12
-_BARS, _ASCII_BARS = "·▁▂▃▄▅▆▇█", "._:-=+*#@"
-
-_STATISTICS_TYPES = {
-    "finite": bool,
-    **dict.fromkeys(_COUNTS, int),
-    **dict.fromkeys(("min", "max"), Elements()),
-    **dict.fromkeys(("mean", "std"), float),
-    "first_nonfinite": Indices,
-}
-ROW_TYPES = {
-    **LAYOUT_TYPES,
-    "undecodable": str,
-    "file": Path,
-    "note": str,
-    "shares_storage_with": [str],
-    **{key: Sometimes(kind, "without --no-stats") for key, kind in _STATISTICS_TYPES.items()},
-    "hist": Sometimes([int], "with --hist"),
-    "values": Sometimes(Elements(), f"with --values, for up to {MAX_VALUES:,} elements"),
-}
+_LAYOUT = ("dtype", "encoding", "shape", "strides", "place", "contiguous")
+_MEASURES = ("min", "max", "mean", "std", "zeros", "nan", "inf")
+_FIT = ("absmax", "overflow", "underflow")
+_NUMBERS = (*_MEASURES, *_FIT, "nbytes", "offset")
+_MOST_LINES = 5
 
 
-def row_fields(
-    item: Inspected, *, measured: bool, with_values: bool, with_histogram: bool
-) -> Fields:
-    saved, found = item.saved, item.statistics
-    content = saved.content
-    if isinstance(content, Undecodable):
-        fields: Fields = {"name": saved.name, "dtype": content.dtype, "shape": content.shape}
-        unknown = Unknown(
-            f"{saved.name or saved.file} cannot be decoded ({content.reason}); "
-            "leave it out with --skip"
-        )
-        fields = {key: unknown if fields.get(key) is None else fields[key] for key in LAYOUT_TYPES}
-        fields["name"] = saved.name
-        fields["undecodable"] = content.reason
-    else:
-        fields = layout_fields(content, saved.name)
-        fields["undecodable"] = None
-        if with_values and has_few_values(content):
-            fields["values"] = content.tolist()
-    fields["place"], fields["file"], fields["note"] = saved.saved_place, saved.file, saved.note
-    fields["shares_storage_with"] = item.shares_storage_with
-    if found is not None:
-        fields["finite"] = found.finite
-        fields |= found._asdict()
-    elif measured:
-        fields |= dict.fromkeys(_STATISTICS_TYPES, unknown)
-    if with_histogram:
-        fields["hist"] = item.histogram if found else unknown
-    return fields
+class Listed(NamedTuple):
+    checkpoint: Checkpoint
+    items: Sequence[Inspected]
+    rows: Sequence[Fields]  # one for each item
+    shown: Sequence[int]
+    fits: DType | None
+    sorted_by: str | None
+
+    def labels(self) -> list[str]:
+        """The names, with their files where they alone would not tell the tensors apart."""
+        names = [row["name"] for row in self.rows]
+        if all(names) and len(set(names)) == len(names):
+            return names
+        return [item.saved.reference for item in self.items]
 
 
 def is_problem(row: Fields) -> bool:
-    return bool(row["undecodable"]) or row.get("finite") is False
+    return bool(row["undecodable"]) or row.get("finite") is False or row.get("fits") is False
 
 
-def inspect_sections(
-    items: Sequence[Inspected], rows: Sequence[Fields], shown: Sequence[int], *, with_values: bool
-) -> Iterator[Section]:
-    several_files = len({row["file"] for row in rows}) > 1
-    if all(rows[at]["name"] for at in shown) and len({row["name"] for row in rows}) == len(rows):
-        several_files = False  # shards, whose names say enough
-    names = {at: _label(items[at], several_files) for at in shown}
+def listing_sections(listed: Listed, with_values: bool) -> Iterator[Section]:
+    names, shown = listed.labels(), listed.shown
+    whole = len(shown) == len(listed.checkpoint.tensors)
     if shown:
-        yield _table([names[at] for at in shown], [rows[at] for at in shown])
+        yield _table([names[at] for at in shown], [listed.rows[at] for at in shown], listed)
     for at in shown if with_values else ():
-        if isinstance(tensor := items[at].saved.content, Tensor):
+        if isinstance(tensor := listed.items[at].saved.content, Tensor):
             yield preview(tensor, names[at])
-    shared: set[tuple[str, str]] = set()
-    for at in shown:
-        row = rows[at]
-        if row["shares_storage_with"] and (row["file"], row["name"]) not in shared:
-            shared.update((row["file"], name) for name in row["shares_storage_with"])
-            yield Line(f"{names[at]} shares its storage with {_some(row['shares_storage_with'])}")
-    yield from (Line(note, "warn") for note in dict.fromkeys(row["note"] for row in rows) if note)
-    yield from (_problem_line(names[at], rows[at]) for at in shown if is_problem(rows[at]))
-    yield _summary(rows)
+    yield from metadata_lines(listed.checkpoint.metadata, in_full=whole)
+    yield from tie_lines(listed, _MOST_LINES)
+    yield from closing_lines(listed, _MOST_LINES)
 
 
-def _label(item: Inspected, with_file: bool) -> str:
-    return item.saved.reference if with_file or item.saved.name is None else item.saved.name
+def _table(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Table:
+    """Every column where there is room, and else only those that tell the tensors apart."""
+    measures = [*_FIT, "nan", "inf"] if listed.fits else _MEASURES
+    keys = [key for key in (*_LAYOUT, *measures, "hist") if key in rows[0]]
+    if not any(row["encoding"] for row in rows):
+        keys.remove("encoding")
+    if listed.sorted_by in rows[0] and listed.sorted_by not in (*keys, "name"):
+        keys.append(listed.sorted_by)
 
+    def columns(keys: Sequence[str], chosen: Sequence[int] = range(len(rows))) -> Table:
+        cells = [[names[at], *[_cell(rows[at], key) for key in keys]] for at in chosen]
+        tones = ["bad" if is_problem(rows[at]) else None for at in chosen]
+        return Table(["name", *keys], cells, _NUMBERS, tones)
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(str, names[:3])) + (" and others" if len(names) > 3 else "")
+    def narrow() -> Iterator[Section]:
+        ((place, _),) = Counter(row["place"] for row in rows).most_common(1)
+        odd = [at for at, r in enumerate(rows) if r["place"] != place or r["contiguous"] is False]
+        alike = [key for key in _LAYOUT[:2] if len({row[key] for row in rows}) == 1]
+        silent = [key for key in _MEASURES[4:] if not any(row.get(key) for row in rows)]
+        left_out = {*alike, *silent, *_LAYOUT[3:]} - {listed.sorted_by}
+        table = columns([key for key in keys if key not in left_out])
+        least_first = ("zeros", "mean", "std", "shape" if "hist" in keys else "min", "max")
+        spare = [key for key in least_first if key != listed.sorted_by]
+        shortened = _grouped(table)._replace(dispensable=spare[:3])
+        yield table._replace(dispensable=spare[:1], narrow=lambda: [shortened])
+        if odd:
+            yield columns(_LAYOUT[2:], odd)._replace(dispensable=["shape"])
+        if len(odd) < len(rows):
+            shared = "".join(f"{rows[0][key]}, " for key in alike if isinstance(rows[0][key], str))
+            yield Line(f"{'the others' if odd else 'all'}: {shared}contiguous, on {place}")
+
+    return columns(keys)._replace(narrow=narrow)
 
 
 def _cell(row: Fields, key: str) -> str:
-    value = row[key]
-    if value is None or isinstance(value, Unknown):
-        return "-"
-    if key in ("shape", "strides"):
-        return bracketed(value)
-    if key == "hist":
-        return _bars(value)
-    if key == "contiguous":
-        return "true" if value else "false"
-    return str(value) if key in _LAYOUT else number(value, 3)
-
-
-def _bars(counts: Sequence[int]) -> str:
-    """Heights are logarithmic, so that a lone outlier shows beside a million ordinary values."""
-    bars = _BARS if (sys.stdout.encoding or "").lower().startswith("utf") else _ASCII_BARS
-    top = math.log1p(max(counts))
-    return "".join(bars[math.ceil((len(bars) - 1) * (math.log1p(n) / top))] for n in counts)
-
-
-def _columns(names: Sequence[str], rows: Sequence[Fields], keys: Sequence[str]) -> Table:
-    cells = [
-        [name, *[_cell(row, key) for key in keys]] for name, row in zip(names, rows, strict=True)
-    ]
-    tones = ["bad" if is_problem(row) else None for row in rows]
-    return Table(["name", *keys], cells, _SPREAD + _COUNTS, tones)
-
-
-def _table(names: Sequence[str], rows: Sequence[Fields]) -> Table:
-    measures = [key for key in (*_SPREAD, *_COUNTS, "hist") if key in rows[0]]
-    return _columns(names, rows, [*_LAYOUT, *measures])._replace(
-        narrow=lambda: _narrow(names, rows, measures)
-    )
-
-
-def _narrow(names: Sequence[str], rows: Sequence[Fields], measures: list[str]) -> Iterator[Section]:
-    """A few tensors get two tables. A model gets one, and what all its tensors share said once."""
-    spread = [key for key in measures if key not in _COUNTS]
-    if "hist" in spread:
-        spread = ["min", "hist", "max"]
-    if len(rows) <= _FEW_ROWS or not measures:
-        yield _grouped(_columns(names, rows, _LAYOUT))
-        if measures:
-            counts = [key for key in _COUNTS if key == "zeros" or any(row[key] for row in rows)]
-            yield _columns(names, rows, [*spread, *counts])
-        return
-    varying = [key for key in ("dtype",) if len({row[key] for row in rows}) > 1]
-    yield _grouped(_columns(names, rows, [*varying, "shape", *spread]))
-    ((place, _),) = Counter(row["place"] for row in rows).most_common(1)
-    odd = [at for at, row in enumerate(rows) if row["place"] != place or not row["contiguous"]]
-    if odd:
-        yield _columns([names[at] for at in odd], [rows[at] for at in odd], _LAYOUT[1:])
-    if len(odd) < len(rows):
-        yield Line(f"{'The others' if odd else 'All'} are contiguous and on {place}.")
+    if key == "hist" and isinstance(row[key], list):
+        # Heights are logarithmic, so that a lone outlier shows beside a million ordinary values.
+        bars, top = drawn_with("·▁▂▃▄▅▆▇█", "._:-=+*#@"), math.log1p(max(row[key]))
+        return "".join(bars[math.ceil(8 * (math.log1p(count) / top))] for count in row[key])
+    return cell(row[key])
 
 
 def _grouped(table: Table) -> Table:
@@ -192,28 +119,73 @@ def _grouped(table: Table) -> Table:
     return table._replace(rows=rows, tones=tones)
 
 
-def _problem_line(name: str, row: Fields) -> Line:
+def metadata_lines(metadata: Mapping[str, MetadataValue], *, in_full: bool) -> Iterator[Line]:
+    entries = [f"{name} = {metadata_text(value)}" for name, value in metadata.items()]
+    if len(line := f"metadata: {', '.join(entries)}") < 80:
+        yield from [Line(line)] if entries else []
+    elif in_full:
+        yield from (Line(text) for text in ("metadata:", *(f"  {each}" for each in entries), ""))
+    else:
+        yield Line(f"metadata: {some(list(metadata), 2)}")
+
+
+def tie_lines(listed: Listed, most: int) -> Iterator[Line]:
+    names, lines = listed.labels(), []
+    seen: set[tuple[str, str | None]] = set()
+    for at in listed.shown:
+        row = listed.rows[at]
+        if (others := row["shares_storage_with"]) and (row["file"], row["name"]) not in seen:
+            seen.update((row["file"], name) for name in listed.items[at].saved.storage_views)
+            lines.append(Line(f"{names[at]} shares its storage with {some(others, 2)}"))
+    yield from lines[:most]
+    if lines[most:]:
+        yield Line(f"and {counted(len(lines) - most, 'more shared storage')}")
+
+
+def closing_lines(listed: Listed, most_problems: int) -> Iterator[Line]:
+    names, rows = listed.labels(), listed.rows
+    yield from caveat_lines(listed.checkpoint.notes, listed.checkpoint.unread)
+    problems = [at for at in listed.shown if is_problem(rows[at])]
+    for position, at in enumerate(problems):
+        if position < most_problems or rows[at]["undecodable"]:
+            yield Line(f"{names[at]}{_problem(rows[at], listed.fits)}", "bad")
+    yield _last_line(listed)
+
+
+def _problem(row: Fields, fits: DType | None) -> str:
     if row["undecodable"]:
-        return Line(f"{name} cannot be decoded: {row['undecodable']}", "bad")
-    kinds = [f"{row[key]:,} {word}" for key, word in (("nan", "NaN"), ("inf", "inf")) if row[key]]
-    return Line(
-        f"{name}: {' and '.join(kinds)}, first at {bracketed(row['first_nonfinite'])}", "bad"
+        return f" cannot be decoded: {row['undecodable']}"
+
+    def counts(words: Mapping[str, str]) -> str:
+        return " and ".join(f"{row[key]:,} {word}" for key, word in words.items() if row[key])
+
+    if row["finite"]:
+        return f": in {fits}, {counts({'overflow': 'would overflow', 'underflow': 'would be 0'})}"
+    return f": {counts({'nan': 'NaN', 'inf': 'inf'})}, first at {bracketed(row['first_nonfinite'])}"
+
+
+def _last_line(listed: Listed) -> Line:
+    totals, measured = Totals.of(listed.items), "finite" in listed.rows[0]
+    decoded = [row for row in listed.rows if not row["undecodable"]]
+    unique = "element" if totals.unique_elements == totals.elements else "unique element"
+    sizes = [counted(totals.tensors, "tensor"), counted(totals.unique_elements, unique)]
+    sizes.append(byte_size(totals.bytes))
+    kinds = Counter(row["encoding"] or row["dtype"] for row in decoded).most_common()
+    sizes += [f"{count:,} {kind}" if len(kinds) > 1 else kind for kind, count in kinds]
+    oddities = {
+        "empty": sum(0 in row["shape"] for row in decoded),
+        "all zero": sum(0 < math.prod(row["shape"]) == row.get("zeros") for row in decoded),
+    }
+    faults = {
+        "with NaN or infinity": sum(row.get("finite") is False for row in decoded),
+        f"would not fit {listed.fits}": sum(row.get("fits") is False for row in decoded),
+        "not decoded": totals.tensors - len(decoded),
+    }
+    odd, wrong = ([f"{n:,} {word}" for word, n in c.items() if n] for c in (oddities, faults))
+    health = wrong or ["all finite"] * measured + [f"all fit {listed.fits}"] * bool(listed.fits)
+    unread = sum(not each.set_aside for each in listed.checkpoint.unread)
+    limits = ["values not read"] * (not measured) + [f"{counted(unread, 'file')} not read"] * bool(
+        unread
     )
-
-
-def _summary(rows: Sequence[Fields]) -> Line:
-    decoded = [row for row in rows if not row["undecodable"]]
-    parts = [
-        counted(len(rows), "tensor"),
-        counted(sum(math.prod(row["shape"]) for row in decoded), "element"),
-        byte_size(sum(row["nbytes"] for row in decoded)),
-    ]
-    dtypes = Counter(row["dtype"] for row in decoded).most_common()
-    parts += [f"{count:,} {dtype}" if len(dtypes) > 1 else dtype for dtype, count in dtypes]
-    nonfinite = sum(row.get("finite") is False for row in rows)
-    problems = [f"{nonfinite:,} with NaN or infinity"] * bool(nonfinite)
-    problems += [f"{len(rows) - len(decoded):,} not decoded"] * (len(decoded) < len(rows))
-    tone = "bad" if problems else "good" if "finite" in rows[0] else None
-    if "finite" not in rows[0]:
-        problems.append("values not read")
-    return Line(f"{', '.join(parts)}; {', '.join(problems) or 'all finite'}", tone)
+    tone = "bad" if wrong else "warn" if unread else "good" if measured else None
+    return Line("; ".join(", ".join(part) for part in (sizes, odd, health, limits) if part), tone)

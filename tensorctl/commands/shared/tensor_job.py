@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorctl.commands.shared import tensor_view as views
 from tensorctl.commands.shared.comparison_view import (
     COMPARISON_TYPES,
-    against_sections,
+    against_lines,
     comparison_fields,
 )
 from tensorctl.options.tensor_input import TensorInput, TensorOptions
@@ -65,7 +65,7 @@ def against_place(against: str | None, options: TensorOptions) -> Place | None:
 def against_findings(place: Place, result: Tensor, comparison: Comparison) -> Findings:
 
     fields = {"against": {"place": place, **comparison_fields(comparison, result)}}
-    sections = against_sections(place, result, comparison)
+    sections = against_lines(place, result, comparison)
     types = {"against": {"place": Place, **COMPARISON_TYPES}}
     return Findings(fields, types, sections, {"against.verdict": comparison.passed})
 

@@ -1,0 +1,45 @@
+"""What lies beside the tensors of a file or folder: metadata, notes, and what was left unread."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tensorctl.output.report import Fields, Line
+from tensorctl.output.text import bare, some
+from tensorctl_engine.formats.checkpoint import Blob, MetadataValue, Unread
+
+CAVEAT_TYPES = {"notes": [str], "unread": [{"file": Path, "reason": str, "set_aside": bool}]}
+
+
+def metadata_field(value: MetadataValue) -> object:
+    return value._asdict() if isinstance(value, Blob) else value
+
+
+def metadata_text(value: MetadataValue) -> str:
+    return str(value) if isinstance(value, Blob) else bare(value)
+
+
+def caveat_fields(notes: Sequence[str], unread: Sequence[Unread]) -> Fields:
+    return {"notes": list(notes), "unread": [each._asdict() for each in unread]}
+
+
+def caveat_lines(notes: Sequence[str], unread: Sequence[Unread]) -> Iterator[Line]:
+    yield from (Line(f"note: {note}", "warn") for note in notes)
+    files: dict[tuple[bool, str], list[str]] = {}
+    for each in unread:
+        files.setdefault((each.set_aside, each.reason), []).append(each.file)
+    for (set_aside, reason), names in files.items():
+        label, tone = ("set aside", None) if set_aside else ("not read", "warn")
+        yield Line(f"{label}: {some(names, 10)} ({reason})", tone)
+
+
+def csv_rows(fields: Fields) -> list[Fields]:
+    """The tensors. What is said of them all is in further columns of the first row.
+
+    With no tensor to list, a row stands alone only for a note or something unread.
+    """
+    rest = {key: value for key, value in fields.items() if key != "tensors"}
+    rest["metadata"] = bare(rest["metadata"])  # one column, whatever its keys
+    if not (fields["tensors"] or fields["notes"] or fields["unread"]):
+        return []
+    first, *others = fields["tensors"] or [{"name": None}]
+    return [first | rest, *others]
