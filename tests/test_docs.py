@@ -99,7 +99,7 @@ def test_each_command_and_option_is_documented(name, command):
 @pytest.mark.parametrize(("name", "command"), list(leaf_commands()))
 def test_each_help_has_an_example_that_runs(bash, name, command):
     example = re.search(r"Examples?:\n\s*(.*tensorctl .*)", bash(f"{name} --help").stdout)[1]
-    if name != "tensorctl check":  # its example needs a framework
+    if name not in ("tensorctl check", "tensorctl record"):  # their examples need a framework
         done = bash(example)
         assert done.returncode == 0, done.stdout
 

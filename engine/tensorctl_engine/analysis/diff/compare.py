@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorctl_engine.analysis.diff.explain.causes import explain_shapes, explain_values
+from tensorctl_engine.analysis.diff.quantized import compare_quantized, is_quantized, noise_judge
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
 from tensorctl_engine.backends.host.tally import (
@@ -51,12 +52,12 @@ def compare_pairs(
 
     def compare_group(group: list[int]) -> list[Comparison]:
         actual, expected, criteria = pairs[group[0]]
-        if len(group) == 1 or _unpairable(actual, expected, criteria):
+        if len(group) == 1 or _unpairable(actual, expected, criteria) or quantized[group[0]]:
             return [_compare(*pairs[at], explain) for at in group]
         return _compare_stacks([pairs[at][:2] for at in group], criteria, explain)
 
-    jobs = [pair[:2] for pair in pairs]
-    return run_stacked(compare_group, jobs, lambda at: pairs[at][2], "comparing")
+    jobs, quantized = [pair[:2] for pair in pairs], [_by_encoding(*pair) for pair in pairs]
+    return run_stacked(compare_group, jobs, lambda at: (pairs[at][2], quantized[at]), "comparing")
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -71,11 +72,16 @@ def _unpairable(actual: Tensor, expected: Tensor, criteria: Criteria) -> Verdict
 
 def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool) -> Comparison:
     dtypes = actual.dtype, expected.dtype
+    quantized = _by_encoding(actual, expected, criteria)
+    if quantized and actual.shape == expected.shape:
+        return _compare_by_encoding(actual, expected, explain)
     if verdict := _unpairable(actual, expected, criteria):
         why = None
         if explain and verdict == Verdict.SHAPE and actual.size and expected.size:
             judge = _judges(dtypes, criteria, _sampled_magnitude(expected))[0]
-            why = explain_shapes(actual, expected, judge)
+            why = explain_shapes(
+                actual, expected, noise_judge(actual, expected) if quantized else judge
+            )
         return Comparison(verdict, is_finite(actual), why=why)
     magnitude = 0.0
     if _scales_atol(dtypes, criteria) and expected.size > _SAMPLE_ELEMENTS:
@@ -88,6 +94,21 @@ def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool
     if _scales_atol(dtypes, criteria):
         magnitude = mean_magnitude(expected)
     return _compare_under(actual, expected, criteria, magnitude, explain)
+
+
+def _by_encoding(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
+    """Whether a quantised side's encoding decides, as it does when nothing else was asked for."""
+    return is_quantized(actual, expected) and criteria._replace(cast=False) == Criteria()
+
+
+def _compare_by_encoding(actual: Tensor, expected: Tensor, explain: bool) -> Comparison:
+    result = compare_quantized(actual, expected)
+    vague = not result.why or result.why.kind == WhyKind.ENCODING
+    if explain and vague and not result.passed and result.judge and result.tally:
+        why = explain_values(actual, expected, result.judge, result.tally)
+        if why and not (result.why and why.kind == WhyKind.CONFINED):
+            return result._replace(why=why)
+    return result
 
 
 def _compare_stacks(

@@ -102,4 +102,4 @@ def norms_between(
     unscaled = apart._replace(units=[1.0] * len(counts))
     mean_distances = map(float.__mul__, apart.units, unscaled.means_of(apart.rows, counts))
     means = mean_distances, theirs.means_of(magnitude, counts)
-    return list(map(Norms, counts, *lengths, [0.0] * len(counts), cosines, *means))  # type: ignore[arg-type]
+    return list(map(Norms, counts, *lengths, [0.0] * len(counts), cosines, *means))

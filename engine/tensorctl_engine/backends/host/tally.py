@@ -159,7 +159,7 @@ def tally_rows(
         if all(math.isfinite(norms.mean_magnitude) for norms in equal):
             return [Tally(norms=norms) for norms in equal]
     elif one_dtype and len(actual) > 1:
-        identical = (~unequal_bits(actual, expected, workspace).any(axis=1)).tolist()
+        identical = [not row.any() for row in unequal_bits(actual, expected, workspace)]
 
     measured = judge.measure(actual, expected, workspace)
     found = measured.distances
@@ -181,8 +181,9 @@ def tally_rows(
     if measured.on_one_grid is not None:
         dtype = judge.dtypes[judge.coarser or ACTUAL]
         ulps = largest_ulps(*measured.on_one_grid, dtype, found.nonfinite, workspace)
-    if judge.by_rounding and not (coarse := found[judge.coarser or ACTUAL] != 0).all():
-        lost = kept(found.distance, ~coarse, workspace)
+    coarse = found.expected if judge.coarser == EXPECTED else found.actual
+    if judge.by_rounding and (zeros := coarse == 0).any():
+        lost = kept(found.distance, zeros, workspace)
         flushed = _counts(lost != 0, len(actual))
         lengths = Scaled.of(lost, lost.dtype, workspace).root_mean_squares(pairs)
         norms = [each._replace(flushed=rms) for each, rms in zip(norms, lengths, strict=True)]

@@ -121,7 +121,7 @@ def _convinces(guess: _Guess, through: DType, changed: Array, dtype: DType) -> b
     if (results := guess.rule(changed, dtype)) is None:
         return False
     if guess.how == "wrapped":
-        return np.count_nonzero(np.unique(results)) * 8 * through.itemsize >= _CONVINCING_BITS
+        return int(np.count_nonzero(np.unique(results))) * 8 * through.itemsize >= _CONVINCING_BITS
     before, after = (_parts(each, dtype).astype(np.float64) for each in (changed, results))
     if through.inexact:
         bits = round_to(after, through).view(through.bits.numpy)

@@ -35,7 +35,7 @@ def explain_part(actual: Tensor, expected: Tensor, judge: Judge) -> Why | None:
     def matches(few: Tensor, many: Tensor) -> bool:
         corner = (slice(_FIRST_TRIED_ELEMENTS),) * min(len(few.shape), 4)
         pairs = ((few[corner], many[corner]), (few, many))
-        return all(holds_everywhere(*pair[:: 1 - 2 * side], judge) for pair in pairs)
+        return all(holds_everywhere(pair[side], pair[1 - side], judge) for pair in pairs)
 
     detail = None
     for few, many, how in _repeats(small, large, axes):

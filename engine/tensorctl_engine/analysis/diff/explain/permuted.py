@@ -93,7 +93,8 @@ def _projections(tensor: Tensor, axis: int) -> Array:
     for parts in sweep([tensor], project, label="explaining", elements=1 << 16, max_threads=1):
         for where, part in parts:
             total[where] += part
-    return (total / (np.abs(total).max() or 1)).astype(np.float32) * np.abs(total).max()
+    # Cut to 24 bits, so that equal slices are equal here whatever the order of their sums.
+    return (total.view(np.int64) >> 29 << 29).view(np.float64)
 
 
 def _order(actual: Tensor, expected: Tensor, axis: int) -> Array | None:
@@ -107,7 +108,7 @@ def _order(actual: Tensor, expected: Tensor, axis: int) -> Array | None:
         rows = ranked[start : start + _ROWS_AT_ONCE]
         low, high = np.searchsorted(candidates[:, 0], ours[rows[[0, -1]], 0])
         low = max(0, low - reach)
-        near = candidates[low : high + reach].astype(np.float64)
+        near = candidates[low : high + reach]
         nearest[rows] = low + np.argmin((near * near).sum(axis=1) - 2 * ours[rows] @ near.T, axis=1)
     if (np.bincount(nearest, minlength=len(counts)) != counts).any():
         return None
