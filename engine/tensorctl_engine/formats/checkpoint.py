@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import combinations
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
-from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
@@ -48,6 +49,7 @@ class SavedTensor(NamedTuple):
     encoding: Encoding | None = None
     # The strides that it had in its program, where a recording noted them.
     saved_strides: tuple[int, ...] | None = None
+    format: str | None = None  # the module that read it, such as "gguf"
 
     @property
     def reference(self) -> str:
@@ -90,16 +92,15 @@ class Unread(NamedTuple):
     reason: str
     # Whether it is another export or version of what was read, and so does not hold up a gate.
     set_aside: bool = False
+    name: str | None = None  # its path inside the folder that was read
 
     def named_by(self, glob: str) -> bool:
-        """Whether `glob` matches its path, or the end of its path from any folder on."""
-        parts, glob = os.path.normpath(self.file).split(os.sep), os.path.normpath(glob)
-        tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        return any(tail == glob or fnmatchcase(tail, glob) for tail in tails)
-
-
-class UnreadWeightsError(FileError):
-    """A verdict was asked for while something that may hold weights is unread."""
+        """Whether `glob` is its path, or matches its name or that of a folder that it lies in."""
+        parts = (self.name or os.path.basename(self.file)).split(os.sep)
+        names = ["/".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2)]
+        glob = os.path.normpath(glob)
+        is_path = os.path.abspath(glob) == os.path.abspath(self.file)
+        return is_path or any(name == glob or fnmatchcase(name, glob) for name in names)
 
 
 class Checkpoint(NamedTuple):
@@ -112,13 +113,45 @@ class Checkpoint(NamedTuple):
     # The paths of other files that belong to the one that was read, such as its external data.
     companions: Sequence[str] = ()
 
+    def under(self, stem: str, folder: str = "") -> Checkpoint:
+        """With each name after `folder` and, where it is not empty, `stem` and a dot."""
+        dot = "." * bool(stem)
+
+        def named(name: str | None) -> str:
+            return folder + (stem if not name else stem + dot + name)
+
+        tensors = [saved._replace(name=named(saved.name)) for saved in self.tensors]
+        metadata = {named(name): value for name, value in self.metadata.items()}
+        return Checkpoint(tensors, metadata, *self[2:])
+
     def require_all_read(self, skip: Sequence[str] = ()) -> None:
         """Refuse a gate while weights are unread, but for the files that a glob in `skip` names."""
         left = [u for u in self.unread if not u.set_aside and not any(map(u.named_by, skip))]
         if left:
-            listed = "; ".join(f"{unread.file} ({unread.reason})" for unread in left[:20])
-            more = f"; and {len(left) - 20:,} more" * (len(left) > 20)
-            raise UnreadWeightsError(
-                f"there is no verdict while weights may be unread: {listed}{more}; "
-                "make each readable, or skip it by name"
+            raise FileError(
+                f"there is no verdict while weights may be unread; "
+                f"make each readable, or name it with {option('skip')}:{listed(left)}"
             )
+
+
+def listed(unread: Sequence[Unread]) -> str:
+    """One line for each, to end a message."""
+    more = f"\nand {len(unread) - 20:,} more" * (len(unread) > 20)
+    return "".join(f"\n{one.file}: {one.reason}" for one in unread[:20]) + more
+
+
+def joined(parts: Iterable[Checkpoint]) -> Checkpoint:
+    """Several as one. Where two give different metadata under one name, the later is numbered."""
+    tensors: list[SavedTensor] = []
+    metadata: dict[str, MetadataValue] = {}
+    notes: list[str] = []
+    unread: list[Unread] = []
+    companions: list[str] = []
+    for number, part in enumerate(parts, 1):
+        tensors += part.tensors
+        notes += part.notes
+        unread += part.unread
+        companions += part.companions
+        for name, value in part.metadata.items():
+            metadata[name if metadata.get(name, value) in [value] else f"{name}#{number}"] = value
+    return Checkpoint(tensors, metadata, notes, unread, companions)

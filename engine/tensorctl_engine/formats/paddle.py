@@ -1,39 +1,50 @@
-"""Paddle's files, which are plain pickles of NumPy arrays."""
+"""Plain pickles of NumPy arrays, which is what Paddle's files are."""
 
 from __future__ import annotations
+
+import os
+import re
 
 from tensorctl_engine.core.dtypes import BFLOAT16
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
-from tensorctl_engine.formats.pickle.numpy_arrays import PickledArray, as_array, decode_array
+from tensorctl_engine.formats.pickle.numpy_arrays import (
+    PickledArray,
+    as_array,
+    decode_array,
+    objects_in,
+)
 from tensorctl_engine.formats.pickle.objects import Call
 from tensorctl_engine.formats.pickle.torch_tensors import TorchDecoder
 from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
-from tensorctl_engine.formats.pickle.walk import Decoded, find_tensors
+from tensorctl_engine.formats.pickle.walk import Decoded, read_objects
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import damaged
 
+_PADDLE_NAME = re.compile(r"(?i)\.pd(params|opt|tensor|states|ema)\b")
 _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_ARRAYS = "UnpackBigParamInfor@@"
 
 
 def read(source: SourceFile) -> Checkpoint:
-    file = source.name
-    root = load_only_pickle(source)
-    # Anyone's pickle arrives here. Only its name can say that it is not Paddle's, and PyTorch
-    # tensors in it must at least be listed.
-    from_paddle = not file.lower().endswith((".pkl", ".pickle"))
+    return read_pickled(load_only_pickle(source), source.name)
+
+
+def read_pickled(root: object, file: str) -> Checkpoint:
+    """Anyone's pickle arrives here, so it is Paddle's only where its name or its content says so."""
+    from_paddle = bool(_PADDLE_NAME.search(os.path.basename(file)))
     other_tensor = TorchDecoder(file, lambda storage: None)
     if isinstance(root, Call):
-        from_paddle |= _NAME_TABLE in root.fields()
+        from_paddle |= not root.fields().keys().isdisjoint([_NAME_TABLE, _SPLIT_ARRAYS])
         _join_split_arrays(root, file)
 
     def decode(node: object) -> Decoded | None:
-        if array := _paddle_tensor(node) or (from_paddle and as_array(node)):
+        array = _paddle_tensor(node) or (from_paddle and as_array(node))
+        if array and not objects_in(node):
             return _with_paddle_dtype(decode_array(array, file)), []
         return other_tensor(node)
 
-    return Checkpoint(find_tensors(root, file, decode))
+    return read_objects(root, file, decode)
 
 
 def _paddle_tensor(node: object) -> PickledArray | None:

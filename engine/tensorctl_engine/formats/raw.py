@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorctl_engine.core.dtypes import DType
-from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.core.layout import Layout, Shape, checked_shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
@@ -22,5 +22,5 @@ def read_raw(source: SourceFile, dtype: DType, shape: Shape | None) -> SavedTens
             if shape is None
             else f"but {dtype} of shape {list(shape)} takes {needed:,}"
         )
-        raise FileError(f"{source.name} has {source.size:,} bytes, {fault}; check --raw")
+        raise FileError(f"{source.name} has {source.size:,} bytes, {fault}; check {option('raw')}")
     return SavedTensor(source.name, None, Tensor(FileStorage(source, 0, needed), layout, dtype))

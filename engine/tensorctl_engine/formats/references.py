@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from tensorctl_engine.core.dtypes import DType
-from tensorctl_engine.core.errors import FileError, UsageError, suggestion
+from tensorctl_engine.core.errors import FileError, UsageError, option, suggestion
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, listed
+from tensorctl_engine.formats.folder import files_in_folder, read_folder
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.registry import read_file
 from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
@@ -22,36 +24,47 @@ class ReadOptions(NamedTuple):
     raw: Raw | None = None  # how to read files of no known format
     reinterpret: Sequence[tuple[DType, DType]] = ()  # the dtype that is stated, and the true one
     dequantize: bool = False
+    skip: Sequence[str] = ()  # globs for faulty files of a folder, which are then left unread
 
 
-def open_checkpoint(reference: str, options: ReadOptions | None = None) -> Checkpoint:
+def open_checkpoint(reference: str, options: ReadOptions = ReadOptions()) -> Checkpoint:  # noqa: B008
     """At least one tensor, each under its own name, in the order in which they were saved."""
-    options = options or ReadOptions()
     path, name = _split(reference)
-    checkpoint = _read(path, options.raw)
-    tensors = list(checkpoint.tensors)
-    if not tensors:
+    checkpoint = _read(path, options)
+    if not checkpoint.tensors:
+        if checkpoint.unread:
+            raise FileError(
+                f"{path} holds nothing that tensorctl reads:{listed(checkpoint.unread)}"
+            )
         raise FileError(f"{path} holds no tensors; check the step that wrote it")
-    _check_names(tensors, path)
-    _link_views(tensors)
-    if name is None:
-        return checkpoint._replace(tensors=tensors)
-    if chosen := [saved for saved in tensors if saved.name == name]:
-        return Checkpoint(chosen)
-    if not (names := [saved.name for saved in tensors if saved.name is not None]):
-        raise UsageError(f"the one tensor in {path} has no name; leave out '::{name}'")
-    raise UsageError(f"{path} has no tensor '{name}'; {suggestion(name, names)}")
+    _check_names(checkpoint.tensors, path)
+    checkpoint = _reinterpreted(checkpoint, options.reinterpret)
+    tensors = _linked(checkpoint.tensors)
+    if name is not None:
+        tensors = [_named(tensors, name, path)]
+        checkpoint = checkpoint._replace(unread=())
+    notes = dict.fromkeys([*checkpoint.notes, *(saved.note for saved in tensors if saved.note)])
+    return checkpoint._replace(tensors=tensors, notes=list(notes))
 
 
 def open_tensors(reference: str | os.PathLike[str], raw: Raw | None = None) -> list[SavedTensor]:
-    return list(open_checkpoint(os.fspath(reference), ReadOptions(raw)).tensors)
+    """A list has no place for the files that were not read, so each tensor's note names them."""
+    checkpoint = open_checkpoint(os.fspath(reference), ReadOptions(raw))
+    if not (files := [unread.name or unread.file for unread in checkpoint.unread]):
+        return list(checkpoint.tensors)
+    note = "no tensors were read from " + ", ".join(files[:5]) + ", ..." * (len(files) > 5)
+    return [s._replace(note=f"{s.note}; {note}" if s.note else note) for s in checkpoint.tensors]
 
 
-def open_one(reference: str, options: ReadOptions | Raw | None = None) -> SavedTensor:
+def open_one(reference: str, options: ReadOptions = ReadOptions()) -> SavedTensor:  # noqa: B008
     """The tensor that `reference` names, or the only one that it holds."""
-    if not isinstance(options, ReadOptions):
-        options = ReadOptions(options)
-    tensors = open_checkpoint(reference, options).tensors
+    checkpoint = open_checkpoint(reference, options)
+    tensors = checkpoint.tensors
+    if left := [unread for unread in checkpoint.unread if not unread.set_aside]:
+        raise FileError(
+            f"{reference} may hold more tensors than were read; "
+            f"name one, as in {reference}::{tensors[0].name}{listed(left)}"
+        )
     if len(tensors) > 1:
         some = ", ".join(str(saved.name) for saved in tensors[:5]) + ", ..." * (len(tensors) > 5)
         raise UsageError(
@@ -70,32 +83,55 @@ def files_behind(reference: str) -> list[str]:
     """Every path that opening `reference` reads. No pipe is consumed."""
     path, _ = _split(reference)
     if _is_folder(path):
-        from tensorctl_engine.formats.folder import files_in_folder
-
         return files_in_folder(path)
-    if path != "-" and os.path.isfile(path) and is_json(source := SourceFile(path)):
-        return [path, *indexed_shards(source)]
+    if path != "-" and os.path.isfile(path):
+        with suppress(FileError):  # a raw dump, or a file that the command itself will refuse
+            return [path, *_read(path, ReadOptions()).companions]
     return [path]
 
 
-def _read(path: str, raw: Raw | None) -> Checkpoint:
+def _read(path: str, options: ReadOptions) -> Checkpoint:
     if _is_folder(path):
-        from tensorctl_engine.formats.folder import read_folder
-
-        return Checkpoint(read_folder(path, raw))
+        return read_folder(path, options.raw, options.skip)
     source = SourceFile(path)
     return (
-        Checkpoint(read_shards(indexed_shards(source)))
-        if is_json(source)
-        else read_file(source, raw)
+        read_shards(indexed_shards(source)) if is_json(source) else read_file(source, options.raw)
     )
+
+
+def _named(tensors: Sequence[SavedTensor], name: str, path: str) -> SavedTensor:
+    if chosen := [saved for saved in tensors if saved.name == name]:
+        return chosen[0]
+    if not (names := [saved.name for saved in tensors if saved.name is not None]):
+        raise UsageError(f"the one tensor in {path} has no name; leave out '::{name}'")
+    raise UsageError(f"{path} has no tensor '{name}'; {suggestion(name, names)}")
+
+
+def _reinterpreted(checkpoint: Checkpoint, pairs: Sequence[tuple[DType, DType]]) -> Checkpoint:
+    true_dtypes = dict(pairs)
+    for stated, true in pairs:
+        if stated.stored_bits != true.stored_bits:
+            raise UsageError(
+                f"{option('reinterpret')} needs two dtypes of one size, "
+                f"but {stated} has {stated.stored_bits} bits and {true} has {true.stored_bits}"
+            )
+        if true_dtypes[stated] != true:
+            raise UsageError(f"{option('reinterpret')} gives {stated} two meanings; keep one")
+    tensors = list(checkpoint.tensors)
+    for at, saved in enumerate(tensors if pairs else ()):
+        tensor = saved.content
+        if isinstance(tensor, Tensor) and tensor.dtype in true_dtypes and not saved.encoding:
+            true = true_dtypes[tensor.dtype]
+            note = f"{tensor.dtype} is read as {true}, as was asked"
+            tensors[at] = saved._replace(content=tensor.view(tensor.layout, true), note=note)
+    return checkpoint._replace(tensors=tensors)
 
 
 def _is_folder(path: str) -> bool:
     return path != "-" and os.path.isdir(path)
 
 
-def _check_names(tensors: list[SavedTensor], path: str) -> None:
+def _check_names(tensors: Sequence[SavedTensor], path: str) -> None:
     check_tensor_count(len(tensors), path)
     files: dict[str | None, str] = {}
     for saved in tensors:
@@ -107,7 +143,9 @@ def _check_names(tensors: list[SavedTensor], path: str) -> None:
         files[saved.name] = saved.file
 
 
-def _link_views(tensors: list[SavedTensor]) -> None:
+def _linked(entries: Sequence[SavedTensor]) -> list[SavedTensor]:
+    """With the names of the other views of each one's storage."""
+    tensors = list(entries)
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for at, saved in enumerate(tensors):
         if saved.storage_key is not None:
@@ -117,6 +155,7 @@ def _link_views(tensors: list[SavedTensor]) -> None:
             names = [tensors[at].name for at in group]
             for at in group:
                 tensors[at] = tensors[at]._replace(storage_views=names)
+    return tensors
 
 
 def _split(reference: str) -> tuple[str, str | None]:

@@ -7,10 +7,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
+from tensorctl_engine.core.errors import option
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.raw import Raw, read_raw
-from tensorctl_engine.io.sources import ByteSource, SourceFile
-from tensorctl_engine.io.validation import UnknownFormatError
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.validation import UnknownFormatError, UnsupportedFormatError
 
 
 class Format(NamedTuple):
@@ -25,6 +26,10 @@ class Format(NamedTuple):
     zip_member: str | None = None
     # For a format with no magic number: the name decides, once no other row's first bytes match.
     by_suffix: bool = False
+    # Whether a file with such a name that cannot be read is an error in a folder, not just unread.
+    must_read: bool = False
+    # How the names end of files that are several zip archives, and are read only by way of another.
+    part_suffix: str | None = None
 
     @property
     def reader(self) -> ModuleType:
@@ -33,20 +38,29 @@ class Format(NamedTuple):
 
 # The first row that matches wins.
 FORMATS = (
-    Format("torch_zip", ".pt .pth .bin .ckpt .pt.tar .pth.tar", zip_member=r"[^/]*/data\.pkl"),
-    Format("numpy", ".npy .npz", rb"\x93NUMPY", zip_member=r".*\.npy"),
+    Format(
+        "torch_zip",
+        ".pt .pth .bin .ckpt .pt.tar .pth.tar",
+        zip_member=r"[^/]*/data\.pkl",
+        must_read=True,
+    ),
+    Format("numpy", ".npy .npz", rb"\x93NUMPY", zip_member=r".*\.npy", must_read=True),
     Format("gguf", ".gguf", rb"GGUF(.\0\0\0|\0\0\0.)"),
     Format(
-        "safetensors", ".safetensors", rb'.{4}\0{4}\s*\{\s*["}]|.{8}\{"[^"]*":\{"(dtype|format)"'
+        "safetensors",
+        ".safetensors",
+        rb'.{4}\0{4}\s*\{\s*["}]|.{8}\{"[^"]*":\{"(dtype|format)"',
+        must_read=True,
     ),
     Format(
         "torch_legacy", "", rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
     ),
     Format(
         "torch_distributed",
-        ".distcp",
+        ".metadata",
         rb"\x80.(\x95.{8})?(\x8c.|c)torch\.distributed\.checkpoint\.metadata"
         rb"(\x94\x8c\x08|\n)Metadata",
+        part_suffix=".distcp",
     ),
     Format(
         "onnx",
@@ -78,7 +92,9 @@ FORMATS = (
         # A frame, or before protocol 4 some numbers and then a dict, list, class or string.
         rb"\x80[\4\5](\x95.{4}\0{4}|.\x94?\.\Z)|"
         rb"\x80[\2\3]([(N]|K.|M..|G.{8})*([]}]q[\0\1]|c[\w.]+\n\w|X..\0\0.*q[\0\1])",
+        must_read=True,
     ),
+    Format("raw", ".raw", must_read=True),
 )
 _FETCH = "download the file itself"
 # What a failed download leaves in a tensor file's place. These are never raw dumps.
@@ -86,51 +102,86 @@ _STAND_INS = {
     rb"version https://git-lfs": f"a Git LFS pointer; run 'git lfs pull', or {_FETCH}",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": f"an HTML or XML page; {_FETCH}",
 }
-_READABLE = "tensorctl reads .npy, .npz, safetensors, PyTorch and Paddle files, or dumps with --raw"
+# Sound files, as far as we can tell, that we do not read.
 _OTHER_FORMATS = {
-    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]": "compressed; unpack it, or pipe it in",
+    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]|\x04\x22\x4d\x18": (
+        "compressed; unpack it, or pipe it in"
+    ),
+    rb"\x78[\1\x5e\x9c\xda]|\x5d\0\0.{2}\xff{8}|ZF0x": (
+        "compressed, as by joblib, which tensorctl does not read; save it with numpy.savez"
+    ),
     rb".{257}ustar": "a tar archive; unpack it, or if torch.load reads it, save it again",
-    rb"[^\0-\x08\x0e-\x1f]+\Z": f"text; {_READABLE}",
+    rb"7z\xbc\xaf|Rar!\x1a": "an archive; unpack it",
+    rb".{4}TFL3": "a TensorFlow Lite model, which tensorctl does not read",
+    rb"\(dp\d+\n|\}q[\0\1]|c[\w.]+\n\w+\n[pq]": "a pickle of protocol 0 or 1; save it with 2 or later",
 }
-_HEAD_BYTES = 512
+HEAD_BYTES = 512
+_ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
+_BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes.split()}
+
+
+def row_by_suffix(path: str) -> Format | None:
+    *_, inner, last = ["", *path.lower().split(".")] if "." in path else ["", ""]
+    return _BY_SUFFIX.get(f".{last}") or _BY_SUFFIX.get(f".{inner}.{last}")
+
+
+def is_container(head: bytes) -> bool:
+    """Whether these are the first bytes of a format that can hold tensors, read or not."""
+    return head.startswith(_ZIP_STARTS) or bool(
+        _row_by_head(head) or _first_match(_OTHER_FORMATS, head)
+    )
 
 
 def read_file(source: SourceFile, raw: Raw | None = None) -> Checkpoint:
     """One file, which may hold no tensors."""
-    checkpoint: Checkpoint
-    head = source.head(_HEAD_BYTES)
-    if head.startswith((b"PK\3\4", b"PK\5\6")):
-        return _read_zip(source)
+    head = source.head(HEAD_BYTES)
     if not head:
         name = "standard input" if source.name == "-" else source.name
         raise UnknownFormatError(f"{name} is empty; check the step that wrote it")
-    what = _first_match(_STAND_INS, head)
-    rows = [row for row in FORMATS if row.first_bytes and re.match(row.first_bytes, head, re.S)]
-    if not (rows or what):
-        name = source.name.lower()
-        rows = [r for r in FORMATS if r.by_suffix and name.endswith(tuple(r.suffixes.split()))]
-    if rows:
-        checkpoint = rows[0].reader.read(source)
-        return checkpoint
-    if raw and not what:
+    if what := _first_match(_STAND_INS, head):
+        raise UnknownFormatError(f"{source.name} is {what}")
+    if head.startswith(_ZIP_STARTS):
+        return _read_zip(source)
+    named = row_by_suffix(source.name)
+    if row := _row_by_head(head) or (named if named and named.by_suffix else None):
+        return _labelled(row.reader.read(source), row)
+    if raw:
         return Checkpoint([read_raw(source, *raw)])
-    what = what or _first_match(_OTHER_FORMATS, head) or f"of no known format; {_READABLE}"
-    raise UnknownFormatError(f"{source.name} is {what}")
+    if what := _first_match(_OTHER_FORMATS, head):
+        raise UnsupportedFormatError(f"{source.name} is {what}")
+    what = "of no known format" if re.search(rb"[\0-\x08\x0e-\x1f]", head) else "text"
+    raise UnknownFormatError(
+        f"{source.name} is {what}; tensorctl reads .npy, .npz, safetensors, PyTorch, Paddle, GGUF, "
+        f"ONNX, HDF5 and Flax files, or dumps with {option('raw')}"
+    )
 
 
-def _read_zip(source: ByteSource) -> Checkpoint:
+def _read_zip(source: SourceFile) -> Checkpoint:
     from tensorctl_engine.io.archive import Archive
 
+    if any(row.part_suffix and source.name.endswith(row.part_suffix) for row in FORMATS):
+        raise UnsupportedFormatError(
+            f"{source.name} is one part of a distributed checkpoint; "
+            "name its folder, which must also hold its hidden files"
+        )
     archive = Archive(source)
     for row in FORMATS:
         if row.zip_member and any(re.fullmatch(row.zip_member, name) for name in archive.members):
-            checkpoint: Checkpoint = row.reader.read_zip(archive)
-            return checkpoint
+            return _labelled(row.reader.read_zip(archive), row)
     if not archive.members:
         return Checkpoint([])
-    raise UnknownFormatError(
+    raise UnsupportedFormatError(
         f"{source.name} is a zip archive, but not one from numpy.savez or torch.save; unpack it"
     )
+
+
+def _labelled(checkpoint: Checkpoint, row: Format) -> Checkpoint:
+    return checkpoint._replace(tensors=[s._replace(format=row.module) for s in checkpoint.tensors])
+
+
+def _row_by_head(head: bytes) -> Format | None:
+    rows = (row for row in FORMATS if row.first_bytes and re.match(row.first_bytes, head, re.S))
+    return next(rows, None)
 
 
 def _first_match(table: dict[bytes, str], head: bytes) -> str | None:

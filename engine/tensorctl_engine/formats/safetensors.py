@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import json
 import sys
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from tensorctl_engine.core.dtypes import DTYPES
-from tensorctl_engine.core.errors import LimitError
+from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, Undecodable
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.recording import as_recorded
 from tensorctl_engine.formats.shards import natural_order
-from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.file_storage import FileStorage, packed_storage
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
     MAX_JSON_BYTES,
+    UnsupportedFormatError,
     check_tensor_count,
     cut_off,
     damaged,
@@ -38,21 +41,48 @@ class _Entry(NamedTuple):
 
 def read(source: SourceFile) -> Checkpoint:
     file = source.name
-    length = int.from_bytes(source.read(0, 8), "little")
-    if length > MAX_JSON_BYTES:
-        raise LimitError(f"the header of {file} claims {length:,} bytes, past the limit of 100 MB")
-    if (start := 8 + length) > source.size:
-        raise cut_off(file, None, "inside its header")
-    header = parse_json(source.read(8, length), file, "its header")
-    metadata = header.pop("__metadata__", None) or {}
+    header, start = _header(source)
+    metadata = header.pop("__metadata__", None)
+    if metadata is None:
+        metadata = {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise _refused(file, "its __metadata__ holds something other than strings")
     check_tensor_count(len(header), file)
     entries = [_entry(file, name, fields) for name, fields in header.items()]
     entries.sort(key=lambda entry: entry[:2])
-    tensors = [SavedTensor(file, entry.name, _content(source, start, entry)) for entry in entries]
+    tensors = [SavedTensor(file, entry.name, _tensor(source, start, entry)) for entry in entries]
     _check_coverage(file, entries, source.size - start)
     # The library sorts by dtype and spelling as it saves, so the file's order tells nothing.
     tensors.sort(key=lambda saved: natural_order(str(saved.name)))
     return as_recorded(Checkpoint(tensors, metadata), file)
+
+
+def _header(source: SourceFile) -> tuple[dict[str, Any], int]:
+    """Its fields, and where the data starts. Python's JSON allows more than the library's does."""
+    file = source.name
+    length = int.from_bytes(source.read(0, 8), "little")
+    if length > MAX_JSON_BYTES:
+        raise LimitError(f"the header of {file} claims {length:,} bytes, past the limit of 100 MB")
+    data = source.read(8, length)
+    if len(data) < length:
+        with suppress(ValueError, RecursionError):
+            text = data.decode("latin-1").lstrip()
+            if text[json.JSONDecoder().raw_decode(text)[1] :].strip(" "):  # its tensors follow
+                raise damaged(file, "it misstates the length of its header")
+        raise cut_off(file, None, "inside its header")
+    if data.rstrip(b"\0 ")[-1:] == b"}" and data.rstrip(b" ").endswith(b"\0"):
+        raise _refused(file, "its header is padded with NUL bytes, where only spaces are allowed")
+    try:
+        header = parse_json(text := data.decode(), file, "its header")
+        if "\\ud" in text.lower() or "NaN" in text or "Infinity" in text:
+            json.dumps(header, ensure_ascii=False, allow_nan=False).encode()
+    except ValueError:
+        raise damaged(file, "its header is not valid JSON in UTF-8") from None
+    return header, 8 + length
+
+
+def _refused(file: str, cause: str) -> FileError:
+    return FileError(f"{file} is not valid safetensors: {cause}; mend the program that wrote it")
 
 
 def _entry(file: str, name: str, fields: Any) -> _Entry:
@@ -65,15 +95,23 @@ def _entry(file: str, name: str, fields: Any) -> _Entry:
     return _Entry(begin, end, name, code, stated_shape(sizes, file, f"'{name}'"))
 
 
-def _content(source: SourceFile, start: int, entry: _Entry) -> Tensor | Undecodable:
+def _tensor(source: SourceFile, start: int, entry: _Entry) -> Tensor:
     if not (dtype := _BY_CODE.get(entry.code)):
-        return Undecodable(f"the dtype {entry.code} is not supported", entry.code, entry.shape)
+        raise UnsupportedFormatError(
+            f"{source.name} gives '{entry.name}' the dtype {entry.code[:40]}, "
+            "which is none of those that safetensors has; save it as one of those"
+        )
     layout = Layout.dense(entry.shape)
-    nbytes = layout.size * dtype.itemsize
+    nbytes, odd_bits = divmod(layout.size * dtype.stored_bits, 8)
+    if odd_bits:
+        raise _refused(source.name, f"the elements of '{entry.name}' end inside a byte")
     if (given := entry.end - entry.begin) != nbytes:
         cause = f"'{entry.name}' needs {nbytes:,} bytes, but its offsets give it {given:,}"
         raise damaged(source.name, cause)
-    storage = FileStorage(source, start + entry.begin, nbytes, swapped=sys.byteorder == "big")
+    if dtype.stored_bits < 8:
+        storage = packed_storage(source, start + entry.begin, layout.size, dtype.stored_bits)
+    else:
+        storage = FileStorage(source, start + entry.begin, nbytes, swapped=sys.byteorder == "big")
     return Tensor(storage, layout, dtype)
 
 

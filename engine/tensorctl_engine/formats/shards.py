@@ -4,17 +4,29 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import islice
+from pathlib import PurePath
 
 from tensorctl_engine.core.errors import FileError, LimitError
-from tensorctl_engine.formats.checkpoint import SavedTensor
-from tensorctl_engine.formats.registry import read_file
+from tensorctl_engine.formats.checkpoint import Checkpoint, joined
+from tensorctl_engine.formats.registry import read_file, row_by_suffix
 from tensorctl_engine.io.sources import SourceFile
-from tensorctl_engine.io.validation import MAX_JSON_BYTES, UnknownFormatError, damaged
+from tensorctl_engine.io.validation import (
+    MAX_JSON_BYTES,
+    UnknownFormatError,
+    check_tensor_count,
+    damaged,
+    parse_json,
+)
 
 # For each shard's path, the names that it must hold.
 Shards = dict[str, list[str]]
 
 NUMBERED_SHARD = re.compile(r"-([0-9]+)-of-([0-9]+)(?=\.|$)")
+# The suffix of the shards, and a variant such as .fp16.
+INDEX_ENDING = re.compile(r"(?i)(\.\w+)?\.index(\.\w+)?\.json$")
+_MAX_FAULTS_LISTED = 200
+_INDEX_HEAD_BYTES = 1 << 20
 
 
 def is_json(source: SourceFile) -> bool:
@@ -25,11 +37,20 @@ def is_json(source: SourceFile) -> bool:
     return bool(re.match(rb'[\xef\xbb\xbf\xfe\xff]*\s*\{\s*"[ -~]+"\s*:', head.replace(b"\0", b"")))
 
 
+def is_index(path: str) -> bool:
+    """Whether a file in a folder is an index by its content, or must be one by its name."""
+    ending = INDEX_ENDING.search(path)
+    if ending and row_by_suffix(ending[1] or ""):
+        return True
+    if row_by_suffix(path) or not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    if not is_json(source := SourceFile(path)):
+        return False
+    head = source.head(MAX_JSON_BYTES if ending else _INDEX_HEAD_BYTES).replace(b"\0", b"")
+    return bool(re.search(rb'"weight_map"\s*:\s*\{', head))
+
+
 def indexed_shards(index: SourceFile) -> Shards:
-    from pathlib import PurePath
-
-    from tensorctl_engine.io.validation import parse_json
-
     if index.size > MAX_JSON_BYTES:
         raise LimitError(f"{index.name} is past the limit of 100 MB for an index of shards")
     fields = parse_json(index.read(0, index.size), index.name, "its text")
@@ -48,48 +69,72 @@ def indexed_shards(index: SourceFile) -> Shards:
         names.setdefault(shard, []).append(name)
     shards: Shards = {}
     for shard in sorted(names, key=natural_order):
-        if (relative := PurePath(shard)).anchor or ".." in relative.parts:
-            raise damaged(index.name, f"its shard '{shard}' lies outside its folder")
+        if (relative := PurePath(shard)).anchor or ".." in relative.parts or "\0" in shard:
+            raise FileError(
+                f"{index.name} lists the shard '{shard}', which lies outside its folder and is not "
+                "read; keep the shards beside their index"
+            )
         path = os.path.join(os.path.dirname(index.name), relative)
         shards.setdefault(path, []).extend(names[shard])
     return shards
 
 
-def check_numbering(paths: list[str]) -> None:
-    """Refuse files that differ only in the N of `-N-of-M`, unless all M of them are there."""
+def numbered_shards(paths: list[str]) -> Shards:
+    """Files that differ only in the N of `-N-of-M`, with the first few of the M that are absent."""
     folder, name = os.path.split(paths[0])
-    if not (shard := NUMBERED_SHARD.search(name)):
-        return
+    shard = next(NUMBERED_SHARD.finditer(name))
     present = {int(NUMBERED_SHARD.findall(os.path.basename(path))[0][0]) for path in paths}
     first = 0 if 0 in present else 1
-    for number in range(first, first + int(shard[2])):
-        if number not in present:
-            absent = f"{name[: shard.start(1)]}{number:0{len(shard[1])}}{name[shard.end(1) :]}"
-            raise _missing(os.path.join(folder, absent))
+    absent = (n for n in range(first, first + int(shard[2])) if n not in present)
+    names = [
+        f"{name[: shard.start(1)]}{number:0{len(shard[1])}}{name[shard.end(1) :]}"
+        for number in islice(absent, _MAX_FAULTS_LISTED + 1)
+    ]
+    return {path: [] for path in (*paths, *(os.path.join(folder, name) for name in names))}
 
 
-def read_shards(shards: Shards) -> list[SavedTensor]:
-    """Everything in the shards, also what their index leaves out."""
-    for path in shards:
-        if not os.path.isfile(path):
-            raise _missing(path)
-    tensors = []
+def read_shards(shards: Shards) -> Checkpoint:
+    """What the shards hold. Of two tensors with one name, the index decides which counts."""
+    homes = {name: path for path, names in shards.items() for name in names}
+    parts, faults, count = [], [], 0
     for path, promised in shards.items():
-        held = read_file(SourceFile(path)).tensors
-        names = {saved.name for saved in held}
-        if absent := [name for name in promised if name not in names]:
-            raise FileError(
-                f"{path} lacks '{absent[0]}', which its index lists; download both again"
-            )
-        tensors += held
-    return tensors
+        if parts and path in parts[0].companions:  # the first part of a GGUF reads them all
+            continue
+        try:
+            part = _read_shard(path, promised)
+        except FileError as error:
+            faults.append(str(error))
+            continue
+        kept = [saved for saved in part.tensors if homes.get(str(saved.name), path) == path]
+        notes = [*part.notes]
+        if copies := len(part.tensors) - len(kept):
+            notes.append(f"the index takes {copies:,} of the tensors in {path} from other shards")
+        if homes and (unlisted := len(kept) - len(promised)):
+            notes.append(f"the index leaves out {unlisted:,} of the tensors in {path}")
+        parts.append(part._replace(tensors=kept, notes=notes))
+        check_tensor_count(count := count + len(kept), os.path.dirname(path) or ".")
+    if faults:
+        more = ["and more shards are at fault"] * (len(faults) > _MAX_FAULTS_LISTED)
+        raise FileError("\n".join(faults[:_MAX_FAULTS_LISTED] + more))
+    whole = joined(parts)
+    return whole._replace(companions=[*shards, *whole.companions])
+
+
+def _read_shard(path: str, promised: list[str]) -> Checkpoint:
+    if not os.path.isfile(path):
+        what = "a broken link, or no regular file" if os.path.lexists(path) else "missing"
+        raise FileError(f"the shard {path} is {what}; download it")
+    part = read_file(SourceFile(path))
+    names = {saved.name for saved in part.tensors}
+    if absent := [name for name in promised if name not in names]:
+        more = f" and {len(absent) - 1:,} more" * (len(absent) > 1)
+        raise FileError(
+            f"{path} lacks '{absent[0]}'{more}, which its index lists; download both again"
+        )
+    return part
 
 
 def natural_order(name: str) -> list[str | tuple[int, str]]:
     """A sort key under which layer2 comes before layer10."""
     parts = re.split(r"([0-9]+)", name)
     return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else p for i, p in enumerate(parts)]
-
-
-def _missing(path: str) -> FileError:
-    return FileError(f"the shard {path} is missing; download it, or name one shard's file")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
+from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.pickle.torch_tensors import (
     StorageBytes,
     StorageRecord,
@@ -13,7 +13,7 @@ from tensorctl_engine.formats.pickle.torch_tensors import (
     storage_record,
 )
 from tensorctl_engine.formats.pickle.unpickler import Unpickler
-from tensorctl_engine.formats.pickle.walk import find_tensors
+from tensorctl_engine.formats.pickle.walk import read_objects
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import cut_off, damaged, spare_bytes
@@ -50,18 +50,18 @@ def read(source: SourceFile) -> Checkpoint:
         # This format is little-endian, whichever machine wrote it.
         return StorageBytes(source, starts[record.key], swapped=sys.byteorder == "big")
 
-    tensors = find_tensors(root, file, TorchDecoder(file, locate))
+    checkpoint = read_objects(root, file, TorchDecoder(file, locate))
     if end > source.size:
-        raise cut_off(file, end - source.size, f"from {_first_lost(tensors, source.size)} on")
+        raise cut_off(file, end - source.size, f"from {_first_lost(checkpoint, source.size)} on")
     if end < source.size:
         raise spare_bytes(file, source.size - end)
-    return Checkpoint(tensors)
+    return checkpoint
 
 
-def _first_lost(tensors: list[SavedTensor], size: int) -> str:
+def _first_lost(checkpoint: Checkpoint, size: int) -> str:
     lost = [
         (storage.start, saved.name)
-        for saved in tensors
+        for saved in checkpoint.tensors
         if saved.name is not None
         and isinstance(saved.content, Tensor)
         and isinstance(storage := saved.content.storage, FileStorage)

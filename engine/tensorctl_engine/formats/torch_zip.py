@@ -2,56 +2,74 @@
 
 from __future__ import annotations
 
+import re
 import sys
-from functools import cache
 
-from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor
 from tensorctl_engine.formats.pickle.objects import DICT, Call
 from tensorctl_engine.formats.pickle.torch_tensors import StorageBytes, StorageRecord, TorchDecoder
 from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
-from tensorctl_engine.formats.pickle.walk import find_tensors
+from tensorctl_engine.formats.pickle.walk import read_objects
 from tensorctl_engine.io.archive import Archive
 from tensorctl_engine.io.sources import ByteSource
-from tensorctl_engine.io.validation import damaged
+from tensorctl_engine.io.validation import UnsupportedFormatError, damaged
+
+# Members that describe the file, not the model. Any other, such as an extra file, is a blob.
+_BOOKKEEPING = re.compile(r"\..*|byteorder|version|(data|constants)(/.*|\.pkl)|.*debug_pkl")
 
 
 def read_zip(archive: Archive) -> Checkpoint:
-    folder = next(n for n in archive.members if n.endswith("/data.pkl")).partition("/")[0]
-    tensors = _read_pickle(archive, folder, "data")
-    if f"{folder}/constants.pkl" in archive.members:  # where frozen TorchScript has its weights
-        tensors += _read_pickle(archive, folder, "constants")
-    return Checkpoint(tensors)
-
-
-def _read_pickle(archive: Archive, folder: str, stem: str) -> list[SavedTensor]:
+    members = _members(archive)
     file = archive.source.name
-    swapped = _byte_order(archive, folder) != sys.byteorder
+    order = members["byteorder"].read(0, 16) if "byteorder" in members else b"little"
+    if order not in (b"little", b"big"):
+        raise damaged(file, "its byte order is neither little nor big")
 
-    @cache
-    def open_storage(key: str) -> ByteSource:
-        if (member := f"{folder}/{stem}/{key}") not in archive.members:
-            raise damaged(file, f"its storage '{member}' is missing")
-        # As in torch.load: a checkpoint that was mapped and changed in place has stale checksums.
-        return archive.open(member, verify=False)
+    def read_pickle(stem: str) -> Checkpoint:
+        def locate(record: StorageRecord) -> StorageBytes:
+            if not (source := members.get(member := f"{stem}/{record.key}")):
+                raise damaged(file, f"its storage '{_folder(archive)}{member}' is missing")
+            if source.size != record.nbytes:
+                raise damaged(source.name, f"it has {source.size:,} bytes, not {record.nbytes:,}")
+            return StorageBytes(source, 0, order.decode() != sys.byteorder)
 
-    def locate(record: StorageRecord) -> StorageBytes:
-        source = open_storage(record.key)
-        if source.size != record.nbytes:
-            raise damaged(source.name, f"it has {source.size:,} bytes, not {record.nbytes:,}")
-        return StorageBytes(source, 0, swapped)
+        root = load_only_pickle(members[f"{stem}.pkl"])
+        if stem != "data":
+            inner, root = root, Call(DICT)
+            root[stem] = inner
+        return read_objects(root, file, TorchDecoder(file, locate))
 
-    member = f"{folder}/{stem}.pkl"
-    # PyTorch can be told to skip checksums, and then writes 0.
-    root = load_only_pickle(archive.open(member, verify=archive.members[member].CRC != 0))
-    if stem != "data":
-        inner, root = root, Call(DICT)
-        root[stem] = inner
-    return find_tensors(root, file, TorchDecoder(file, locate))
+    # Frozen TorchScript has its weights among its constants.
+    parts = [read_pickle(stem) for stem in ("data", "constants") if f"{stem}.pkl" in members]
+    tensors = [saved for part in parts for saved in part.tensors]
+    metadata = {name: value for part in parts for name, value in part.metadata.items()}
+    viewed = set(map(_source_of, tensors))
+    for name, member in members.items():
+        if not _BOOKKEEPING.fullmatch(name):
+            metadata[name] = Blob.of(member.chunks(0, member.size))
+        if member not in viewed:  # no later read would check it
+            member.verify()
+    return Checkpoint(tensors, metadata)
 
 
-def _byte_order(archive: Archive, folder: str) -> str:
-    if (member := f"{folder}/byteorder") not in archive.members:
-        return "little"
-    if (order := archive.open(member).head(16)) not in (b"little", b"big"):
-        raise damaged(archive.source.name, "its byte order is neither little nor big")
-    return order.decode()
+def _folder(archive: Archive) -> str:
+    return next(iter(archive.members)).partition("/")[0] + "/"
+
+
+def _members(archive: Archive) -> dict[str, ByteSource]:
+    """By their names inside the archive's one folder."""
+    folder = _folder(archive)
+    if not all(name.startswith(folder) for name in archive.members):
+        raise UnsupportedFormatError(
+            f"{archive.source.name} is a zip archive of a PyTorch file and more; unpack it"
+        )
+    # PyTorch can be told to skip checksums, and then writes 0 for each.
+    verify = archive.members[f"{folder}data.pkl"].CRC != 0
+    return {name[len(folder) :]: archive.open(name, verify=verify) for name in archive.members}
+
+
+def _source_of(saved: SavedTensor) -> ByteSource | None:
+    if isinstance(tensor := saved.content, Tensor) and tensor.size:
+        return getattr(tensor.storage, "source", None)
+    return None

@@ -45,7 +45,7 @@ def save(tensor: Tensor, path: str | os.PathLike[str], name: str | None = None) 
         if tensor.nbytes > _CHUNK_BYTES and hasattr(os, "posix_fallocate"):
             # Writing into reserved blocks is a third faster. A full disk shows in the write too.
             with suppress(OSError):
-                os.posix_fallocate(stream.fileno(), 0, tensor.nbytes)
+                os.posix_fallocate(stream.fileno(), 0, _stored_bytes(tensor))
         write(tensor, stream, suffix, name)
 
 
@@ -55,21 +55,42 @@ def write(tensor: Tensor, stream: BinaryIO, suffix: str, name: str | None = None
         np.lib.format.write_array_header_1_0(stream, header)
     else:
         stream.write(_safetensors_header(tensor, name))
-    write_values(tensor, stream)
+    write_values(tensor, stream, tensor.dtype.stored_bits)
 
 
-def write_values(tensor: Tensor, stream: BinaryIO) -> None:
+def write_values(tensor: Tensor, stream: BinaryIO, bits: int = 8) -> None:
+    """With `bits` under 8, elements are packed from the lowest bit up."""
+
     def dense_chunk(box: Box) -> Array:
         part = tensor.window(box)
         if not (part.contiguous and part.place.on_host and part.storage.address is not None):
             part = new_tensor(part, layout="dense")
         return part.read().reshape(-1).view(np.uint8)
 
-    chunks = memory_boxes(Layout.dense(tensor.shape), _CHUNK_BYTES // tensor.dtype.itemsize)
+    chunks = memory_boxes(
+        Layout.dense(tensor.shape), _CHUNK_BYTES // (tensor.dtype.itemsize if bits >= 8 else 8)
+    )
+    spare = np.empty(0, np.uint8)
     with progress.task("writing", tensor.nbytes) as advance:
         for chunk in parallel.imap(dense_chunk, chunks, max_threads=2):
-            stream.write(chunk.data)
+            if bits < 8:
+                digits = np.unpackbits(chunk[:, None], axis=1, count=bits, bitorder="little")
+                digits = np.concatenate([spare, digits.reshape(-1)])
+                digits, spare = np.split(digits, [digits.size // 8 * 8])
+                stream.write(np.packbits(digits, bitorder="little").data)
+            else:
+                stream.write(chunk.data)
             advance(chunk.size)
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    nbytes, odd_bits = divmod(tensor.size * tensor.dtype.stored_bits, 8)
+    if odd_bits:
+        raise UsageError(
+            f"safetensors cannot hold {tensor.size:,} elements of {tensor.dtype}, "
+            "as they end inside a byte; write them as a wider dtype"
+        )
+    return nbytes
 
 
 def _safetensors_header(tensor: Tensor, name: str | None) -> bytes:
@@ -78,7 +99,7 @@ def _safetensors_header(tensor: Tensor, name: str | None) -> bytes:
     entry = {
         "dtype": tensor.dtype.safetensors,
         "shape": tensor.shape,
-        "data_offsets": [0, tensor.nbytes],
+        "data_offsets": [0, _stored_bytes(tensor)],
     }
     # The format keeps this one name for itself.
     text = json.dumps({"tensor" if name in (None, "__metadata__") else name: entry}).encode()

@@ -15,6 +15,7 @@ from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.workspace import borrowed_workspace
 from tensorctl_engine.io.sources import (
     CHUNK_BYTES,
+    ByteRange,
     ByteSource,
     StreamedSource,
     open_stream,
@@ -29,10 +30,14 @@ from tensorctl_engine.io.validation import (
 from tensorctl_engine.runtime.parallel import imap
 
 _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # signature, flags, lengths of name and extra field
-_END_RECORD = struct.Struct("<10xH8xH")  # the number of members, and the comment's length
+# The number of members, the size and start of their directory, and the comment's length.
+_END_RECORD = struct.Struct("<10xHIIH")
+_ZIP64_LOCATOR_BYTES, _ZIP64_END_BYTES = 20, 56
 _END_SIGNATURE = b"PK\5\6"
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
-_CHECKSUM_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 20
+# How far from the end of the file its directory is looked for.
+_MAX_SEARCH_BYTES = 1 << 30
 
 
 class Archive:
@@ -58,19 +63,21 @@ class Archive:
         check_expansion(sum(i.file_size for i in self.members.values()), source.size, source.name)
 
     def open(self, member: str, *, verify: bool = True, sequential: bool = False) -> ByteSource:
-        """A deflated member's checksum is always checked; a stored one's only with `verify`."""
+        """`verify` is off only for an archive that was written without checksums."""
         info, start = self.members[member], self._starts[member]
         name = f"{self.source.name} (member '{member}')"
         if info.flag_bits & _ENCRYPTED:
             raise FileError(f"{name} is encrypted; save it again without a password")
+        checksum = info.CRC if verify else None
         if info.compress_type == zipfile.ZIP_DEFLATED:
-            inflate = partial(_inflate, self.source, start, info, name)
+            packed = ByteRange(self.source, start, info.compress_size, name)
+            inflate = partial(_inflate, packed, checksum)
             return StreamedSource(name, info.file_size, inflate, sequential=sequential)
         if info.compress_type != zipfile.ZIP_STORED:
             raise FileError(f"{name} is neither stored nor deflated; save it again as one of those")
         if info.file_size != info.compress_size:
             raise damaged(name, "it states two different sizes")
-        return _StoredMember(self.source, start, info.file_size, name, info.CRC if verify else None)
+        return _StoredMember(self.source, start, info.file_size, name, checksum)
 
 
 def _data_start(source: ByteSource, info: zipfile.ZipInfo) -> int:
@@ -89,12 +96,9 @@ def _data_start(source: ByteSource, info: zipfile.ZipInfo) -> int:
 
 def _directory(source: ByteSource) -> list[zipfile.ZipInfo]:
     """The members, with the checks that `zipfile` omits: none is lost, and nothing is left over."""
-    tail = source.read(max(0, source.size - (1 << 17)), 1 << 17)
-    at = tail.rfind(_END_SIGNATURE, 0, max(0, len(tail) - _END_RECORD.size + len(_END_SIGNATURE)))
-    if at < 0:
-        raise cut_off(source.name, None, "without the directory that closes a zip archive")
-    count, comment_length = _END_RECORD.unpack_from(tail, at)
-    if (spare := len(tail) - at - _END_RECORD.size - comment_length) > 0:
+    at = _end_record(source)
+    count, *_, comment_length = _END_RECORD.unpack(source.read(at, _END_RECORD.size))
+    if (spare := source.size - at - _END_RECORD.size - comment_length) > 0:
         raise spare_bytes(source.name, spare)
     try:
         with zipfile.ZipFile(open_stream(source)) as archive:
@@ -108,9 +112,39 @@ def _directory(source: ByteSource) -> list[zipfile.ZipInfo]:
     return members
 
 
-def _inflate(source: ByteSource, start: int, info: zipfile.ZipInfo, name: str) -> Iterator[bytes]:
+def _end_record(source: ByteSource) -> int:
+    """Where the record that closes the archive starts; or else the true reason why none does."""
+    last = source.size - _END_RECORD.size
+    if last >= 0 and source.read(last, 4) == _END_SIGNATURE:
+        return last
+    for stop in range(last + 4, max(0, last - _MAX_SEARCH_BYTES), -_BLOCK_BYTES):
+        start = max(0, stop - _BLOCK_BYTES - 3)
+        block = source.read(start, stop - start)
+        at = len(block)
+        while (at := block.rfind(_END_SIGNATURE, 0, at)) >= 0:
+            if _follows_directory(source, start + at):
+                return start + at
+    if last > 0 and _follows_directory(source, last):
+        raise damaged(source.name, "the record that closes its zip archive is garbled")
+    if last > 0 and not any(source.read(max(0, source.size - 4096), 4096)):
+        fault = "it was cut off, padded or never filled"
+        raise damaged(source.name, f"it ends in zeros, not in a zip directory, so {fault}")
+    if last > _MAX_SEARCH_BYTES:
+        raise damaged(source.name, "its last GiB has no zip directory, so it is probably cut off")
+    raise cut_off(source.name, None, "without the directory that closes a zip archive")
+
+
+def _follows_directory(source: ByteSource, at: int) -> bool:
+    """Whether an end record here would agree with what lies before it, as chance bytes do not."""
+    _, size, start, _ = _END_RECORD.unpack(source.read(at, _END_RECORD.size))
+    locator = at - _ZIP64_LOCATOR_BYTES
+    zip64 = struct.pack("<4s4xq", b"PK\6\7", locator - _ZIP64_END_BYTES)
+    return size + start == at or source.read(max(0, locator), len(zip64)) == zip64
+
+
+def _inflate(packed: ByteSource, stated: int | None) -> Iterator[bytes]:
     inflater, checksum = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS), 0
-    pieces = source.chunks(start, info.compress_size, first=1024)
+    pieces = packed.chunks(0, packed.size, first=1024)
     while not inflater.eof:
         piece = inflater.unconsumed_tail or next(pieces, b"")
         try:
@@ -118,51 +152,64 @@ def _inflate(source: ByteSource, start: int, info: zipfile.ZipInfo, name: str) -
         except zlib_ng.error:  # type: ignore[misc]  # its stubs declare an instance
             chunk = piece = b""
         if not (chunk or piece):
-            raise damaged(name, "its compressed data cannot be inflated")
+            raise damaged(packed.name, "its compressed data cannot be inflated")
         checksum = zlib_ng.crc32(chunk, checksum)
         yield chunk
-    _check_checksum(checksum, info.CRC, name)
+    _check_checksum(checksum, stated, packed.name)
 
 
-def _check_checksum(found: int, stated: int, name: str) -> None:
-    if found != stated:
+def _check_checksum(found: int, stated: int | None, name: str) -> None:
+    if stated not in (None, found):
         raise damaged(name, "its bytes do not match their CRC checksum")
 
 
-class _StoredMember(ByteSource):
-    """A range of the archive. Its checksum, if one is given, is checked before the first read."""
+class _StoredMember(ByteRange):
+    """The checksums of the runs that are read, in any order, are joined into the member's own."""
 
     def __init__(
         self, source: ByteSource, start: int, size: int, name: str, checksum: int | None
     ) -> None:
-        self.name = name
-        self.size = size
-        self._source = source
-        self._start = start
+        super().__init__(source, start, size, name)
         self._unverified = checksum
+        self._runs: dict[int, tuple[int, int]] = {}  # by offset: the length and the checksum
         self._lock = threading.Lock()
 
     def head(self, count: int) -> bytes:
-        return self._source.read(self._start, min(count, self.size))
+        return self.source.read(self.start, min(count, self.size))
 
     def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
+        super().read_runs(offsets, length, target)
+        if self._unverified is None:
+            return
+        if len(offsets) == 1 and length >= min(self.size, 4096) and offsets[0] not in self._runs:
+            self._runs[offsets[0]] = length, zlib_ng.crc32(target[:length])
+        if length == self.size or not self._verify_later():
+            self.verify()
+
+    def verify(self) -> None:
         with self._lock:
-            if self._unverified is not None:
-                _check_checksum(self._checksum(), self._unverified, self.name)
-                self._unverified = None
-        self._source.read_runs([self._start + offset for offset in offsets], length, target)
+            if self._unverified is None:
+                return
+            # Runs that do not overlap, and blocks that are yet to be read in the gaps between.
+            parts: list[tuple[int, int, int | None]] = []
+            at = checksum = 0
+            for offset, (length, known) in sorted({**self._runs, self.size: (0, 0)}.items()):
+                if offset >= at:
+                    for start in range(at, offset, _BLOCK_BYTES):
+                        parts.append((start, min(_BLOCK_BYTES, offset - start), None))
+                    parts.append((offset, length, known))
+                    at = offset + length
+            gaps = [part[:2] for part in parts if part[2] is None]
+            fresh = (imap if len(gaps) > 2 else map)(self._checksum, gaps)
+            for _, length, found in parts:
+                found = next(fresh) if found is None else found
+                checksum = zlib_ng.crc32_combine(checksum, found, length)
+            _check_checksum(checksum, self._unverified, self.name)
+            self._unverified = None
+            self._runs.clear()
 
-    def _checksum(self) -> int:
-        if self.size <= _CHECKSUM_BLOCK_BYTES:
-            return self._checksum_block(0)[0]
-        checksum = 0
-        for block in imap(self._checksum_block, range(0, self.size, _CHECKSUM_BLOCK_BYTES)):
-            checksum = zlib_ng.crc32_combine(checksum, *block)
-        return checksum
-
-    def _checksum_block(self, offset: int) -> tuple[int, int]:
-        length = min(_CHECKSUM_BLOCK_BYTES, self.size - offset)
+    def _checksum(self, gap: tuple[int, int]) -> int:
         with borrowed_workspace() as workspace:
-            block = workspace.take((length,), np.uint8).data
-            self._source.read_runs([self._start + offset], length, block)
-            return zlib_ng.crc32(block), length
+            block = workspace.take((gap[1],), np.uint8).data
+            super().read_runs([gap[0]], gap[1], block)
+            return zlib_ng.crc32(block)

@@ -48,7 +48,7 @@ class FileStorage(Storage):
         runs, run_cells, gathered = _plan_runs(layout, _CHEAP_GAP_BYTES // size)
         nbytes = runs.size * run_cells * size
         if nbytes > max(_MAX_GAPPED_BYTES, layout.size * size):
-            return _read_in_parts(self, layout, dtype, workspace, -(-nbytes // _MAX_GAPPED_BYTES))
+            return read_in_parts(self, layout, dtype, workspace, -(-nbytes // _MAX_GAPPED_BYTES))
         buffer = workspace.take((nbytes,), np.uint8)
         self._fill(buffer, cells_of(runs), run_cells * size, dtype)
         return view_of(buffer, gathered, dtype.numpy)
@@ -72,10 +72,10 @@ class FileStorage(Storage):
         return self.swapped
 
     def in_pieces(self, whole: DType) -> Storage:
-        return _Pieces(self, whole) if self.decodes else self
+        return Pieces(self, whole) if self.decodes else self
 
 
-class _Pieces(Storage):
+class Pieces(Storage):
     """Only whole elements can be decoded, so these are read first and cut up afterwards."""
 
     place = CPU
@@ -90,14 +90,14 @@ class _Pieces(Storage):
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
         span, count = layout.span, self._whole.itemsize // dtype.itemsize
         if len(span) * dtype.itemsize > max(_MAX_GAPPED_BYTES, layout.size * dtype.itemsize):
-            return _read_in_parts(self, layout, dtype, workspace, 2)
+            return read_in_parts(self, layout, dtype, workspace, 2)
         first, stop = span.start // count, -(-span.stop // count)
         elements = self._storage.read(Layout((stop - first,), (1,), first), self._whole, workspace)
         moved = layout._replace(offset=layout.offset - first * count)
         return view_of(elements.view(np.uint8), moved, dtype.numpy)
 
 
-def _read_in_parts(
+def read_in_parts(
     storage: Storage, layout: Layout, dtype: DType, workspace: Workspace, parts: int
 ) -> Array:
     buffer = workspace.take((layout.size * dtype.itemsize,), np.uint8)

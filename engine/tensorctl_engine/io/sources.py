@@ -14,12 +14,33 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import IO, Any
 
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.io.validation import damaged
 
 CHUNK_BYTES = 1 << 18
+
+_deferred: ContextVar[dict[ByteSource, None] | None] = ContextVar("deferred", default=None)
+
+
+@contextmanager
+def checksums_deferred() -> Iterator[None]:
+    """Let checksums ride on the reads that the block makes, and check them as it ends.
+
+    Nothing computed in the block may be shown or kept before then. Outside such a block, a source
+    is checked by a pass of its own before its first byte is given out.
+    """
+    sources: dict[ByteSource, None] = {}
+    token = _deferred.set(sources)
+    try:
+        yield
+    finally:
+        _deferred.reset(token)
+    for source in sources:
+        source.verify()
 
 
 class ByteSource(ABC):
@@ -47,6 +68,15 @@ class ByteSource(ABC):
         while start < end:
             yield self.read(start, min(step, end - start))
             start, step = start + step, CHUNK_BYTES
+
+    def verify(self) -> None:  # noqa: B027
+        """Raise unless its bytes match their checksum, where it has one."""
+
+    def _verify_later(self) -> bool:
+        """Whether a `checksums_deferred` block will see to that."""
+        if (sources := _deferred.get()) is not None:
+            sources[self] = None
+        return sources is not None
 
     def release(self) -> None:  # noqa: B027
         """See `Storage.release`."""
@@ -154,7 +184,7 @@ class StreamedSource(ByteSource):
     """One pass in order streams. Any other read first spills everything to a temporary file.
 
     `produce` starts the stream anew, and may raise at its end if a checksum fails. With
-    `sequential` off no read streams, for callers who may stop short of that end.
+    `sequential` off no read streams, for callers who seldom read in order.
     """
 
     def __init__(
@@ -167,6 +197,7 @@ class StreamedSource(ByteSource):
         self._lock = threading.Lock()
         self._pass: _Pass | None = None
         self._spill: SourceFile | None = None
+        self._verified = False
 
     def head(self, count: int) -> bytes:
         target = bytearray(min(count, self.size))
@@ -187,11 +218,17 @@ class StreamedSource(ByteSource):
                     current = _Pass(self._checked(), self.size)
                     current.read_into(memoryview(bytearray(offsets[0])))
                 if current and current.position == offsets[0]:
+                    if offsets[0] + length < self.size and not self._verify_later():
+                        self.verify()
                     current.read_into(target[:length])
                     self._pass = current
                     return
             spill = self._spill = self._spill or self._spilled()
         spill.read_runs(offsets, length, target)
+
+    def verify(self) -> None:
+        if not self._verified:
+            deque(self._checked(), maxlen=0)
 
     def release(self) -> None:
         with self._lock:
@@ -205,6 +242,7 @@ class StreamedSource(ByteSource):
             yield chunk
         if left:
             raise damaged(self.name, f"its data is not the {self.size:,} bytes that it states")
+        self._verified = True
 
     def _spilled(self) -> SourceFile:
         import tempfile

@@ -16,7 +16,7 @@ from tensorctl_engine.core.place import CPU
 from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
-from tensorctl_engine.io.file_storage import FileStorage, _read_in_parts
+from tensorctl_engine.io.file_storage import FileStorage, read_in_parts
 
 # A read may take this much more than it was asked for; past that, it is made in parts.
 _SPARE_BYTES = 1 << 21
@@ -61,7 +61,7 @@ class TiledStorage(Storage):
         low, high, inside = _enclosing_box(layout, shape)
         cells = prod(stop - start for start, stop in zip(low, high, strict=True))
         if (cells - layout.size) * dtype.itemsize > _SPARE_BYTES:
-            return _read_in_parts(self, layout, dtype, workspace, 2)
+            return read_in_parts(self, layout, dtype, workspace, 2)
         block = np.ascontiguousarray(self._read_box(low[:-1], high[:-1], workspace))
         return view_of(block.reshape(-1).view(np.uint8), inside, dtype.numpy)
 

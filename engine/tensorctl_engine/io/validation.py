@@ -29,6 +29,10 @@ class UnknownFormatError(FileError):
     """A file that is not damaged as far as we can tell, but is in no format that we read."""
 
 
+class UnsupportedFormatError(UnknownFormatError):
+    """A file that we can tell is something else, and that may well be sound."""
+
+
 def damaged(file: str, cause: str) -> FileError:
     return FileError(f"{file} is damaged: {cause}; download or save it again")
 
@@ -76,7 +80,8 @@ def check_expansion(expanded: int, stored: int, file: str) -> None:
         )
 
 
-def parse_json(data: bytes, file: str, what: str) -> Any:
+def parse_json(data: bytes | str, file: str, what: str) -> Any:
+    """JSON in which no key is lost: `json` keeps only the last of two that are equal."""
     import json
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.formats.encodings.encoding import Encoding, Patch
-from tensorctl_engine.io.file_storage import FileStorage, _Pieces
+from tensorctl_engine.io.file_storage import FileStorage, Pieces
 
 _LARGEST_PATCH = 2 * BLOCK_ELEMENTS
 
@@ -90,7 +90,7 @@ class DecodingStorage(Storage):
         return rows, slice(left, right), Layout(layout.shape, strides, offset)
 
     def in_pieces(self, whole: DType) -> Storage:
-        return _Pieces(self, whole)
+        return Pieces(self, whole)
 
     def release(self) -> None:
         for part in self.encoding.parts:

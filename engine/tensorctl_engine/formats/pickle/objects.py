@@ -69,4 +69,6 @@ class Payload:
         return self.source.chunks(self.start, self.size)
 
 
+CONTAINERS = (Call, list, tuple, Reference)
 DICT = Global("builtins.dict")
+SET = Global("builtins.set")

@@ -16,10 +16,10 @@ from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import SavedTensor, Undecodable
-from tensorctl_engine.formats.pickle.numpy_arrays import as_array, decode_array
+from tensorctl_engine.formats.pickle.numpy_arrays import as_array, decode_array, objects_in
 from tensorctl_engine.formats.pickle.objects import Call, Global, Reference
 from tensorctl_engine.formats.pickle.walk import Decoded
-from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.file_storage import FileStorage, packed_storage
 from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import damaged, is_count, stated_shape
 
@@ -81,7 +81,7 @@ def storage_record(reference: Reference, file: str) -> StorageRecord:
 
 
 class TorchDecoder:
-    """A decoder for `find_tensors`. `locate` finds a storage's bytes, if the format has any."""
+    """A decoder for `read_objects`. `locate` finds a storage's bytes, if the format has any."""
 
     def __init__(self, file: str, locate: Callable[[StorageRecord], StorageBytes | None]) -> None:
         self._file = file
@@ -93,7 +93,7 @@ class TorchDecoder:
             return self._undecodable(reason, location=storage_record(node, self._file).location), []
         if isinstance(node, Call) and node.name.startswith("torch."):
             return self._rebuild(node.name, node.args)
-        if array := as_array(node):
+        if (array := as_array(node)) and not objects_in(node):
             return decode_array(array, self._file), []
         return None
 
@@ -146,22 +146,38 @@ class TorchDecoder:
             return self._undecodable(reason, None, layout.shape)
         name = _dtype_name(named)
         dtype = record.dtype if named is None else DTYPES.get(name or "")
+        layout = layout._replace(offset=offset + record.offset)
         raised = _raised_flags(flags)
         content: Tensor | Undecodable
-        if not dtype:
+        if name == "float4_e2m1fn_x2" and not raised:
+            content = self._unpacked(located, record.nbytes, layout)
+        elif not dtype:
             content = Undecodable(f"the dtype {name} is not supported", name, layout.shape)
         elif raised - {"conj", "neg"} or (raised and dtype.kind == "bool"):
             content = Undecodable("it has flags of unknown meaning", dtype.name, layout.shape)
         else:
-            cells = _FlaggedStorage(located, record.nbytes, raised)
-            try:
-                content = Tensor(cells, layout._replace(offset=offset + record.offset), dtype)
-            except UsageError as error:
-                raise damaged(file, str(error)) from None
-            except LimitError as error:
-                raise LimitError(f"{file}: {error}") from None
+            content = self._tensor(_FlaggedStorage(located, record.nbytes, raised), layout, dtype)
         key = (file, id(located.source), located.start)
         return SavedTensor(file, None, content, _place(record.location), key)
+
+    def _unpacked(self, located: StorageBytes, nbytes: int, pairs: Layout) -> Tensor | Undecodable:
+        """PyTorch counts pairs of 4-bit floats. As in safetensors, the last axis counts each."""
+        *outer, last = pairs.shape or (1,)
+        if last > 1 and pairs.strides[-1] != 1:
+            reason = "its pairs of 4-bit floats are strided; save .contiguous()"
+            return Undecodable(reason, "float4_e2m1fn_x2", pairs.shape)
+        strides = (*(2 * stride for stride in pairs.strides[:-1]), 1)
+        cells = packed_storage(located.source, located.start, 2 * nbytes, 4)
+        layout = Layout((*outer, 2 * last), strides, 2 * pairs.offset)
+        return self._tensor(cells, layout, DTYPES["float4_e2m1fn"])
+
+    def _tensor(self, cells: FileStorage, layout: Layout, dtype: DType) -> Tensor:
+        try:
+            return Tensor(cells, layout, dtype)
+        except UsageError as error:
+            raise damaged(self._file, str(error)) from None
+        except LimitError as error:
+            raise LimitError(f"{self._file}: {error}") from None
 
     def _layout(self, offset: Any, sizes: Any, strides: Any) -> Layout:
         shape = stated_shape(sizes, self._file, "a tensor")

@@ -7,17 +7,19 @@ or memo index asks for, overflows its stack on a deeply nested key, and loads ev
 from __future__ import annotations
 
 import pickle
+import re
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
-from tensorctl_engine.core.errors import LimitError
-from tensorctl_engine.formats.pickle.objects import DICT, Call, Global, Payload, Reference
+from tensorctl_engine.core.errors import FileError, LimitError
+from tensorctl_engine.formats.pickle.objects import DICT, SET, Call, Global, Payload, Reference
 from tensorctl_engine.io.sources import ByteSource, open_stream
 from tensorctl_engine.io.validation import (
     MAX_PICKLE_OBJECTS,
     MAX_PICKLE_STEPS,
+    UnsupportedFormatError,
     cut_off,
     damaged,
     spare_bytes,
@@ -36,9 +38,10 @@ _MALFORMED = (
 class Unpickler(pickle._Unpickler):
     """`load` reads the next pickle of a source. `references` gathers its persistent ids."""
 
-    def __init__(self, source: ByteSource) -> None:
+    def __init__(self, source: ByteSource, start: int = 0) -> None:
         self.source = source
         self.stream = open_stream(source)
+        self.stream.seek(start)
         super().__init__(self.stream, encoding="latin-1")  # Python 2 kept arrays in strings
         self.read = self.stream.read
         self.readline = partial(self.stream.readline, _MAX_LOADED_BYTES)
@@ -58,12 +61,14 @@ class Unpickler(pickle._Unpickler):
                 steps[code](self)
         except _MALFORMED:
             if (position := self.stream.tell()) >= self.source.size:
-                raise cut_off(self.source.name, None, "inside its pickle") from None
+                raise self._ends_early() from None
             cause = f"its pickle makes no sense at byte {position:,}"
             raise damaged(self.source.name, cause) from None
         raise self._too_large(f"{MAX_PICKLE_STEPS:,} steps")
 
     def find_class(self, module: str, name: str, /) -> Global:
+        if module.endswith("joblib.numpy_pickle"):  # it breaks off the pickle to write each array
+            self._unsupported("a joblib file")
         # Python 2 and NumPy 1 have other names for the same modules.
         module = module.replace("__builtin__", "builtins").replace("numpy.core", "numpy._core")
         return Global(f"{module}.{name}")
@@ -79,6 +84,22 @@ class Unpickler(pickle._Unpickler):
         if self.metastack or len(self.stack) != 1:
             raise damaged(self.source.name, "its pickle stops with objects left over")
         return self.stack[0]
+
+    def _closed(self) -> bool:
+        """Whether the file ends as a whole pickle does, so that a length in it must be wrong."""
+        end = self.source.read(max(0, self.source.size - 3), 3)
+        return bool(re.search(rb"(?s)(q.|[abesuR\x94])\.\Z", end))
+
+    def _ends_early(self) -> FileError:
+        if self._closed():
+            return damaged(self.source.name, "its pickle asks for more bytes than it has")
+        return cut_off(self.source.name, None, "inside its pickle")
+
+    def _unsupported(self, what: str) -> NoReturn:
+        raise UnsupportedFormatError(
+            f"{self.source.name} is {what}, which tensorctl does not read; "
+            "save its arrays with numpy.savez"
+        )
 
     def _too_large(self, limit: str) -> LimitError:
         return LimitError(
@@ -107,6 +128,10 @@ class Unpickler(pickle._Unpickler):
         state = self.stack.pop()
         self.stack[-1].state = state  # only a Call has this slot
 
+    def _frozen_set(self) -> None:
+        _STANDARD_STEPS[pickle.LIST[0]](self)
+        self._instantiate(SET, [self.stack.pop()])
+
     def _skip_frame_length(self) -> None:
         self.read(8)
 
@@ -119,13 +144,14 @@ class Unpickler(pickle._Unpickler):
         start = self.stream.tell()
         if (missing := start + size - self.source.size) > 0:
             match self.metastack:
-                case [*_, [*_, str(key), Call()]]:  # a dict's key, and the array being filled
+                # A dict's key, and the array being filled.
+                case [*_, [*_, str(key), Call()]] if not self._closed():
                     raise cut_off(self.source.name, missing, f"or more, from '{key}' on")
-            raise cut_off(self.source.name, None, "inside its pickle")
+            raise self._ends_early()
         self.stream.seek(start + size)
         self.append(Payload(self.source, start, size, is_text=is_text))
 
-    # A step that is not listed is refused. Sets become lists, so that nothing is hashed.
+    # A step that is not listed is refused. Sets keep their members in a list, unhashed.
     _steps: ClassVar[dict[bytes, Callable[[Unpickler], None]]] = {
         **{
             getattr(pickle, name): _STANDARD_STEPS[getattr(pickle, name)[0]]
@@ -137,9 +163,10 @@ class Unpickler(pickle._Unpickler):
             )
             for name in names.split()
         },
-        pickle.EMPTY_SET: _STANDARD_STEPS[pickle.EMPTY_LIST[0]],
+        pickle.EMPTY_SET: lambda self: self._instantiate(SET),
         pickle.ADDITEMS: _STANDARD_STEPS[pickle.APPENDS[0]],
-        pickle.FROZENSET: _STANDARD_STEPS[pickle.LIST[0]],
+        pickle.FROZENSET: _frozen_set,
+        pickle.NEXT_BUFFER: lambda self: self._unsupported("a pickle whose buffers lie elsewhere"),
         pickle.EMPTY_DICT: lambda self: self._instantiate(DICT),
         pickle.REDUCE: _call,
         pickle.NEWOBJ: _call,

@@ -1,4 +1,4 @@
-"""Finding the tensors in a pickle's objects, and giving them dotted names."""
+"""Finding the tensors in a pickle's objects, and the values beside them, under dotted names."""
 
 from __future__ import annotations
 
@@ -9,8 +9,16 @@ from typing import Any
 
 from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.checkpoint import SavedTensor
-from tensorctl_engine.formats.pickle.objects import DICT, Call, Reference
+from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
+from tensorctl_engine.formats.pickle.metadata import (
+    Child,
+    Plain,
+    dotted,
+    gather_metadata,
+    plain_value,
+)
+from tensorctl_engine.formats.pickle.numpy_arrays import objects_in
+from tensorctl_engine.formats.pickle.objects import CONTAINERS, DICT, Call
 from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
     MAX_NESTING,
@@ -23,16 +31,13 @@ from tensorctl_engine.io.validation import (
 # A nameless tensor, and the objects that hold its attributes.
 Decoded = tuple[SavedTensor, list[Any]]
 Decoder = Callable[[Any], Decoded | None]
-# A label of None adds nothing to the name.
-_Child = tuple[str | None, Any]
 
 _FEW_ENTRIES = 16
-_CONTAINERS = (Call, list, tuple, Reference)
 # Left out of names, so that a whole module reads like its state_dict.
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def find_tensors(root: object, file: str, decode: Decoder) -> list[SavedTensor]:
+def read_objects(root: object, file: str, decode: Decoder) -> Checkpoint:
     walk = _Walk(file, decode)
     walk.visit(root, None)
     found = walk.found
@@ -49,7 +54,7 @@ def find_tensors(root: object, file: str, decode: Decoder) -> list[SavedTensor]:
         shared = saved.storage_key if users[saved.storage_key] > 1 else None
         tensors.append(saved._replace(name=name, storage_key=shared))
     check_expansion(viewed, sum(stored.values()), file)
-    return tensors
+    return Checkpoint(tensors, gather_metadata(root, walk.contents, file))
 
 
 class _Walk:
@@ -57,11 +62,13 @@ class _Walk:
 
     def __init__(self, file: str, decode: Decoder) -> None:
         self.found: list[tuple[str | None, SavedTensor]] = []
+        # By id: all that each object holds, where that is no tensor.
+        self.contents: dict[int, list[Child] | Plain] = {}
         self._file = file
         self._decode = decode
         self._ancestors: set[int] = set()
         # By id, which is safe since the root keeps every object alive.
-        self._seen: dict[int, tuple[SavedTensor | None, list[_Child]]] = {}
+        self._seen: dict[int, tuple[SavedTensor | None, list[Child]]] = {}
         self._revisited = 0
         self._objects = 0
         self._absorbed: set[int] = set()
@@ -76,8 +83,12 @@ class _Walk:
             self._revisited += len(children)
         elif decoded := self._decode(node):
             saved, children = decoded[0], [(None, holder) for holder in decoded[1]]
+        elif plain := plain_value(node, self._file):
+            saved, children = None, []
+            self.contents[key] = plain
         else:
             saved, children = None, list(islice(_children(node), MAX_PICKLE_OBJECTS + 1))
+            self.contents[key] = children
             self._objects += len(children)
             self._count_shared_parts(node)
         self._seen[key] = saved, children
@@ -87,8 +98,7 @@ class _Walk:
         self._ancestors.add(key)
         fruitful = []
         for label, child in children:
-            path = name if label is None else label if name is None else f"{name}.{label}"
-            if isinstance(child, _CONTAINERS) and self.visit(child, path):
+            if isinstance(child, CONTAINERS) and self.visit(child, dotted(name, label)):
                 fruitful.append((label, child))
         self._ancestors.remove(key)
         self._seen[key] = saved, fruitful
@@ -120,20 +130,21 @@ class _Walk:
         raise LimitError(f"{self._file} {fault}; save a flat dict of the tensors")
 
 
-def _children(node: object) -> Iterator[_Child]:
+def _children(node: object) -> Iterator[Child]:
     if isinstance(node, list | tuple):
         yield from _numbered(node)
+    elif objects := objects_in(node):
+        yield None, objects
     elif isinstance(node, Call):
         yield from _contents(node)
 
 
-def _numbered(values: list[Any] | tuple[Any, ...], prefix: str = "") -> Iterator[_Child]:
+def _numbered(values: list[Any] | tuple[Any, ...], prefix: str = "") -> Iterator[Child]:
     for position, value in enumerate(values):
-        if isinstance(value, _CONTAINERS):
-            yield f"{prefix}{position}", value
+        yield f"{prefix}{position}", value
 
 
-def _contents(call: Call) -> Iterator[_Child]:
+def _contents(call: Call) -> Iterator[Child]:
     items, args, state = call.pairs, call.args, call.state
     match call:
         case Call("collections.OrderedDict", (list(rows),)) if all(map(_is_pair, rows)):
@@ -148,23 +159,22 @@ def _contents(call: Call) -> Iterator[_Child]:
     # A dict with attribute access saves each value twice, and a model's output three times.
     listed: set[tuple[str | None, int]] = set()
     for position, (key, value) in enumerate(items):
-        if isinstance(value, _CONTAINERS):
-            label = _label(key, position)
-            if (label, id(value)) not in listed:
-                listed.add((label, id(value)))
-                yield label, value
-        if isinstance(key, _CONTAINERS):
+        label = _label(key, position)
+        if (label, id(value)) not in listed:
+            listed.add((label, id(value)))
+            yield label, value
+        if isinstance(key, CONTAINERS):
             yield f"keys.{position}", key
     yield from _numbered(call.elements)
     if len(args) == 1 and not items and not call.elements and state is None:
         yield None, args[0]
     else:
         named = {identity for _, identity in listed}
-        unnamed = [None if id(arg) in named else arg for arg in args]
-        yield from _numbered(unnamed, "args." if items or call.elements or state else "")
+        numbered = _numbered(args, "args." if items or call.elements or state else "")
+        yield from (child for child in numbered if id(child[1]) not in named)
     if state is not None:
         yield None, state
-    if isinstance(call.maker, _CONTAINERS):
+    if isinstance(call.maker, CONTAINERS):
         yield "maker", call.maker
 
 

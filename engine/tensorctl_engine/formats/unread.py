@@ -1,0 +1,89 @@
+"""Whether something that was not read may hold weights, by its name, first bytes and size."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+
+from tensorctl_engine.formats.registry import FORMATS, HEAD_BYTES, is_container
+
+_ENDINGS = "|".join(
+    [
+        *(
+            re.escape(suffix[1:])
+            for row in FORMATS
+            for suffix in row.suffixes.split()
+            if suffix != ".metadata"
+        ),
+        *(row.part_suffix[1:] for row in FORMATS if row.part_suffix),
+        "tflite|litertlm|ort|onnx_data|pb|pt2|pte|ptl|jit|torchscript|ot|t7|sft|tensors?|nemo",
+        "ggml|llamafile|mlmodel|engine|plan|trt|caffemodel|params|weights?|joblib|pickle|dill",
+        r"skops|ubj|mat|hdf|nc|pdstates|pdema|mnn|rknn|dlc|dat|dump|data(-\d+-of-\d+)?",
+        "(b?f|fp|b?float|u?int|[iu])(8|16|32|64)",
+    ]
+)
+_WRAPPERS = r"(\.(gz|xz|bz2|zst|lz4|z|zip|tar))*$"
+_WEIGHTS_LAST = re.compile(rf"(?i)\.({_ENDINGS}){_WRAPPERS}")
+# Also model.pt.best and model.safetensors.part.
+_WEIGHTS_ANYWHERE = re.compile(rf"(?i)\.({_ENDINGS})(?![a-z0-9])")
+_HARMLESS_NAME = re.compile(
+    r"(?i)^(readme|licen[cs]e|notice)(\.\w\w)?$|^(\.ds_store|thumbs\.db)$|^events\.out\.tfevents\.|"
+    r"^(\w*tokenizer|vocab|spiece|spm|sentencepiece)[\w.]*\.(model(\.\w+)?|bin)$|"
+    r"\.(md|rst|pdf|docx|pptx|html?|png|jpe?g|gif|webp|svg|bmp|ico|wav|mp3|flac|ogg|mp4|webm|mov|"
+    r"spm|tiktoken|bpe|py|pyc|so|whl|ipynb|lock|log|md5|sha\d+|sig|wandb|ya?ml|toml|"
+    rf"gitattributes){_WRAPPERS}|^(\w*tokenizer|vocab|merges)\w*\.(json|txt){_WRAPPERS}"
+)
+# Pictures, sound, documents, programs, and SentencePiece's list of tokens.
+_HARMLESS_START = re.compile(
+    rb"(?s)\x89PNG\r\n|\xff\xd8\xff[\xdb\xe0-\xee]|GIF8[79]a|RIFF.{4}(WAVE|WEBP|AVI )|%PDF-|"
+    rb"\x7fELF|.{4}ftyp|\n.\n.[<\[]\w+[>\]]\x15"
+)
+_TEXT = re.compile(
+    rb"[^\0-\x08\x0e-\x1a\x1c-\x1f]*|(\xff\xfe|\xfe\xff)(\0?[\t\n\r -~]\0?){8}.*", re.S
+)
+# What numpy.savetxt writes, or json.dump of a list.
+_NUMBERS = re.compile(rb'(#.*\n)*(\{\s*"[^"]*"\s*:)?(?=[^.]*\.)[-+\d.eEnaif,;\s\[\]]+')
+# Anything else that is binary and smaller than this is taken for a marker or a setting.
+_SMALLEST_UNNAMED_BYTES = 1024
+
+# Formats that are folders of many files, by a file that marks them.
+_FOLDER_MARKERS = {
+    "an Orbax checkpoint": ("_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"),
+    "a Zarr store": (".zarray", ".zgroup", "zarr.json"),
+    "a TensorFlow SavedModel": ("saved_model.pb",),
+}
+
+
+def is_harmless(name: str) -> bool:
+    """Whether the name is that of a document, a picture, a tokenizer or the like."""
+    return bool(_HARMLESS_NAME.search(name))
+
+
+def may_hold_weights(path: str) -> bool:
+    name = os.path.basename(path)
+    if is_harmless(name):
+        return False
+    if _WEIGHTS_LAST.search(name) or not os.path.exists(path):
+        return True
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            head = file.read(_SMALLEST_UNNAMED_BYTES)
+    except OSError:
+        return True
+    if head.startswith(b"version https://git-lfs"):
+        return True
+    if _WEIGHTS_ANYWHERE.search(name) and not name.endswith((".json", ".txt")):
+        return True
+    if _TEXT.fullmatch(head):
+        return len(head) >= HEAD_BYTES and bool(_NUMBERS.fullmatch(head))
+    if _HARMLESS_START.match(head):
+        return False
+    return len(head) == _SMALLEST_UNNAMED_BYTES or is_container(head)
+
+
+def folder_format(names: Collection[str]) -> str | None:
+    """What a folder with these files is, where that is a format that is not read."""
+    return next((what for what, marks in _FOLDER_MARKERS.items() if set(marks) & {*names}), None)
