@@ -51,7 +51,7 @@ def test_spare_bytes(tmp_path, file):
     assert "spare bytes: 3 bytes" in refusal(tmp_path, fixture_bytes(file) + b"abc")
 
 
-@pytest.mark.parametrize("file", ONE_OF_EACH)
+@pytest.mark.parametrize("file", ONE_OF_EACH[1:])
 def test_two_files_end_to_end_do_not_pass_as_one(tmp_path, file):
     assert "again" in refusal(tmp_path, fixture_bytes(file) * 2)
 

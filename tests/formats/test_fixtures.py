@@ -38,7 +38,8 @@ def test_reading_agrees_with_the_library(file):
 
 
 def test_every_fixture_has_its_truth():
-    files = {f"{path.parent.name}/{path.name}" for path in FIXTURES.glob("[a-z]*/*")}
+    folders = [truth.parent for truth in FIXTURES.glob("*/truth.json")]
+    files = {f"{folder.name}/{path.name}" for folder in folders for path in folder.iterdir()}
     assert {file for file in files if not file.endswith("truth.json")} == set(TRUTH) != set()
 
 
@@ -65,8 +66,8 @@ def test_saved_place_is_a_value():
         ("torch/undecodable.pt", "compressed_rows", "sparse", (3, 3), "cpu"),
         ("torch/undecodable.pt", "quantised", "quantised", (4, 6), "cpu"),
         ("torch/undecodable.pt", "meta", "no values", (2, 5), "meta"),
-        ("torch/undecodable.pt", "scales", "float8_e8m0fnu", (2,), "cpu"),
-        ("safetensors/unusual.safetensors", "scales", "F8_E8M0", (2,), "cpu"),
+        ("torch/undecodable.pt", "half_waves", "complex32", (2,), "cpu"),
+        ("torch/undecodable.pt", "strided_pairs", "strided", (3, 2), "cpu"),
         ("numpy/not_tensors.npz", "words", "string arrays", (2,), "cpu"),
         ("numpy/not_tensors.npz", "objects", "object arrays", (2,), "cpu"),
         ("numpy/not_tensors.npz", "records", "record arrays", (2,), "cpu"),

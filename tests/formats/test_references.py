@@ -93,7 +93,10 @@ def test_shards_that_disagree_with_their_index(snapshot):
     save(snapshot / SHARDS[0], **{"c.weight": 1, "unlisted": 4})
     assert values(snapshot) == {**WEIGHTS, "unlisted": 4}
     save(snapshot / SHARDS[0], **{"c.weight": 1, "a.weight": 4})
-    with pytest.raises(FileError, match=r"end up with the name 'a\.weight'"):
+    assert values(snapshot) == WEIGHTS
+    for shard, (name, number) in zip(SHARDS, WEIGHTS.items(), strict=True):
+        save(snapshot / shard, **{name: number, "unlisted": 4})
+    with pytest.raises(FileError, match="end up with the name 'unlisted'"):
         values(snapshot)
     save(snapshot / SHARDS[0], other=1)
     with pytest.raises(FileError, match=r"lacks 'c\.weight'"):

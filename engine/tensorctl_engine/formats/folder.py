@@ -87,7 +87,7 @@ def read_folder(folder: str, raw: Raw | None, skip: Sequence[str]) -> Checkpoint
         raise FileError("\n".join(reader.faults[:20]) + advice)
     whole = joined(reader.parts)
     unread = [u for u in reader.unread if os.path.normpath(u.file) not in reader.claimed]
-    return whole._replace(unread=[*whole.unread, *unread])
+    return whole._replace(unread=sorted([*whole.unread, *unread], key=lambda u: u.set_aside))
 
 
 class _FolderReader:

@@ -1,4 +1,4 @@
-"""What Hugging Face's loaders take from a model's folder or a download cache, and what they leave."""
+"""What Hugging Face's loaders take from a model's folder or a cache, and what they leave."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ def read(source: SourceFile) -> Checkpoint:
 
 
 def read_pickled(root: object, file: str) -> Checkpoint:
-    """Anyone's pickle arrives here, so it is Paddle's only where its name or its content says so."""
+    """Anyone's pickle arrives here. It is Paddle's only where its name or content says so."""
     from_paddle = bool(_PADDLE_NAME.search(os.path.basename(file)))
     other_tensor = TorchDecoder(file, lambda storage: None)
     if isinstance(root, Call):

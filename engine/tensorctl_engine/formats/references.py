@@ -39,6 +39,10 @@ def open_checkpoint(reference: str, options: ReadOptions = ReadOptions()) -> Che
         raise FileError(f"{path} holds no tensors; check the step that wrote it")
     _check_names(checkpoint.tensors, path)
     checkpoint = _reinterpreted(checkpoint, options.reinterpret)
+    if options.dequantize:
+        from tensorctl_engine.formats.encodings.dequantize import dequantize
+
+        checkpoint = dequantize(checkpoint)
     tensors = _linked(checkpoint.tensors)
     if name is not None:
         tensors = [_named(tensors, name, path)]

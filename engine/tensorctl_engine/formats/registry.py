@@ -113,7 +113,7 @@ _OTHER_FORMATS = {
     rb".{257}ustar": "a tar archive; unpack it, or if torch.load reads it, save it again",
     rb"7z\xbc\xaf|Rar!\x1a": "an archive; unpack it",
     rb".{4}TFL3": "a TensorFlow Lite model, which tensorctl does not read",
-    rb"\(dp\d+\n|\}q[\0\1]|c[\w.]+\n\w+\n[pq]": "a pickle of protocol 0 or 1; save it with 2 or later",
+    rb"\(dp\d+\n|\}q[\0\1]|c[\w.]+\n\w+\n[pq]": "a pickle of protocol 0 or 1; save it with 4",
 }
 HEAD_BYTES = 512
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
