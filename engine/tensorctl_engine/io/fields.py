@@ -1,1 +1,0 @@
-from tensorctl_engine.io.validation import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tensorctl_engine.io.sources import *  # noqa: F403
