@@ -20,6 +20,10 @@ def keys(shape):
     return st.tuples(*(st.slices(n) | st.integers(0, n - 1) for n in shape))
 
 
+def as_typed(part):
+    return f"{part.start}:{part.stop}:{part.step}" if isinstance(part, slice) else str(part)
+
+
 def in_groups(data, names):
     cuts = sorted(data.draw(st.sets(st.integers(1, len(names)))) | {0, len(names)})
     return [names[start:stop] for start, stop in pairwise(cuts)]
@@ -90,4 +94,5 @@ def test_coverage_is_as_marking_each_element_gives_it(shape, data):
     for key in slices:
         covered[key] = True
     first = None if covered.all() else tuple(np.argwhere(~covered)[0])
-    assert first_uncovered(tuple(shape), slices) == first
+    texts = tuple(", ".join(map(as_typed, key)) or None for key in slices)
+    assert first_uncovered(tuple(shape), texts) == first

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
-from tensorctl_engine.analysis.rules.rule import Rule, Rules, sliced_name
+from tensorctl_engine.analysis.rules.rule import Rule, Rules, slice_key, sliced_name
 from tensorctl_engine.analysis.rules.views import rearranged
 from tensorctl_engine.core.errors import FileError, UsageError, option, suggestion
 from tensorctl_engine.core.layout import Index, Layout, Shape, unravel
-from tensorctl_engine.core.slice_text import parse_slice
 from tensorctl_engine.formats.checkpoint import SavedTensor, Undecodable
 
 # One side's tensors, under the names by which they pair. A nameless tensor is under "".
@@ -71,7 +70,7 @@ class Pair(NamedTuple):
         """Where an element of what was compared lies in the whole of ACTUAL's tensor."""
         if self.whole_shape is None or self.rule is None:
             return index
-        part = Layout.dense(self.whole_shape).sliced(_key(self.rule.actual_slice))
+        part = Layout.dense(self.whole_shape).sliced(slice_key(self.rule.actual_slice))
         return unravel(part.sliced(index).offset, self.whole_shape)
 
 
@@ -83,14 +82,10 @@ def seen_by(rule: Rule, expected: SavedTensor) -> SavedTensor:
     return part._replace(content=rearranged(part.tensor, rule.rearrange, rule.sizes))
 
 
-def _key(text: str | None) -> tuple[Any, ...]:
-    return () if text is None else parse_slice(text, "a slice")
-
-
 def _sliced(entry: SavedTensor, text: str | None) -> SavedTensor:
     if text is None:
         return entry
-    part = entry.tensor[_key(text)]
+    part = entry.tensor[slice_key(text)]
     if entry.tensor.size and not part.size:
         raise UsageError(f"[{text}] takes nothing from the shape {list(entry.tensor.shape)}")
     return entry._replace(content=part)
@@ -183,7 +178,7 @@ def _left_over(alone: Pair, entry: SavedTensor, slices: Sequence[str | None]) ->
         yield alone
     elif None not in slices and not isinstance(entry.content, Undecodable):
         try:
-            uncovered = first_uncovered(entry.tensor.shape, [_key(text) for text in slices])
+            uncovered = first_uncovered(entry.tensor.shape, tuple(slices))
         except UsageError as error:
             raise UsageError(f"a rule's slice does not fit {entry.reference}: {error}") from None
         if uncovered is not None:

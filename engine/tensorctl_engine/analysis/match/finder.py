@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from itertools import islice
+from functools import cache, partial
+from itertools import islice, product
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
@@ -15,15 +15,14 @@ from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.analysis.match.names import (
     STRONG_EVIDENCE,
     Conventions,
+    in_any_layer,
     layer_of,
     module_of,
 )
-from tensorctl_engine.analysis.match.search import Leads, search
+from tensorctl_engine.analysis.match.search import Leads, WaysBetween, search
 from tensorctl_engine.analysis.match.ways import Way, sliced_ways, whole_ways
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
 from tensorctl_engine.analysis.rules.rule import Rule
-from tensorctl_engine.core.layout import Shape
-from tensorctl_engine.core.slice_text import parse_slice
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array
 
@@ -36,6 +35,7 @@ _SMALLEST_GUESS = 32
 _RIVALS_VERIFIED = 4
 _SHORTLIST = 32
 _ATTEMPTS = 4
+_WORTH_SCOUTING = 4  # layers
 
 
 class Found(NamedTuple):
@@ -56,16 +56,16 @@ class _Part(NamedTuple):
 
 def find_pairs(actual: Named, expected: Named, options: DiffOptions) -> Found:
     finder = _Finder(actual, expected, options)
-    finder.look(ACTUAL, partial(whole_ways, rotary=False), with_tied=False)
-    finder.look(ACTUAL, partial(whole_ways, rotary=True), with_tied=False)
-    for rotary in (False, True):
-        for side in (ACTUAL, EXPECTED):
+    finder.look(ACTUAL, partial(whole_ways, rotary=False), with_tied=False, scouting=False)
+    for scouting in (True, False):
+        finder.look(ACTUAL, partial(whole_ways, rotary=True), with_tied=False, scouting=scouting)
+        for rotary, side in product((False, True), (ACTUAL, EXPECTED)):
             # Parts of unequal sizes are found from the edges of their whole inwards.
             edges = None
             while edges != finder.edges:
                 edges = set(finder.edges)
                 ways = partial(sliced_ways, edges=edges, rotary=rotary)
-                finder.look(side, ways, with_tied=not rotary)
+                finder.look(side, ways, with_tied=not rotary, scouting=scouting)
     finder.settle(finally_=True)
     finder.take_guesses()
     return Found(list(finder.rules), finder.passed, finder.ambiguous)
@@ -95,16 +95,25 @@ class _Finder:
         self.passed: dict[Rule, Comparison] = {}
         self.ambiguous: dict[Rule, str] = {}
 
-    def look(
-        self, side: int, ways: Callable[[Shape, Shape], Sequence[Way]], *, with_tied: bool
-    ) -> None:
-        """Seek the unpaired tensors of one side in the uncovered ones of the other."""
+    def look(self, side: int, ways: WaysBetween, *, with_tied: bool, scouting: bool) -> None:
+        """Seek the unpaired tensors of one side in the uncovered ones of the other.
+
+        With `scouting`, only the ways that are found in one layer are tried on all the others.
+        """
         parts = {
             name: tensor
             for name, tensor in self._open[side].items()
             if self._is_free(side, name) and (with_tied or (side, name) not in self._tied)
         }
-        found = search(parts, self._open[1 - side], ways, self._samples[side])
+        wholes, samples = self._open[1 - side], self._samples[side]
+        if scouting:
+            scouts = {in_any_layer(name): name for name in wholes}.values()
+            if len(wholes) < _WORTH_SCOUTING * len(scouts):
+                return
+            ways = cache(ways)
+            scouted = search(parts, {name: wholes[name] for name in scouts}, ways, samples)
+            ways = _only(ways, scouted.values())
+        found = search(parts, wholes, ways, samples)
         sure: dict[_Part, tuple[Rule, Way, bool]] = {}
         for name, leads in found.items():
             part, (whole, own) = _Part(side, name), next(iter(leads.ways.items()))
@@ -202,7 +211,8 @@ class _Finder:
             name, key = _end(rule, side)
             taken = self._slices[side][name]
             taken.append(key)
-            if name in self._open[side] and (key is None or _cover(self._open[side][name], taken)):
+            whole = self._open[side].get(name)
+            if whole and first_uncovered(whole.shape, tuple(taken)) is None:
                 del self._open[side][name]
 
     def _verify(self, rules: Iterable[Rule]) -> None:
@@ -221,13 +231,13 @@ class _Finder:
                 self._failed.add(rule)
 
 
+def _only(ways: WaysBetween, leads: Iterable[Leads]) -> WaysBetween:
+    used = {way for each in leads for own in each.ways.values() for way in own}
+    return lambda whole, part: [way for way in ways(whole, part) if way in used]
+
+
 def _end(rule: Rule, side: int) -> tuple[str, str | None]:
     return (rule.expected, rule.expected_slice) if side else (rule.actual, rule.actual_slice)
-
-
-def _cover(tensor: Tensor, slices: Sequence[str | None]) -> bool:
-    keys = [parse_slice(text or "...", "a slice") for text in slices]
-    return first_uncovered(tensor.shape, keys) is None
 
 
 def _indexed(

@@ -29,6 +29,10 @@ def layer_of(name: str) -> str | None:
     return found and found[0]
 
 
+def in_any_layer(name: str) -> str:
+    return COUNTER.sub("#", name, 1)
+
+
 @lru_cache(1 << 14)
 def words_of(name: str) -> frozenset[str]:
     return frozenset(word.lower() for word in _WORD.findall(name))
@@ -36,7 +40,7 @@ def words_of(name: str) -> frozenset[str]:
 
 def without_numbers(rule: Rule) -> Rule:
     """What a rule has in common with its like in the other layers."""
-    return Rule(COUNTER.sub("#", rule.actual, 1), COUNTER.sub("#", rule.expected, 1), *rule[2:])
+    return Rule(in_any_layer(rule.actual), in_any_layer(rule.expected), *rule[2:])
 
 
 class Conventions:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.pairing import Named, seen_by
 from tensorctl_engine.analysis.diff.verdict import Criteria
-from tensorctl_engine.analysis.match.names import COUNTER, DIGITS, is_index, layer_of
+from tensorctl_engine.analysis.match.names import COUNTER, DIGITS, in_any_layer, is_index, layer_of
 from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape
@@ -29,7 +29,7 @@ class _Member(NamedTuple):
 
 def departures(rules: Sequence[Rule], actual: Named, expected: Named) -> dict[Rule, Departure]:
     found = dict(_other_than_namesake(rules, expected))
-    likes_in_actual = Counter(COUNTER.sub("#", name, 1) for name in actual)
+    likes_in_actual = Counter(in_any_layer(name) for name in actual)
     how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
     for (_, _, nth), members in _likes(rules, expected).items():
         forms: dict[str, list[_Member]] = defaultdict(list)
@@ -76,7 +76,7 @@ def _odd_names(
     for alike in forms.values():
         for rule in (member.rule for member in alike) if 2 * len(alike) <= layers else ():
             # The layers of a plain sequence may well be given unrelated names.
-            has_like = likes_in_actual[COUNTER.sub("#", rule.actual, 1)] > 1
+            has_like = likes_in_actual[in_any_layer(rule.actual)] > 1
             if has_like or (layer_of(rule.actual) and 2 * len(usual) > layers):
                 other = next(m.rule for m in (*usual, *members) if m not in alike)
                 text = f"it is {_source(rule)}, whereas {_source(other)} became {other.actual}"

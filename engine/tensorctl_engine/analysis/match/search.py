@@ -29,6 +29,8 @@ _ROUNDING = 2.0**-8  # of the squared length: what a cast to 8 bits can do to a 
 _RIVAL = 4  # a lead this many times as far as the nearest cannot be told from it
 _SAMPLES_AT_ONCE = 1 << 13
 
+WaysBetween = Callable[[Shape, Shape], Sequence[Way]]  # from a whole's shape to a part's
+
 
 class Leads(NamedTuple):
     """The wholes and ways that fit a part's sample about equally well. Equal parts share theirs."""
@@ -86,7 +88,7 @@ class _Samples:
 def search(
     parts: Mapping[str, Tensor],
     wholes: Mapping[str, Tensor],
-    ways_between: Callable[[Shape, Shape], Sequence[Way]],
+    ways_between: WaysBetween,
     known_samples: dict[str, Array],
 ) -> dict[str, Leads]:
     """For the parts that have any. `known_samples` keeps the parts' samples for the next search."""

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from math import lcm
-from typing import Any
 
+from tensorctl_engine.analysis.rules.rule import slice_key
 from tensorctl_engine.core.layout import Index, Layout, Shape
 
 
-def first_uncovered(shape: Shape, keys: Sequence[tuple[Any, ...]]) -> Index | None:
-    """The first element, in C order, that is in none of the slices."""
-    return _search(shape, {_ranges(shape, key) for key in keys})
+@lru_cache(1024)
+def first_uncovered(shape: Shape, slices: tuple[str | None, ...]) -> Index | None:
+    """The first element, in C order, that is in none of the slices. None takes them all."""
+    return _search(shape, {_ranges(shape, text) for text in slices})
 
 
-def _ranges(shape: Shape, key: tuple[Any, ...]) -> tuple[range, ...]:
+@lru_cache(1024)
+def _ranges(shape: Shape, text: str | None) -> tuple[range, ...]:
     """The indices that the slice takes along each axis, in rising order."""
     ranges = []
     for axis in range(len(shape)):
         # With these strides, an element's cell is its index along the one axis.
         along = Layout(shape, tuple([int(other == axis) for other in range(len(shape))]))
-        taken = along.sliced(key)
+        taken = along.sliced(slice_key(text))
         ranges.append(range(taken.span.start, taken.span.stop, abs(sum(taken.strides)) or 1))
     return tuple(ranges)
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tensorctl_engine.core.slice_text import parse_slice
 
 # `{n}` stands for a number, and `{{` for a brace.
 _FIELD = re.compile(r"\{\{|\{([A-Za-z]\w*)\}")
@@ -50,6 +53,8 @@ class Rule(NamedTuple):
 
     def instances(self, actual: Collection[str], expected: Collection[str]) -> Iterator[Rule]:
         """This rule with its numbers filled in, for each tensor of either side that it names."""
+        if "{" not in self.actual + self.expected:
+            return iter([self] * (self.actual in actual or self.expected in expected))
         fields = fields_of(self.actual) | fields_of(self.expected)
         found: dict[Rule, None] = {}
         for template, names in ((self.actual, actual), (self.expected, expected)):
@@ -74,6 +79,11 @@ class Rules(NamedTuple):
     leave_out: Sequence[str] = ()  # globs
     # The architecture, for built-in rules. No model of it need have use for all of them.
     builtin: str | None = None
+
+
+@lru_cache(1024)
+def slice_key(text: str | None) -> tuple[Any, ...]:
+    return () if text is None else parse_slice(text, "a slice")
 
 
 def sliced_name(name: str, key: str | None) -> str:
