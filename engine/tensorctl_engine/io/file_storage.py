@@ -53,6 +53,9 @@ class FileStorage(Storage):
         self._fill(buffer, cells_of(runs), run_cells * size, dtype)
         return view_of(buffer, gathered, dtype.numpy)
 
+    def prefetch(self, start: int, stop: int) -> None:
+        self.source.prefetch(self.start + start, self.start + stop)
+
     def release(self) -> None:
         self.source.release()
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import io
 import os
 import stat
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import IO, Any
 
@@ -69,6 +70,9 @@ class ByteSource(ABC):
             yield self.read(start, min(step, end - start))
             start, step = start + step, CHUNK_BYTES
 
+    def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
+        """See `Storage.prefetch`."""
+
     def verify(self) -> None:  # noqa: B027
         """Raise unless its bytes match their checksum, where it has one."""
 
@@ -98,6 +102,9 @@ class ByteRange(ByteSource):
 
     def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
         self.source.read_runs([self.start + offset for offset in offsets], length, target)
+
+    def prefetch(self, start: int, stop: int) -> None:
+        self.source.prefetch(self.start + start, self.start + stop)
 
 
 class _Descriptor:
@@ -174,6 +181,16 @@ class SourceFile(ByteSource):
             raise FileError(f"cannot read {self.name}: {error.strerror}") from error
         if descriptor.state() != self._state:
             raise FileError(f"{self.name} changed while it was being read; try again")
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """Sending to the null device fills the cache as a plain read does, but copies nothing.
+
+        POSIX_FADV_WILLNEED takes several times the processor time, as it reads into small pages.
+        """
+        if sys.platform == "linux":
+            descriptor = self._open()
+            with suppress(OSError), open(os.devnull, "wb", buffering=0) as null:
+                os.sendfile(null.fileno(), descriptor.number, start, stop - start)
 
 
 # A first read that starts this early has only stepped over a header.

@@ -78,9 +78,9 @@ class _Values:
     def under(self, node: object, name: str | None) -> Iterator[tuple[str, MetadataValue]]:
         key, name = id(node), name and name[:MAX_NAME_LENGTH]
         if not isinstance(node, CONTAINERS):
-            yield name or "value", self._value(node)
+            yield name or "", self._value(node)
         elif isinstance(children := self._contents.get(key), Plain):
-            yield name or "value", children.value
+            yield name or "", children.value
         elif children and key not in self._ancestors and len(self._ancestors) <= MAX_NESTING:
             if key in self._seen:
                 self._repeats_left -= len(children)
@@ -88,7 +88,7 @@ class _Values:
                     return
             self._seen.add(key)
             if len(children) > _MAX_DICT_LENGTH and _all_short([child for _, child in children]):
-                yield name or "value", _digest(map(repr, children))
+                yield name or "", _digest(map(repr, children))
                 return
             self._ancestors.add(key)
             for label, child in children:
