@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensorctl_engine.analysis.diff.compare import compare as compare
-    from tensorctl_engine.analysis.diff.tolerance import Tolerance as Tolerance
+    from tensorctl_engine.core.tolerance import Tolerance as Tolerance
     from tensorctl_engine.analysis.statistics import statistics as statistics
     from tensorctl_engine.core.dtypes import DType as DType
     from tensorctl_engine.core.errors import CopyRefusedError as CopyRefusedError
@@ -37,7 +37,7 @@ _HOMES = {
     "Place": "core.place",
     "Tensor": "core.tensor",
     "TensorctlError": "core.errors",
-    "Tolerance": "analysis.diff.tolerance",
+    "Tolerance": "core.tolerance",
     "compare": "analysis.diff.compare",
     "contiguous": "ops.moveaxis",
     "copy": "ops.foreign",

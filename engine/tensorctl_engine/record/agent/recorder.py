@@ -98,7 +98,7 @@ class Recorder:
         finally:
             if followed:
                 calls.pop()
-        if call:
+        if call and calls is self._thread.calls:  # not in a fork that the call made
             self._safely(self._leave, call, module, result)
         return result
 
