@@ -121,7 +121,3 @@ def _overview(
 
 def _misplaced_command() -> None:
     raise typer.BadParameter("the command's name comes first")
-
-
-def load_command(name: str) -> Any:  # until tests/test_docs.py has switched
-    return typer.main.get_command(_command_app(name))

@@ -83,7 +83,9 @@ def _report(error: Exception, arguments: list[str]) -> None:
         if "--debug" in arguments:
             traceback.print_exception(error)
         if not (wants_json and stdout_is_data):
-            print(f"tensorctl: {printable(message)}", file=sys.stderr)
+            lines = [printable(line) for line in message.split("\n")]
+            # Indented, so that a line break in a name cannot pass for a message of its own.
+            print("tensorctl:", "\n  ".join(lines), file=sys.stderr)
         if wants_json:
             body = json.dumps({"ok": False, "error": {"kind": kind, "message": message}})
             print(body, file=sys.stderr if stdout_is_data else sys.stdout)

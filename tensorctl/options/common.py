@@ -7,6 +7,21 @@ from tensorctl.options.declare import Option
 from tensorctl.options.parsing import parse_raw, parse_reinterpretation
 from tensorctl_engine.formats import ReadOptions
 
+Only = Annotated[
+    list[str] | None,
+    Option("--only", metavar="GLOB", help="Take only the names that match. Repeatable."),
+]
+Skip = Annotated[
+    list[str] | None,
+    Option("--skip", metavar="GLOB", help="Leave out the names that match. Repeatable."),
+]
+Rtol = Annotated[
+    str | None, Option("--rtol", metavar="NUMBER", help="The relative tolerance for floats.")
+]
+Atol = Annotated[
+    str | None, Option("--atol", metavar="NUMBER", help="The absolute tolerance for floats.")
+]
+
 
 @dataclass
 class Reading:
@@ -26,22 +41,6 @@ class Reading:
         bool, Option("--dequantize", help="Join quantised weights and their scales into floats.")
     ] = False
 
-    def parsed(self) -> ReadOptions:
+    def parsed(self, skip: Skip = None) -> ReadOptions:
         pairs = [parse_reinterpretation(text) for text in self.reinterpret or ()]
-        return ReadOptions(parse_raw(self.raw), pairs, self.dequantize)
-
-
-Only = Annotated[
-    list[str] | None,
-    Option("--only", metavar="GLOB", help="Take only the names that match. Repeatable."),
-]
-Skip = Annotated[
-    list[str] | None,
-    Option("--skip", metavar="GLOB", help="Leave out the names that match. Repeatable."),
-]
-Rtol = Annotated[
-    str | None, Option("--rtol", metavar="NUMBER", help="The relative tolerance for floats.")
-]
-Atol = Annotated[
-    str | None, Option("--atol", metavar="NUMBER", help="The absolute tolerance for floats.")
-]
+        return ReadOptions(parse_raw(self.raw), pairs, self.dequantize, skip or ())

@@ -18,12 +18,21 @@ def fitted(sections: Iterable[Section], width: int | None) -> Iterator[Section]:
             yield section
             continue
         widths = dict(enumerate(_column_widths(section)))
-        for header in section.dispensable:
-            if sum(widths.values()) > width and header in section.headers:
-                del widths[section.headers.index(header)]
-        if sum(widths.values()) > width and section.narrow:
+        spare = [section.headers.index(h) for h in section.dispensable if h in section.headers]
+        room = width - sum(widths[at] for at in widths if at and at not in spare)
+        if widths[0] > room and section.narrow:
             yield from fitted(section.narrow(), width)
         else:
+            # No column goes for a first cell that would get a line of its own even so.
+            firsts = (wcswidth(printable(row[0])) for row in section.rows)
+            widths[0] = (
+                widths[0]
+                if widths[0] <= room
+                else max((n for n in firsts if n <= room), default=_NARROWEST_FIRST_COLUMN)
+            )
+            for at in spare:
+                if sum(widths.values()) > width:
+                    del widths[at]
             headers, *rows = (
                 [row[at] for at in widths] for row in (section.headers, *section.rows)
             )

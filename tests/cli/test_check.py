@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tensorctl.main import run
 from tensorctl.commands.check import junit, repros
+from tensorctl.main import run
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.frameworks.numpy import NUMPY
 from tests.check.broken_adapter import BROKEN

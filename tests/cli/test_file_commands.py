@@ -1,5 +1,4 @@
 import shlex
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -7,8 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests import oracles
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from tests.formats.samples import FIXTURES, TRUTH
 
 
 @pytest.fixture
@@ -122,16 +120,7 @@ def test_inspect_gives_the_saved_place_strides_and_sharing(run):
     assert not all(row["contiguous"] for row in rows)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        path
-        for truth in sorted(FIXTURES.glob("*/truth.json"))
-        for path in sorted(truth.parent.iterdir())
-        if path.is_file() and path.suffix not in (".json", ".py")
-    ],
-    ids=lambda path: path.name,
-)
+@pytest.mark.parametrize("path", [FIXTURES / name for name in TRUTH], ids=lambda path: path.name)
 def test_every_fixture_is_identical_to_itself_or_has_no_verdict(cli, path):
     rows = cli("inspect", path, "--json", "--hist", "--values").json["tensors"]
     assert cli("inspect", path, "--hist", "--values").code == 0

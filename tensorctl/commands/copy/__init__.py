@@ -17,9 +17,8 @@ from tensorctl.output.report import Report
 from tensorctl_engine.core.errors import UsageError, choose
 from tensorctl_engine.core.named_layouts import LAYOUTS
 from tensorctl_engine.core.place import Place
-from tensorctl_engine.ops.matrix import copy_matrix
 from tensorctl_engine.ops.probe import probe_places
-from tensorctl_engine.ops.verify import verified_copy
+from tensorctl_engine.ops.verify import CopyVerdict, copy_matrix, verified_copy
 from tensorctl_engine.runtime import trace
 
 # Of rank 4, with no two sizes alike, so that every layout differs from every other.
@@ -74,8 +73,8 @@ def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: st
         {"copy": outcome._asdict()},
         {"copy": OUTCOME_TYPES},
         copy_lines(outcome),
-        {"copy.verdict": outcome.verdict == "ok"},
-        result_has_values=outcome.verdict != "refused",
+        {"copy.verdict": outcome.verdict == CopyVerdict.OK},
+        result_has_values=outcome.verdict != CopyVerdict.REFUSED,
         write_anyway=outcome.mode == "raw",
     )
     return tensor_report(options, source, {"input": tensor, "result": result}, events, findings)
@@ -107,7 +106,7 @@ def _every_pair(
         "cells": [cell_fields(cell) for cell in cells],
         "left_out": [{"place": status.place, "reason": status.reason} for status in left_out],
     }
-    none_wrong = all(cell.outcome.verdict != "wrong" for cell in cells)
+    none_wrong = all(cell.outcome.verdict != CopyVerdict.WRONG for cell in cells)
     return Report(
         fields,
         {"cells": [CELL_TYPES], "left_out": [{"place": Place, "reason": str}]},

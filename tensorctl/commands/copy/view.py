@@ -9,15 +9,14 @@ from tensorctl.output.text import byte_size, counted
 from tensorctl_engine.core.named_layouts import LAYOUTS
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.ops.copy import MODES
-from tensorctl_engine.ops.matrix import Cell
 from tensorctl_engine.ops.probe import PlaceStatus
-from tensorctl_engine.ops.verify import CopyOutcome
+from tensorctl_engine.ops.verify import Cell, CopyOutcome, CopyVerdict
 
-_SIGNS = {"ok": "ok", "refused": "-", "wrong": "WRONG"}
+_SIGNS = {CopyVerdict.OK: "ok", CopyVerdict.REFUSED: "-", CopyVerdict.WRONG: "WRONG"}
 
 OUTCOME_TYPES = {
     "mode": MODES,
-    "verdict": tuple(_SIGNS),
+    "verdict": CopyVerdict,
     "reason": str,
     "route": [str],
     "wrong": int,
@@ -35,7 +34,7 @@ CELL_TYPES = {
 
 
 def copy_lines(outcome: CopyOutcome) -> Iterator[Line]:
-    if outcome.verdict == "ok":
+    if outcome.verdict == CopyVerdict.OK:
         yield Line(f"ok: every element and every gap is right ({outcome.mode} copy)", "good")
     else:
         yield Line(f"{outcome.verdict}: {outcome.reason}", "bad")
@@ -70,9 +69,9 @@ def matrix_sections(cells: Sequence[Cell], left_out: Sequence[PlaceStatus]) -> I
         yield _grid_table(columns, grid)
     counts = Counter(cell.outcome.verdict for cell in cells)
     yield Line(
-        f"{counted(len(cells), 'cell')}, mode {cells[0].outcome.mode}: {counts['ok']} ok, "
-        f"{counts['refused']} refused (-), {counts['wrong']} wrong",
-        "bad" if counts["wrong"] else "good",
+        f"{counted(len(cells), 'cell')}, mode {cells[0].outcome.mode}: {counts[CopyVerdict.OK]} ok, "
+        f"{counts[CopyVerdict.REFUSED]} refused (-), {counts[CopyVerdict.WRONG]} wrong",
+        "bad" if counts[CopyVerdict.WRONG] else "good",
     )
     yield from (Line(f"left out: {status.reason}", "warn") for status in left_out)
 

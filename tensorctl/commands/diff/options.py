@@ -77,5 +77,5 @@ class Comparing:
     def open(self) -> tuple[Checkpoint, Checkpoint]:
         if all(side.partition("::")[0] == "-" for side in (self.actual, self.expected)):
             raise UsageError("standard input can be only one of the two sides")
-        reading = self.reading.parsed()
+        reading = self.reading.parsed(self.skip)
         return open_checkpoint(self.actual, reading), open_checkpoint(self.expected, reading)

@@ -81,10 +81,15 @@ def _sections(
     if listed:
         yield _table(listed, sort_field and sort_field.path)
     failing = [(row, fields) for row, fields in listed if _has_details(row)]
-    detailed = failing if listing.all or listing.map else failing[:_DETAILED_UNASKED]
+    # After the first, only a cause or a shape adds much to the table.
+    telling = failing[:1] + [
+        e for e in failing[1:] if e[1]["why"] or e[1]["verdict"] == Verdict.SHAPE
+    ]
+    detailed = failing if listing.all or listing.map else telling[:_DETAILED_UNASKED]
     for row, fields in detailed:
-        yield Line(f"{_name(row)}: {_headline(row, fields)}", "bad")
-        yield from detail_lines(fields, row.comparison, 3 if listing.all or not failing[1:] else 1)
+        yield Line(_name(row), "bad")
+        yield Line(f"  {_headline(row, fields)}")
+        yield from detail_lines(fields, row.comparison, 3 if listing.all or not detailed[1:] else 1)
         if row.pair.actual and row.pair.expected and fields["place"] != fields["expected_place"]:
             yield Line(f"  on {fields['place']}, and EXPECTED on {fields['expected_place']}")
         if fields.get("map"):

@@ -55,7 +55,7 @@ def run(
         raise UsageError("--hist and --values are for single tensors; leave out --summary")
     target = None if fits is None else DType.parse(fits)
     sort_field = order.field(ROW_TYPES)
-    checkpoint = _joined(list(dict.fromkeys(files)), reading.parsed())
+    checkpoint = _joined(list(dict.fromkeys(files)), reading.parsed(skip))
     if target:
         checkpoint.require_all_read(skip or ())
     items = inspect(

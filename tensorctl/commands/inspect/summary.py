@@ -33,13 +33,11 @@ def summary_sections(listed: Listed, most_rows: int | None) -> Iterator[Section]
     yield from lines
 
 
-def _folded(names: Sequence[str], shown: Sequence[int]) -> dict[str, list[int]]:
+def _folded(names: Sequence[str], shown: Sequence[int], numbers: str) -> dict[str, list[int]]:
     """Tensors whose names differ only in a layer's number, under a name with * in its place."""
     groups = defaultdict(list)
     for at in shown:
-        # A number between dots comes first, so that `ln_1` and `ln_2` stay apart.
-        pieces = re.split(r"(?<![^./])(\d+)(?![^./])", names[at])
-        pieces = pieces if len(pieces) > 1 else re.split(r"(\d+)", names[at])
+        pieces = re.split(numbers, names[at])
         groups[tuple(pieces[::2])].append((at, pieces))
     folded: dict[str, list[int]] = {}
     for members in groups.values():
@@ -53,7 +51,10 @@ def _table(listed: Listed, most_rows: int) -> Table:
     def size(group: Sequence[int]) -> int:
         return sum(listed.items[at].unique_bytes for at in group)
 
-    groups = _folded(listed.labels(), listed.shown)
+    # `ln_1` and `ln_2` stay apart where there is room, and where numbers between dots fold.
+    groups = _folded(listed.labels(), listed.shown, r"(?<![^./])(\d+)(?![^./])")
+    if len(groups) > most_rows or len(groups) == len(listed.shown):
+        groups = _folded(listed.labels(), listed.shown, r"(\d+)")
     times = drawn_with("\N{MULTIPLICATION SIGN}", "x")
     named = [(f"{name} {times}{len(g):,}" if len(g) > 1 else name, g) for name, g in groups.items()]
     if len(named) > most_rows:

@@ -20,6 +20,7 @@ _LAYOUT = ("dtype", "encoding", "shape", "strides", "place", "contiguous")
 _MEASURES = ("min", "max", "mean", "std", "zeros", "nan", "inf")
 _FIT = ("absmax", "overflow", "underflow")
 _NUMBERS = (*_MEASURES, *_FIT, "nbytes", "offset")
+_LEAST_NEEDED_FIRST = ("zeros", "mean", "std", "absmax", "dtype", "shape")
 _MOST_LINES = 5
 
 
@@ -77,9 +78,8 @@ def _table(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Tabl
         silent = [key for key in _MEASURES[4:] if not any(row.get(key) for row in rows)]
         left_out = {*alike, *silent, *_LAYOUT[3:]} - {listed.sorted_by}
         table = columns([key for key in keys if key not in left_out])
-        least_first = ("zeros", "mean", "std", "shape" if "hist" in keys else "min", "max")
-        spare = [key for key in least_first if key != listed.sorted_by]
-        shortened = _grouped(table)._replace(dispensable=spare[:3])
+        spare = [key for key in _LEAST_NEEDED_FIRST if key != listed.sorted_by]
+        shortened = _grouped(table)._replace(dispensable=spare)
         yield table._replace(dispensable=spare[:1], narrow=lambda: [shortened])
         if odd:
             yield columns(_LAYOUT[2:], odd)._replace(dispensable=["shape"])

@@ -7,7 +7,10 @@ from tensorctl.output.report import Fields, Line
 from tensorctl.output.text import bare, some
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue, Unread
 
-CAVEAT_TYPES = {"notes": [str], "unread": [{"file": Path, "reason": str, "set_aside": bool}]}
+CAVEAT_TYPES = {
+    "notes": [str],
+    "unread": [{"file": Path, "reason": str, "name": str, "set_aside": bool}],
+}
 
 
 def metadata_field(value: MetadataValue) -> object:
@@ -26,7 +29,7 @@ def caveat_lines(notes: Sequence[str], unread: Sequence[Unread]) -> Iterator[Lin
     yield from (Line(f"note: {note}", "warn") for note in notes)
     files: dict[tuple[bool, str], list[str]] = {}
     for each in unread:
-        files.setdefault((each.set_aside, each.reason), []).append(each.file)
+        files.setdefault((each.set_aside, each.reason), []).append(each.name or each.file)
     for (set_aside, reason), names in files.items():
         label, tone = ("set aside", None) if set_aside else ("not read", "warn")
         yield Line(f"{label}: {some(names, 10)} ({reason})", tone)

@@ -1,1 +1,0 @@
-from tensorctl_engine.formats.checkpoint import *  # noqa: F403

@@ -1,1 +1,0 @@
-from tensorctl.commands.shared.comparison_view import comparison_fields as comparison_fields
