@@ -78,15 +78,21 @@ def course_of(
     """For `diff`'s rows, which are in ACTUAL's order."""
     both = [(pair, pair.actual, pair.expected) for pair in pairs if pair.actual and pair.expected]
     if not both:
-        raise UsageError("no name is on both sides, so there is no run to follow; pair them by rules")
-    found = [each for pair, each in zip(pairs, comparisons, strict=True) if pair.actual and pair.expected]
+        raise UsageError(
+            "no name is on both sides, so there is no run to follow; pair them by rules"
+        )
+    found = [
+        each for pair, each in zip(pairs, comparisons, strict=True) if pair.actual and pair.expected
+    ]
     # Two dtypes may fail their verdict, and still have a distance.
     uncast = {
         at: (ours.tensor, theirs.tensor, Criteria(cast=True))
         for at, (_, ours, theirs) in enumerate(both)
         if found[at].verdict == Verdict.DTYPE
     }
-    for at, comparison in zip(uncast, compare_pairs(list(uncast.values()), explain=False), strict=True):
+    for at, comparison in zip(
+        uncast, compare_pairs(list(uncast.values()), explain=False), strict=True
+    ):
         found[at] = comparison
     steps = [Step(pair, each.tally) for (pair, *_), each in zip(both, found, strict=True)]
     ordered = [all(row[side].saved_strides is not None for row in both) for side in (1, 2)]
@@ -125,7 +131,9 @@ class _Noise:
             return None if tipped else DivergenceKind.INTEGERS
         mean = norms.mean_distance / norms.mean_magnitude if norms.mean_magnitude else l2
         name = step.pair.name or ""
-        peers = self._by_role[re.sub(r"\d+", "", name.partition("#")[0]) + ".grad" * _is_gradient(name)]
+        peers = self._by_role[
+            re.sub(r"\d+", "", name.partition("#")[0]) + ".grad" * _is_gradient(name)
+        ]
         leeway = max(1.0, math.sqrt(_FEW_ELEMENTS / norms.pairs))
         if self._jumps(l2 / leeway, mean / leeway, peers, *self._floors(step, name)):
             return DivergenceKind.JUMP
