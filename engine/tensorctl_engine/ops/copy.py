@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tensorctl_engine.backends import backend_for
-from tensorctl_engine.core.errors import CopyRefusedError, UsageError, choose
+from tensorctl_engine.core.errors import CopyRefusedError, UsageError, choose, option
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.named_layouts import overlaps
 from tensorctl_engine.core.place import Place
@@ -53,7 +53,7 @@ def moves_as_it_lies(source: Tensor, place: Place, layout: Layout, mode: str) ->
         raise CopyRefusedError(
             f"the destination on {place} is not contiguous (strides {list(layout.strides)}), "
             f"and a copy from {source.place} moves dense bytes; use a contiguous destination, "
-            "or --mode strided"
+            f"or {option('mode')} strided"
         )
     return not source.contiguous and not _repeats(source.layout)
 

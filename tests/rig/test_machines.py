@@ -1,0 +1,115 @@
+"""tensorctl on machines that only the rig can arrange: one card, no NVRTC, no memory to lock."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import tensorctl_engine as engine
+from tensorctl_engine.backends.card import STAGING_BYTES
+from tensorctl_engine.check.frameworks.cupy import CUPY
+from tensorctl_engine.runtime.parallel import MAX_THREADS
+from tests.check.running import having, run
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("driver")]
+
+
+def python(*arguments, **variables):
+    command, variables = [sys.executable, *arguments], {**os.environ, **variables}
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+
+
+def refusal(line, **variables):
+    done = python("-m", "tensorctl", *line.split(), **variables)
+    assert done.returncode == 2
+    assert "internal error" not in done.stderr
+    return " ".join((done.stdout + done.stderr).split())
+
+
+def test_a_first_transfer_imports_nothing_for_its_threads_to_race_for():
+    script = """if True:
+        import sys, numpy as np, tensorctl_engine as engine
+        from tensorctl_engine.backends import backend_for
+
+        def loaded():
+            modules = sys.modules.items()
+            return {name for name, m in modules if "cupy" in name and type(m) is type(sys)}
+
+        backend_for(engine.Place("gpu"))
+        before = loaded()
+        made = engine.new_tensor(np.ones(10_000_000, "float32"), place="gpu:0")
+        print(sorted(loaded() - before), made[-1].tolist())
+    """
+    done = python("-c", script)
+    assert done.stdout.strip() == "[] 1.0", done.stderr
+
+
+@pytest.mark.parametrize("nbytes", [0, 1, (1 << 20) + 1])
+def test_pinned_memory_is_what_was_asked_for_and_is_given_back(driver, nbytes):
+    before = driver.rig_pinned_bytes()
+    tensor = engine.create((nbytes,), 1, dtype="uint8", place="gpu_pinned")
+    assert driver.rig_pinned_bytes() - before == max(nbytes, 1)
+    del tensor
+    assert driver.rig_pinned_bytes() == before
+
+
+def test_transfers_of_any_size_keep_one_pinned_buffer_for_each_thread(driver):
+    engine.create((1,), place="gpu:0").tolist()
+    before = driver.rig_pinned_bytes()
+    for length in (1 << 10, 1 << 14, 1 << 18):
+        engine.create((length,), 0, place="gpu:0").numpy()
+    assert driver.rig_pinned_bytes() == before
+    engine.create((1 << 24,), 0, place="gpu:0").numpy()
+    assert driver.rig_pinned_bytes() - before <= MAX_THREADS * STAGING_BYTES
+
+
+@pytest.mark.parametrize("where", ["gpu_pinned", "gpu:0"])
+def test_memory_that_cannot_be_locked_is_a_clear_error(where):
+    said = refusal(f"copy --shape 1000 --to {where}", RIG_PINNED_BYTES="100")
+    assert f"{where} cannot page-lock" in said
+    assert "ulimit -l" in said
+
+
+@pytest.mark.parametrize("missing", ["NVRTC", "headers"])
+def test_a_machine_with_only_a_driver_is_told_what_to_install(tmp_path, missing):
+    home = Path(os.environ["CUDA_PATH"])
+    for name in ["libcuda.so.1", *["libnvrtc.so.12"] * (missing == "headers")]:
+        (tmp_path / name).symlink_to(home / "lib" / name)
+    machine = dict.fromkeys(("LD_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME"), str(tmp_path))
+    for line in ("create --shape 3 --place gpu:0", "place require gpu:0"):
+        said = refusal(line, **machine)
+        assert "CuPy cannot compile" in said
+        assert "cuda12 or cuda13 extra" in said
+
+
+def test_one_card_is_not_offered_as_a_range():
+    assert "use gpu:0, or sim:1" in refusal("create --shape 3 --place gpu:1", RIG_CARDS="1")
+
+
+def test_a_child_forked_after_cuda_started_is_told_to_spawn():
+    script = """if True:
+        import os, tensorctl_engine as engine
+        engine.create((3,), place="gpu:0")
+        if os.fork():
+            os.wait()
+        else:
+            print(engine.probe("gpu:0").reason, flush=True)
+            os._exit(0)
+    """
+    assert "use the spawn start method" in python("-c", script).stdout
+
+
+def test_check_runs_a_framework_that_starts_cuda_when_it_is_imported():
+    adapter = replace(
+        CUPY,
+        name="starts_cuda",
+        module="starts_cuda",
+        imports="import cupy, starts_cuda",
+        environment={"PYTHONPATH": str(Path(__file__).parent)},
+    )
+    checks = run(adapter, "moveaxis/*-transposed*", "create/named_*", "process/queue-*")
+    assert len(checks) > 10
+    assert having("pass", checks) == set(checks)
