@@ -6,23 +6,26 @@ import numpy as np
 import pytest
 
 import tensorctl_engine as engine
-from tensorctl_engine.backends import backend_for
 from tensorctl_engine.backends import card as card_module
-from tensorctl_engine.backends.card import SCRATCH_BYTES
+from tensorctl_engine.backends.cuda import backend as cuda_backend
 from tensorctl_engine.core.errors import OutOfMemoryError
 
 # Every size is cut by this, so that tensors larger than the allowance are quick on the rig.
 SHRINK = 64
+SIZES = [
+    (cuda_backend, "SCRATCH_BYTES"),
+    (card_module, "STAGING_BYTES"),
+    (card_module, "ENOUGH_OUTPUTS"),
+]
+ALLOWANCE = (64 << 20) // SHRINK
 SHAPE = (1024, 1536)
 
 
 @pytest.fixture
-def scratch_of(card, cupy, monkeypatch):
+def scratch_of(cupy, monkeypatch):
     """The most bytes that a call held on the card, beyond those that it returned."""
-    backend = backend_for(card)
-    monkeypatch.setattr(backend, "chunk_elements", backend.chunk_elements // SHRINK)
-    monkeypatch.setattr(card_module, "STAGING_BYTES", card_module.STAGING_BYTES // SHRINK)
-    monkeypatch.setattr(card_module, "ENOUGH_OUTPUTS", card_module.ENOUGH_OUTPUTS // SHRINK)
+    for module, name in SIZES:
+        monkeypatch.setattr(module, name, getattr(module, name) // SHRINK)
     pool, lock, peaks = cupy.cuda.MemoryPool(), threading.Lock(), []
 
     def allocate(size):
@@ -57,7 +60,7 @@ OPERATIONS = {
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_scratch_memory_is_within_the_allowance(card, scratch_of, operation):
     tensor = engine.create(SHAPE, 1, dtype="float16", place=card, layout="transposed")
-    assert scratch_of(lambda: OPERATIONS[operation](tensor)) <= SCRATCH_BYTES / SHRINK
+    assert scratch_of(lambda: OPERATIONS[operation](tensor)) <= ALLOWANCE
 
 
 @pytest.mark.parametrize("op", ["mean", "sum", "std"])
@@ -71,7 +74,7 @@ def test_scratch_memory_is_within_the_allowance(card, scratch_of, operation):
 )
 def test_a_reduction_with_many_hard_outputs_is_within_it(card, scratch_of, op, dtype, values):
     tensor = engine.new_tensor(np.tile(np.array(values, dtype), (70_000, 1)), place=card)
-    assert scratch_of(lambda: engine.reduce(tensor, op, 1)) <= SCRATCH_BYTES / SHRINK
+    assert scratch_of(lambda: engine.reduce(tensor, op, 1)) <= ALLOWANCE
 
 
 def test_statistics_take_no_more_of_a_larger_tensor(card, scratch_of):

@@ -107,7 +107,7 @@ def test_a_strided_source_arrives_intact_and_the_destination_takes_its_strides(p
 def test_a_strided_destination_is_refused_with_the_fix_and_left_untouched(place):
     destination = engine.create((4, 6), -1, place=place, layout="stepped")
     before = destination.flat_span().tolist()
-    with pytest.raises(engine.CopyRefusedError, match=r"contiguous destination, or --mode strided"):
+    with pytest.raises(engine.CopyRefusedError, match=r"contiguous destination, or `mode` strided"):
         engine.copy(engine.create((4, 6), place="sim:1"), destination)
     assert (destination.strides, destination.flat_span().tolist()) == ((12, 2), before)
 

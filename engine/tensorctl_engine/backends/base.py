@@ -50,8 +50,6 @@ class Description(NamedTuple):
 
 class Backend(ABC):
     xp: Any  # NumPy or CuPy
-    # How many float64 values to work on at a time: a cache's worth, or enough to fill a card.
-    chunk_elements: int
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -62,6 +60,10 @@ class Backend(ABC):
         storage = self.allocate(nbytes)
         trace.allocated(self.place, nbytes)
         return Tensor(storage, layout, dtype)
+
+    def chunk_elements(self, arrays: int) -> int:
+        """How many values to take at a time, for work that holds that many float64 arrays."""
+        return 1 << 17  # a cache's worth
 
     def active(self) -> AbstractContextManager[Any]:
         """The context in which this thread may compute on this backend's arrays."""

@@ -20,8 +20,7 @@ from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.runtime import trace
 from tensorctl_engine.runtime.sweep import for_each_box
 
-# What the card may hold beside inputs and results. Transfers take a chunk for each thread.
-SCRATCH_BYTES = 64 << 20
+# A transfer holds one chunk for each thread: on the host, and on the card if it rearranges.
 STAGING_BYTES = 4 << 20
 # A card is kept busy only by many outputs, so a reduction with fewer gets partial ones first.
 ENOUGH_OUTPUTS = 1 << 15

@@ -17,7 +17,6 @@ from tensorctl_engine.runtime.machine import host_memory
 
 class SimulatedBackend(CardBackend):
     xp = np
-    chunk_elements = HostBackend.chunk_elements
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tensorctl_engine.core.blocks import memory_boxes
+from tensorctl_engine.core.blocks import memory_boxes, simplified
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import LimitError, UsageError
 from tensorctl_engine.core.layout import Box, Layout, Shape, checked_shape
@@ -136,6 +136,12 @@ class Tensor:
             f"Tensor({self.dtype}, shape={self.shape}, strides={self.strides}, "
             f"offset={self.offset}, place={self.place})"
         )
+
+
+def elementwise(*tensors: Tensor) -> list[Tensor]:
+    """Views that pair the same elements over as few axes as can be, in the first one's order."""
+    layouts = simplified(*(tensor.layout for tensor in tensors))
+    return [tensor.view(layout) for tensor, layout in zip(tensors, layouts, strict=True)]
 
 
 _dtype_of = cache(DType.parse)  # NumPy takes microseconds to name a dtype

@@ -54,7 +54,10 @@ def _count(target: Tensor, positions: Layout, period: int) -> None:
             backend.store(target.window(box), counted(backend.xp, box, positions, period))
 
     for_each_box(
-        target, memory_boxes(target.layout, backend.chunk_elements), count_chunk, "filling"
+        target,
+        memory_boxes(target.layout, backend.chunk_elements(arrays=4)),
+        count_chunk,
+        "filling",
     )
 
 

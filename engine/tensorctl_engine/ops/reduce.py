@@ -62,7 +62,7 @@ def _compute(result: Tensor, tensor: Tensor, reduction: Reduction) -> None:
     )
     chunk = block_shape(
         [source._replace(shape=outputs.shape), outputs],
-        backend.chunk_elements,
+        backend.chunk_elements(reduction.arrays * (2 if tensor.dtype.kind == "complex" else 1)),
         [tensor.storage.run_weight, 1],
     )
 

@@ -135,6 +135,7 @@ class Reduction(NamedTuple):
     of_nothing: float | None  # None where the reduction of no elements is an error
     rounds: bool  # whether a float result depends on the order of the elements
     counts_floats: bool = False  # whether it is 0 for any tensor of integers
+    arrays: int = 6  # the most float64 values that it holds at once, for each real output
 
 
 def _counting(kind: FoldKind) -> Reduction:
@@ -146,7 +147,9 @@ REDUCTIONS = {
     "sum": Reduction(_sum, _sum_result, 0, rounds=True),
     "min": Reduction(lambda passes: passes.run("min"), _ordered, None, rounds=False),
     "max": Reduction(lambda passes: passes.run("max"), _ordered, None, rounds=False),
-    "std": Reduction(_std, lambda dtype: _float_result(dtype).real, math.nan, rounds=True),
+    "std": Reduction(
+        _std, lambda dtype: _float_result(dtype).real, math.nan, rounds=True, arrays=16
+    ),
     "nonfinite": _counting("nonfinite"),
     "nan": _counting("nan"),
 }

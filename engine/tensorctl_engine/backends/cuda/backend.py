@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorctl_engine.backends.base import Description, Fold, PlacedArray
-from tensorctl_engine.backends.card import SCRATCH_BYTES, STAGING_BYTES, CardBackend, CardStorage
+from tensorctl_engine.backends.card import STAGING_BYTES, CardBackend, CardStorage
 from tensorctl_engine.backends.cuda import kernels
 from tensorctl_engine.backends.cuda import source as cuda_source
 from tensorctl_engine.backends.cuda.driver import (
@@ -22,18 +22,17 @@ from tensorctl_engine.backends.cuda.driver import (
 )
 from tensorctl_engine.backends.host.backend import HostBackend, check_free_memory
 from tensorctl_engine.backends.summary import Summary
-from tensorctl_engine.core.blocks import simplified
 from tensorctl_engine.core.dtypes import FLOAT64, DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.storage import HostStorage, Storage
-from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tensor import Tensor, elementwise
 from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.runtime.machine import host_memory
 
-# The most float64 arrays of a chunk's length that an operation holds at once: a complex `std`.
-_ARRAYS_PER_CHUNK = 32
+# What an operation may hold on a card, beside its inputs and results.
+SCRATCH_BYTES = 64 << 20
 
 
 def _locking(cupy: Any, place: Place, nbytes: int) -> AbstractContextManager[None]:
@@ -94,13 +93,14 @@ def _kernel(build: Any, source: Any) -> Any:
 
 
 class CudaBackend(CardBackend):
-    chunk_elements = SCRATCH_BYTES // 8 // _ARRAYS_PER_CHUNK
-
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         self.xp = load_cupy(place)
         require_kernels(self.xp, place)
         self._computing = threading.RLock()
+
+    def chunk_elements(self, arrays: int) -> int:
+        return SCRATCH_BYTES // 8 // arrays
 
     @contextmanager
     def _current(self, wanted: str = "scratch memory") -> Iterator[None]:
@@ -179,13 +179,13 @@ class CudaBackend(CardBackend):
             self.dense_bytes_of(source).get(out=target)
 
     def fill(self, target: Tensor, value: Array) -> None:
-        (target,) = _simplified(target)
+        (target,) = elementwise(target)
         with self.step():
             for words, bits in zip(self._words(target), self._words(value), strict=True):
                 words.fill(bits)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        target, source = _simplified(target, source)
+        target, source = elementwise(target, source)
         pairs = list(zip(self._words(target), self._words(source), strict=True))
         with self.step():
             if kernels.suits_tiles(target.layout, source.layout):
@@ -198,9 +198,9 @@ class CudaBackend(CardBackend):
         """This is what verifies copies, so it leaves the pairing of elements to CuPy."""
         kernel = _kernel(self.xp.ElementwiseKernel, cuda_source.counting_unequal(tensor.dtype.bits))
         if isinstance(other, Tensor):
-            tensor, other = _simplified(tensor, other)
+            tensor, other = elementwise(tensor, other)
         else:
-            (tensor,) = _simplified(tensor)
+            (tensor,) = elementwise(tensor)
         first, second = self._words(tensor), self._words(other)
         with self.step():
             counts = self.xp.zeros(cuda_source.COUNTERS, np.uint64)
@@ -255,8 +255,3 @@ class CudaBackend(CardBackend):
 
     def _parts(self, tensor: Tensor) -> list[PlacedArray]:
         return self._lanes(tensor, cuda_source.carrier(tensor.dtype.real))
-
-
-def _simplified(*tensors: Tensor) -> list[Tensor]:
-    layouts = simplified(*(tensor.layout for tensor in tensors))
-    return [tensor.view(layout) for tensor, layout in zip(tensors, layouts, strict=True)]

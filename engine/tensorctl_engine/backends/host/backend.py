@@ -11,11 +11,10 @@ from tensorctl_engine.backends.host.numerics import round_to
 from tensorctl_engine.backends.host.rearrange import copy_block, off_conflicting_strides
 from tensorctl_engine.backends.host.summarise import summarise_on_host
 from tensorctl_engine.backends.summary import Summary
-from tensorctl_engine.core.blocks import simplified
 from tensorctl_engine.core.errors import OutOfMemoryError
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.storage import HostStorage, Storage
-from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tensor import Tensor, elementwise
 from tensorctl_engine.core.workspace import Array, Workspace, aligned_bytes, borrowed_workspace
 from tensorctl_engine.runtime.machine import host_memory, usable_cores
 from tensorctl_engine.runtime.sweep import Blocks, for_each_block, sweep
@@ -34,7 +33,6 @@ def check_free_memory(nbytes: int, place: Place) -> None:
 
 class HostBackend(Backend):
     xp = np
-    chunk_elements = 1 << 17
 
     def describe(self) -> Description:
         return Description(f"host, {usable_cores()} cores", *host_memory())
@@ -47,14 +45,14 @@ class HostBackend(Backend):
         def fill_block(block: Array, workspace: Workspace) -> None:
             copy_block(_bits(block), np.broadcast_to(_bits(value), block.shape), workspace)
 
-        for_each_block(_elementwise(target), fill_block, label="filling")
+        for_each_block(elementwise(target), fill_block, label="filling")
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         def copy_bits(into: Array, block: Array, workspace: Workspace) -> None:
             copy_block(_bits(into), _bits(block), workspace)
 
         tile = _TILE_BYTES // source.dtype.itemsize
-        for_each_block(_elementwise(target, source), copy_bits, label="copying", elements=tile)
+        for_each_block(elementwise(target, source), copy_bits, label="copying", elements=tile)
 
     def count_unequal(self, tensor: Tensor, other: Tensor | Array) -> int:
         def count(blocks: Blocks, workspace: Workspace) -> int:
@@ -65,7 +63,7 @@ class HostBackend(Backend):
                 for _, arrays in blocks
             )
 
-        tensors = _elementwise(tensor, other) if isinstance(other, Tensor) else _elementwise(tensor)
+        tensors = elementwise(tensor, other) if isinstance(other, Tensor) else elementwise(tensor)
         tile = _TILE_BYTES // tensor.dtype.itemsize
         return sum(sweep(tensors, count, label="verifying", elements=tile))
 
@@ -80,11 +78,6 @@ class HostBackend(Backend):
             if target.dtype.from_ml_dtypes:
                 values = round_to(values, target.dtype, workspace)
             copy_block(target.storage.array(target.layout, target.dtype), values, workspace)
-
-
-def _elementwise(*tensors: Tensor) -> list[Tensor]:
-    layouts = simplified(*(tensor.layout for tensor in tensors))
-    return [tensor.view(layout) for tensor, layout in zip(tensors, layouts, strict=True)]
 
 
 def _bits(block: Array) -> Array:
