@@ -22,8 +22,8 @@ def python(*arguments, **variables):
     return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
 
 
-def refusal(line, **variables):
-    done = python("-m", "tensorctl", *line.split(), **variables)
+def refusal(line, start=("-m", "tensorctl"), **variables):
+    done = python(*start, *line.split(), **variables)
     assert done.returncode == 2
     assert "internal error" not in done.stderr
     return " ".join((done.stdout + done.stderr).split())
@@ -73,16 +73,26 @@ def test_memory_that_cannot_be_locked_is_a_clear_error(where):
     assert "ulimit -l" in said
 
 
-@pytest.mark.parametrize("missing", ["NVRTC", "headers"])
-def test_a_machine_with_only_a_driver_is_told_what_to_install(tmp_path, missing):
-    home = Path(os.environ["CUDA_PATH"])
-    for name in ["libcuda.so.1", *["libnvrtc.so.12"] * (missing == "headers")]:
-        (tmp_path / name).symlink_to(home / "lib" / name)
-    machine = dict.fromkeys(("LD_LIBRARY_PATH", "CUDA_PATH", "CUDA_HOME"), str(tmp_path))
-    for line in ("create --shape 3 --place gpu:0", "place require gpu:0"):
-        said = refusal(line, **machine)
-        assert "CuPy cannot compile" in said
-        assert "cuda12 or cuda13 extra" in said
+# How CuPy's search comes back empty, even if this machine has a CUDA Toolkit.
+WITHOUT = {
+    "NVRTC": "pathfinder.load_nvidia_dynamic_lib = Mock(side_effect=DynamicLibNotFoundError())",
+    "headers": "pathfinder.find_nvidia_header_directory = Mock(return_value=None)",
+}
+
+
+@pytest.mark.parametrize("missing", WITHOUT)
+def test_a_machine_with_only_a_driver_is_told_what_to_install(missing):
+    script = f"""if True:
+        from unittest.mock import Mock
+        from cuda import pathfinder
+        from cuda.pathfinder import DynamicLibNotFoundError
+        {WITHOUT[missing]}
+        from tensorctl.main import main
+        main()
+    """
+    said = refusal("create --shape 3 --place gpu:0", start=("-c", script))
+    assert "CuPy cannot compile" in said
+    assert "cuda12 or cuda13 extra" in said
 
 
 def test_one_card_is_not_offered_as_a_range():

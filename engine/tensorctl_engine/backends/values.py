@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tensorctl_engine.backends.base import PlacedArray
-from tensorctl_engine.backends.host.numerics import round_to
+from tensorctl_engine.backends.host.numerics import float32_table, round_to
 from tensorctl_engine.core.blocks import positions_in
 from tensorctl_engine.core.dtypes import BOOL, FLOAT64, DType
 from tensorctl_engine.core.errors import UsageError
@@ -17,19 +16,18 @@ from tensorctl_engine.core.layout import Box, Layout
 from tensorctl_engine.core.workspace import Array
 
 
-def _limits(dtype: DType) -> tuple[float, float]:
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-    return float(info.min), float(info.max)
+def _only_positive(dtype: DType) -> bool:
+    return dtype.name == "float8_e8m0fnu"
 
 
 def counting_period(dtype: DType) -> int:
     """How many integers from 0 on a real dtype holds, without a gap."""
     if not dtype.inexact:
         return dtype.integer_range.stop
-    low, high = _limits(dtype)
-    if low > 0:
+    if _only_positive(dtype):
         raise UsageError(f"{dtype} has no 0 to count from; fill it with ones, random or a number")
-    return min(1 << dtype.precision, int(high)) + 1
+    largest = np.nanmax(float32_table(dtype)) if dtype.itemsize == 1 else np.inf
+    return int(min(1 << dtype.precision, float(largest))) + 1
 
 
 def counted(xp: Any, box: Box, positions: Layout, period: int) -> PlacedArray:
@@ -50,7 +48,7 @@ def drawn(seed: Sequence[int], count: int, dtype: DType) -> Array:
     generator = np.random.Generator(np.random.SFC64(seed))
     if dtype.inexact:
         normal = generator.standard_normal(count, np.float64 if dtype == FLOAT64 else np.float32)
-        return round_to(np.abs(normal) if _limits(dtype)[0] > 0 else normal, dtype)
+        return round_to(np.abs(normal) if _only_positive(dtype) else normal, dtype)
     words = generator.bit_generator.random_raw(-(-count * dtype.itemsize // 8))
     bits = words.view(dtype.bits.numpy)[:count]
     return (bits & 1 if dtype == BOOL else bits).view(dtype.numpy)
