@@ -16,6 +16,7 @@ from tensorctl_engine.core.errors import UsageError
 COMMANDS = {
     "inspect": "Say what is in tensor files, and whether it is healthy.",
     "diff": "Say whether tensors differ, where, and why.",
+    "match": "Find which tensor is which, and how it was rearranged.",
     "record": "Save each layer's output while a PyTorch or Paddle program runs.",
     "create": "Make a tensor on a place and show it.",
     "reduce": "Take the mean, sum, min, max or std over some axes.",

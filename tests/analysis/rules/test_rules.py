@@ -7,6 +7,7 @@ from tensorctl_engine.analysis.diff.run import DiffOptions, diff
 from tensorctl_engine.analysis.rules.file import load_rules, rules_as_toml
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
 from tensorctl_engine.core.errors import TensorctlError, UsageError
+from tensorctl_engine.formats import Checkpoint
 from tests.analysis.ports import as_in_gguf, checkpoint, failures, interleaved, llama, normal
 
 SAMPLE = Path(__file__).with_name("version_1.toml")
@@ -143,7 +144,8 @@ def test_only_and_skip_take_the_name_on_either_side():
 
 def gguf(arrays, **counts):
     metadata = {f"llama.attention.{key}": count for key, count in counts.items()}
-    return checkpoint(arrays, metadata={"general.architecture": "llama", **metadata})
+    tensors = [entry._replace(format="gguf") for entry in checkpoint(arrays).tensors]
+    return Checkpoint(tensors, {"general.architecture": "llama", **metadata})
 
 
 def test_a_llama_gguf_needs_no_rules_on_either_side():

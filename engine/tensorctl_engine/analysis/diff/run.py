@@ -18,7 +18,7 @@ from tensorctl_engine.analysis.diff.pairing import (
 )
 from tensorctl_engine.analysis.diff.twins import twin_causes
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
-from tensorctl_engine.analysis.rules.file import ARCHITECTURE, builtin_rules
+from tensorctl_engine.analysis.rules.file import builtin_rules
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
 from tensorctl_engine.analysis.selection import matches, require_match
 from tensorctl_engine.analysis.statistics import statistics_of_each
@@ -87,11 +87,9 @@ def diff(
     judged: Mapping[Rule, Comparison] = MappingProxyType({}),
 ) -> Diff:
     """`judged` holds the comparisons that the caller has already made under these options."""
-    if not isinstance(actual, Checkpoint):
-        actual, expected = Checkpoint(actual), Checkpoint(expected)
     options = checked_options(actual, expected, options or DiffOptions())
     ours, theirs = by_name(actual.tensors, options.renames), by_name(expected.tensors)
-    rules = options.rules or _builtin_rules(actual, expected, ours, theirs)
+    rules = options.rules or builtin_rules_between(actual, expected, ours, theirs)
     every_pair = pair_up(ours, theirs, applied(rules, ours, theirs))
     pairs, left_out = _chosen(every_pair, rules, options)
     unpaired = [pair for pair in pairs if not (pair.actual and pair.expected)]
@@ -119,22 +117,25 @@ def diff(
     )
 
 
-DiffRules = DiffOptions
-
-
 def checked_options(actual: Checkpoint, expected: Checkpoint, options: DiffOptions) -> DiffOptions:
     """The options with what the two sides imply, once it is known that there can be a verdict."""
     lenient = options.tolerance or options.named_tolerances or options.max_rel_l2 is not None
     if options.exact and lenient:
         raise UsageError(f"{option('exact')} allows no tolerance; give one or the other")
     Checkpoint((), unread=[*actual.unread, *expected.unread]).require_all_read(options.skip)
-    gguf = any(ARCHITECTURE in side.metadata for side in (actual, expected))
+    gguf = _is_gguf(actual) or _is_gguf(expected)
     return options._replace(cast=options.cast or options.dequantize or gguf)
 
 
-def _builtin_rules(actual: Checkpoint, expected: Checkpoint, ours: Named, theirs: Named) -> Rules:
+def _is_gguf(side: Checkpoint) -> bool:
+    return any(entry.format == "gguf" for entry in side.tensors)
+
+
+def builtin_rules_between(
+    actual: Checkpoint, expected: Checkpoint, ours: Named, theirs: Named
+) -> Rules:
     """Those for the one side that is a GGUF, if they join any two tensors."""
-    ggufs = [side for side in (actual, expected) if ARCHITECTURE in side.metadata]
+    ggufs = [side for side in (actual, expected) if _is_gguf(side)]
     if len(ggufs) == 1 and (rules := builtin_rules(ggufs[0].metadata)):
         if ggufs[0] is expected:
             rules = rules._replace(rules=[rule.reversed() for rule in rules.rules])

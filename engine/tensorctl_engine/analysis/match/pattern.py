@@ -27,8 +27,12 @@ class _Member(NamedTuple):
     numbers: tuple[int, ...]  # those numbers
 
 
-def departures(rules: Sequence[Rule], actual: Named, expected: Named) -> dict[Rule, Departure]:
+def departures(
+    rules: Sequence[Rule], actual: Named, expected: Named, prescribed: Sequence[Rule]
+) -> dict[Rule, Departure]:
+    """`prescribed` has the pairs of built-in rules, which show even what every layer has wrong."""
     found = dict(_other_than_namesake(rules, expected))
+    found.update(_against_prescribed(rules, expected, prescribed))
     likes_in_actual = Counter(in_any_layer(name) for name in actual)
     how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
     for (_, _, nth), members in _likes(rules, expected).items():
@@ -52,6 +56,24 @@ def _other_than_namesake(
     for rule in rules:
         if rule.actual in expected and rule.actual not in with_namesake:
             yield rule, Departure(f"it is {_source(rule)}, and not the tensor of its own name")
+
+
+def _against_prescribed(
+    rules: Sequence[Rule], expected: Named, prescribed: Sequence[Rule]
+) -> Iterator[tuple[Rule, Departure]]:
+    by_partners = {(rule.actual, rule.expected): rule for rule in prescribed}
+    by_actual = {rule.actual: rule for rule in reversed(prescribed)}
+    for rule in rules:
+        if right := by_partners.get((rule.actual, rule.expected)):
+            right = rule._replace(rearrange=right.rearrange, sizes=right.sizes)
+            if right != rule and _would_differ(rule, right, expected, same_shape=True):
+                text = f"it is {_transform(rule)}, and by the built-in rules {_transform(right)}"
+                yield rule, Departure(text, right)
+        elif right := by_actual.get(rule.actual):
+            yield (
+                rule,
+                Departure(f"it is {_source(rule)}, and by the built-in rules {_source(right)}"),
+            )
 
 
 def _likes(rules: Sequence[Rule], expected: Named) -> dict[tuple[str, int, int], list[_Member]]:

@@ -6,8 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.pairing import Named, by_name
-from tensorctl_engine.analysis.diff.run import Diff, DiffOptions, checked_options, diff
+from tensorctl_engine.analysis.diff.pairing import Named, applied, by_name
+from tensorctl_engine.analysis.diff.run import (
+    Diff,
+    DiffOptions,
+    builtin_rules_between,
+    checked_options,
+    diff,
+)
 from tensorctl_engine.analysis.match.finder import find_pairs
 from tensorctl_engine.analysis.match.folding import folded
 from tensorctl_engine.analysis.match.pattern import departures
@@ -34,7 +40,8 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     found = find_pairs(ours, theirs, options)
     position = {name: at for at, name in enumerate(ours)}
     pairs = sorted(found.rules, key=lambda rule: position[rule.actual])
-    odd = departures(pairs, ours, theirs)
+    builtin = applied(builtin_rules_between(actual, expected, ours, theirs), ours, theirs)
+    odd = departures(pairs, ours, theirs, [rule for rule in builtin if rule.joins(ours, theirs)])
     intended = [odd[rule].intended if rule in odd else rule for rule in pairs]
     rules = folded([rule for rule in intended if rule], ours, theirs)
 

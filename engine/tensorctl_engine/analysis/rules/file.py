@@ -14,10 +14,9 @@ from tensorctl_engine.core.errors import FileError, LimitError, UsageError, sugg
 from tensorctl_engine.core.slice_text import parse_slice
 
 VERSION = 1
-ARCHITECTURE = "general.architecture"  # in a GGUF's metadata
 MAX_FILE_BYTES = 32 << 20
 _BUILTIN = Path(__file__).with_name("builtin")
-_TEXT_KEYS = ("actual", "expected", "actual_slice", "expected_slice", "rearrange")
+TEXT_KEYS = ("actual", "expected", "actual_slice", "expected_slice", "rearrange")
 
 
 def load_rules(path: str | Path, metadata: Mapping[str, object] | None = None) -> Rules:
@@ -40,7 +39,7 @@ def load_rules(path: str | Path, metadata: Mapping[str, object] | None = None) -
 
 def builtin_rules(metadata: Mapping[str, object]) -> Rules | None:
     """For a GGUF with this metadata as ACTUAL, and Hugging Face's names in EXPECTED."""
-    architecture = metadata.get(ARCHITECTURE)
+    architecture = metadata.get("general.architecture")
     for path in _BUILTIN.glob("*.toml"):
         if path.stem == architecture:
             return load_rules(path, metadata)._replace(builtin=path.stem)
@@ -53,7 +52,7 @@ def rules_as_toml(rules: Rules) -> str:
         lines.append(f"leave_out = [{', '.join(map(_quoted, rules.leave_out))}]")
     for rule in rules.rules:
         lines += ["", "[[rule]]"]
-        texts = {key: getattr(rule, key) for key in _TEXT_KEYS}
+        texts = {key: getattr(rule, key) for key in TEXT_KEYS}
         lines += [f"{key} = {_quoted(text)}" for key, text in texts.items() if text is not None]
         if rule.sizes:
             lines.append(f"sizes = {{ {', '.join(f'{axis} = {n}' for axis, n in rule.sizes)} }}")
@@ -94,7 +93,7 @@ def _rule(table: dict[str, Any], metadata: Mapping[str, object] | None) -> Rule:
     if "leave_out" in table:
         raise UsageError("leave_out must come before the first [[rule]]")
     _refuse_unknown(table, Rule._fields)
-    for key in _TEXT_KEYS:
+    for key in TEXT_KEYS:
         if key not in table and key in ("actual", "expected"):
             raise UsageError(f'it needs {key} = "NAME"')
         if not isinstance(table.get(key, ""), str):

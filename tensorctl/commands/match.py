@@ -1,0 +1,124 @@
+"""tensorctl match."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from tensorctl.commands.diff.fields import ROW_TYPES
+from tensorctl.commands.diff.options import Comparing
+from tensorctl.commands.diff.view import Listing, diff_report
+from tensorctl.options.declare import Option
+from tensorctl.output.report import Fields, Line, Report, Section, Table
+from tensorctl.output.text import counted
+from tensorctl_engine.analysis.match.run import Match, match
+from tensorctl_engine.analysis.rules.file import TEXT_KEYS, rules_as_toml
+from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
+from tensorctl_engine.formats.references import files_behind
+from tensorctl_engine.io.atomic import atomic_write, refuse_overwriting
+
+_RULES_UNASKED = 40
+_EXCEPTIONS_UNASKED = 20
+_TYPES = {
+    "tensors": [{**ROW_TYPES, "exception": str}],
+    "rules": [{**dict.fromkeys(TEXT_KEYS, str), "sizes": dict}],
+    "output": Path,
+}
+
+
+def run(
+    *,
+    comparing: Comparing,
+    output: Annotated[
+        str | None,
+        Option("-o", "--output", metavar="FILE", help="Write the rules, for diff --rules."),
+    ] = None,
+    listing: Listing,
+) -> Report:
+    """Find from the values which tensor is which, and how it was rearranged.
+
+    Every pair is verified as diff --cast would. One that breaks the pattern is an exception.
+
+    \b
+    Example:
+      tensorctl match port.pdparams original/ -o port.toml
+    """
+    listing.field(ROW_TYPES)
+    options = comparing.parsed()._replace(cast=True)
+    if output not in (None, "-"):
+        inputs = [*files_behind(comparing.actual), *files_behind(comparing.expected)]
+        refuse_overwriting(str(output), inputs)
+    result = match(*comparing.open(), options)
+    report = diff_report(result.diff, options, listing)
+    for row, exception in zip(report.judged_rows, result.exceptions, strict=True):
+        row["exception"] = exception
+
+    def write(ok: bool, files: ExitStack) -> None:
+        if output is not None:
+            stream = (
+                sys.stdout.buffer if output == "-" else files.enter_context(atomic_write(output))
+            )
+            stream.write(rules_as_toml(result.rules).encode())
+            stream.flush()
+
+    rules = [_rule_fields(rule) for rule in result.rules.rules]
+    return report._replace(
+        fields={**report.fields, "rules": rules, "output": output},
+        types={**report.types, **_TYPES},
+        sections=lambda: _sections(result, list(report.sections()), output, listing.all),
+        verdicts={**report.verdicts, "exception": not any(result.exceptions)},
+        finish=write,
+        report_to_stderr=output == "-",
+    )
+
+
+def _rule_fields(rule: Rule) -> Fields:
+    return {**{key: getattr(rule, key) for key in TEXT_KEYS}, "sizes": dict(rule.sizes)}
+
+
+def _sections(
+    result: Match, of_diff: Sequence[Section], output: str | None, list_all: bool
+) -> Iterator[Section]:
+    rules = result.rules.rules
+    if shown := rules[: None if list_all else _RULES_UNASKED]:
+        yield _rule_table(shown)
+    if len(shown) < len(rules):
+        yield Line(f"--all lists {counted(len(rules) - len(shown), 'more rule')}")
+    *details, summary = of_diff
+    assert isinstance(summary, Line)
+    rows = zip(result.diff.rows, result.exceptions, strict=True)
+    exceptions = [f"exception: {row.pair.label}: {text}" for row, text in rows if text]
+    # No tolerance would make an exception pass.
+    yield from (s for s in details if not (exceptions and isinstance(s, Line) and s.promises_exit))
+    listed = exceptions[: None if list_all else _EXCEPTIONS_UNASKED]
+    yield from (Line(text, "bad") for text in listed)
+    if len(listed) < len(exceptions):
+        yield Line(f"--all lists {counted(len(exceptions) - len(listed), 'more exception')}")
+    if output is not None:
+        cast = any(
+            row.comparison.judge and len(set(row.comparison.judge.dtypes)) > 1
+            for row in result.diff.rows
+        )
+        yield Line(f"wrote {output}, for diff --rules{' --cast' * cast}")
+    counts = f"{counted(len(rules), 'rule')}, {counted(len(exceptions), 'exception')}"
+    yield Line(f"{summary.text}; {counts}", "good" if result.passed else "bad")
+
+
+def _rule_table(rules: Sequence[Rule]) -> Table:
+    rows = [
+        (
+            sliced_name(rule.actual, rule.actual_slice),
+            sliced_name(rule.expected, rule.expected_slice),
+            rule.rearrangement,
+        )
+        for rule in rules
+    ]
+
+    def stacked() -> Iterator[Line]:
+        for actual, expected, rearrangement in rows:
+            yield Line(actual)
+            yield Line(f"  = {expected}" + f"  as {rearrangement}" * bool(rearrangement))
+        yield Line("")
+
+    return Table(["actual", "expected", "rearranged"], rows, narrow=stacked)
