@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import tensorctl_engine as engine
+from benchmarks import card as card_benchmark
 from tensorctl_engine.backends.card import STAGING_BYTES
 from tensorctl_engine.check.frameworks.cupy import CUPY
 from tensorctl_engine.runtime.parallel import MAX_THREADS
@@ -40,11 +41,11 @@ def test_a_first_transfer_imports_nothing_for_its_threads_to_race_for():
 
         backend_for(engine.Place("gpu"))
         before = loaded()
-        made = engine.new_tensor(np.ones(10_000_000, "float32"), place="gpu:0")
-        print(sorted(loaded() - before), made[-1].tolist())
+        made = engine.new_tensor(np.ones((1500, 1500)), place="gpu:0", layout="transposed")
+        print(engine.new_tensor(made, layout="dense").numpy().min(), sorted(loaded() - before))
     """
     done = python("-c", script)
-    assert done.stdout.strip() == "[] 1.0", done.stderr
+    assert done.stdout.strip() == "1.0 []", done.stderr
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, (1 << 20) + 1])
@@ -110,6 +111,12 @@ def test_a_child_forked_after_cuda_started_is_told_to_spawn():
             os._exit(0)
     """
     assert "use the spawn start method" in python("-c", script).stdout
+
+
+def test_the_card_benchmark_runs_and_says_that_this_is_no_card(tmp_path):
+    heading, *rows = card_benchmark.run(tmp_path, side=64)
+    assert heading == {"job": "on emulated driver, not a card"}
+    assert [row["peer"] for row in rows] == ["cupy"] * 16
 
 
 def test_check_runs_a_framework_that_starts_cuda_when_it_is_imported():

@@ -149,10 +149,12 @@ class CudaBackend(CardBackend):
             try:
                 array = self.xp.from_dlpack(producer)
             except (BufferError, TypeError) as error:
-                reason = f"cannot import this tensor through DLPack: {first_line(error)}"
-                fix = "; convert an 8-bit float to bfloat16, or view it as uint8"
-                of_dtype = isinstance(error, TypeError) or "dtype" in reason
-                raise UsageError(reason + fix * of_dtype) from error
+                if isinstance(error, BufferError) and "dtype" not in str(error):
+                    raise
+                raise UsageError(
+                    f"this dtype cannot reach CuPy through DLPack ({first_line(error)}); "
+                    "convert it to bfloat16, or view it as uint8"
+                ) from error
             dtype = DType.parse(array.dtype)
             if array.data.ptr % dtype.itemsize:
                 raise UsageError(
