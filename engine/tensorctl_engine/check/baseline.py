@@ -13,7 +13,7 @@ from tensorctl_engine.check.selection import Selection, named_framework
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.core.place import Place
 
-HOW_TO_SAVE = "save one with 'tensorctl check --json > FILE'"
+HOW_TO_SAVE = "a baseline is the JSON report of an earlier check"
 Change = Literal["excused", "regressed", "new", "mended"]
 
 
@@ -43,7 +43,7 @@ class Gate:
 def read_baseline(path: str) -> Baseline:
     try:
         rows = json.loads(Path(path).read_bytes())["checks"]
-        entries = [(_key(row), Status(row["status"])) for row in rows]
+        entries = [(_key(row), status) for row in rows if (status := _status(row))]
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FileError(f"the baseline {path} is not JSON ({error}); {HOW_TO_SAVE}") from error
     except (KeyError, TypeError, ValueError) as error:
@@ -54,6 +54,17 @@ def read_baseline(path: str) -> Baseline:
         if baseline[key] != status:
             raise FileError(f"the baseline {path} gives {key.id} two statuses; {HOW_TO_SAVE}")
     return baseline
+
+
+def _status(row: Mapping[str, str]) -> Status | None:
+    """A report of 0.1.0, whose rows have no `call`, judged two kinds of case more leniently."""
+    status = Status(row["status"])
+    if "call" not in row:
+        if status == Status.WARN and str(row["id"]).startswith("empty/"):
+            return Status.FAIL
+        if status == Status.PASS and str(row["id"]).startswith("reduce/mean-long-"):
+            return None
+    return status
 
 
 def _key(row: Mapping[str, object]) -> Key:

@@ -47,7 +47,7 @@ def raises(call: str) -> tuple[str, ...]:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Case:
     id: str
     """FAMILY/OPERATION-DETAILS. Baselines are keyed by it, so it never changes meaning."""
@@ -65,16 +65,30 @@ class Case:
     """Why an error is a fair answer."""
     left_open: str | None = None
     """Why a wrong result is only a warning."""
+    premise: Sequence[str] = ()
+    """What comes before the steps, and has to work for the question to arise at all."""
+    call: str | None = None
+    """The line of a list that it was made from."""
+    asks: str | None = None
+    """The question that it puts, where its id does not say."""
 
     def script(self, header: Sequence[str]) -> str:
-        body = "\n".join([*self.steps, *self.verdict])
+        body = "\n".join([*self.premise, *self.steps, *self.verdict])
         if self.alone:  # a spawned child imports the script again
             body = 'if __name__ == "__main__":\n' + indent(body, "    ")
         return "\n".join([*header, *self.preamble, "", body, ""])
 
     def verdict_starts(self, script: str) -> int:
         """The line of the script from which an AssertionError is ours, not the framework's."""
-        return script.count("\n") - len(self.verdict) + 1
+        return _first_line(script, self.verdict)
+
+    def in_premise(self, script: str, line: int) -> bool:
+        rest = [*self.steps, *self.verdict]
+        return _first_line(script, [*self.premise, *rest]) <= line < _first_line(script, rest)
+
+
+def _first_line(script: str, ending: Sequence[str]) -> int:
+    return script.count("\n") - sum(1 + lines.count("\n") for lines in ending) + 1
 
 
 def case_id(family: str, *parts: object) -> str:

@@ -46,8 +46,8 @@ class Framework:
     """Variables for its workers."""
     own_cases: Callable[["Target"], Iterable[Case]] = field(default=lambda target: ())
     """Cases for what this framework alone promises."""
-    exacting: bool = False
-    """It leaves nothing open: only its own differences excuse an error or a wrong result."""
+    leaves_nothing_open: bool = False
+    """Only its own differences excuse an error or a wrong result."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Target:
     @property
     def header(self) -> list[str]:
         lines = ["import numpy as np", self.framework.imports]
-        if self.offers("enter"):
-            lines.append(self.code("enter"))
+        if self.offers(enter := f"enter:{self.place.kind}"):
+            lines.append(self.code(enter, number=self.place.number))
         return list(dict.fromkeys(lines))
 
     @property

@@ -40,13 +40,16 @@ class Check:
     repro: str | None = None
     reason: str | None = None
     """Why it was skipped, or why it is not counted as a defect."""
+    call: str | None = None
+    """The line of a list that the case was made from."""
+    asks: str | None = None
 
     @property
     def family(self) -> str:
         return self.id.partition("/")[0]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Job:
     """A case, bound to the framework and place that it runs on."""
 
@@ -60,18 +63,29 @@ class Job:
 
     def check(self, status: Status, **details: str | None) -> Check:
         name, place = self.target.framework.name, str(self.target.place)
-        return Check(name, self.version, place, self.case.id, status, **details)
+        return Check(
+            name,
+            self.version,
+            place,
+            self.case.id,
+            status,
+            call=self.case.call,
+            asks=self.case.asks,
+            **details,
+        )
 
     def judge(self, outcome: Outcome, timeout: float) -> Check:
-        verdict_starts = self.case.verdict_starts(self.script)
-        wrong = outcome.assertion and outcome.line >= verdict_starts
+        if self.case.premise and not (outcome.died or outcome.error):
+            return self.check(Status.PASS)  # a sweep has too many to keep their values
+        script = self.script
+        wrong = outcome.assertion and outcome.line >= self.case.verdict_starts(script)
         error = None if wrong else outcome.error
         if outcome.died:
             status, reason = Status.CRASH, None
         elif outcome.error is None:
             status, reason = Status.PASS, None
         else:
-            status, reason = self._excuse(error)
+            status, reason = self._excuse(error, self.case.in_premise(script, outcome.line))
         got = outcome.died or error or outcome.got
         expected = outcome.expected or "no error"
         repro = self._repro(timeout if outcome.died else None) if status in DEFECTS else None
@@ -79,12 +93,14 @@ class Job:
             status, expected=_cut(expected), got=_cut(got), repro=repro, reason=reason
         )
 
-    def _excuse(self, error: str | None) -> tuple[Status, str | None]:
+    def _excuse(self, error: str | None, in_premise: bool) -> tuple[Status, str | None]:
         """The status of an error, or of a wrong result where there is none."""
         for difference in (*self.target.framework.differences, *COMMON_DIFFERENCES):
             if difference.covers(self.case.id, error):
                 return difference.status, difference.reason
-        if self.target.framework.exacting:
+        if in_premise:
+            return Status.UNSUPPORTED, "the call is refused"
+        if self.target.framework.leaves_nothing_open:
             return Status.FAIL, None
         if error and self.case.may_refuse and not error.startswith(SLIPS):
             return Status.UNSUPPORTED, self.case.may_refuse
@@ -97,7 +113,8 @@ class Job:
         title = (
             f"{self.case.id} on {self.target.framework.name} {self.version}, {self.target.place}"
         )
-        lines = [f"# {title.encode('unicode_escape').decode()}"]
+        comments = filter(None, [title, self.case.call, self.case.asks])
+        lines = [f"# {comment.encode('unicode_escape').decode()}" for comment in comments]
         if time_limit:  # so that a repro that hangs, or whose death does, ends and fails
             lines += [
                 "import faulthandler",

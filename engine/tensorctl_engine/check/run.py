@@ -1,9 +1,10 @@
 """From a selection to results: find the frameworks and their places, write the cases, run them."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import chain
 
 from tensorctl_engine.check.case import TESTED, Case
 from tensorctl_engine.check.cases import FAMILIES, all_cases, configured
@@ -15,36 +16,40 @@ from tensorctl_engine.check.runner.interpreter import (
     FrameworkError,
     Interpreter,
 )
-from tensorctl_engine.check.runner.isolation import run_isolated
+from tensorctl_engine.check.runner.isolation import Workers
 from tensorctl_engine.check.selection import Selection, matches
-from tensorctl_engine.core.errors import PlaceUnavailableError, UsageError, suggestion
+from tensorctl_engine.check.sweep.dialects import DIALECTS
+from tensorctl_engine.check.sweep.plan import Sweep
+from tensorctl_engine.check.sweep.rules import RULES
+from tensorctl_engine.core.errors import PlaceUnavailableError, UsageError, option, suggestion
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.runtime import progress
 
-Plan = list[tuple[Interpreter, list[Job]]]
+Plan = list[tuple[Workers, list[Job]]]
 FIRST_CARD = Place("gpu")
 PROBE_SECONDS = 120
 
 
 def list_jobs(selection: Selection) -> list[Job]:
-    with ExitStack() as workers:
-        return [job for _, jobs in _plan(selection, workers) for job in jobs]
+    with ExitStack() as stack:
+        return [job for _, jobs in _plan(selection, stack) for job in jobs]
 
 
 def run_checks(selection: Selection) -> list[Check]:
-    with ExitStack() as workers:
-        plan = _plan(selection, workers)
+    checks: list[Check] = []
+    with ExitStack() as stack:
+        plan = _plan(selection, stack)
         with progress.task("check", sum(len(jobs) for _, jobs in plan), " cases") as advance:
-            checks = [
-                check for worker, jobs in plan for check in run_isolated(worker, jobs, advance)
-            ]
+            for workers, jobs in plan:
+                with closing(workers):
+                    checks += workers.check(jobs, advance)
     _require_tested(checks, "no case ran")
     for framework in selection.frameworks:
         own = [check for check in checks if check.framework == framework.name]
         _require_tested(own, f"no case ran on {framework.name}")
     if selection.config:
         lines = [check for check in checks if check.family == configured.FAMILY]
-        _require_tested(lines, "no line of the --cases file ran")
+        _require_tested(lines, f"no line of the {option('cases')} file ran")
     return checks
 
 
@@ -52,32 +57,59 @@ def _require_tested(checks: Sequence[Check], problem: str) -> None:
     if not any(check.status in TESTED for check in checks):
         first = checks[0] if checks else None
         cause = f"{first.id} is {first.status} ({first.reason})" if first else "none was selected"
-        raise UsageError(f"{problem}: {cause}; see what there is with --list")
+        raise UsageError(f"{problem}: {cause}; see what there is with {option('list')}")
 
 
-def _plan(selection: Selection, workers: ExitStack) -> Plan:
+def _plan(selection: Selection, stack: ExitStack) -> Plan:
+    if selection.calls and len(selection.frameworks) != 1:
+        raise UsageError(f"{option('calls')} needs the name of the one framework that they use")
     plan: Plan = []
     for framework in selection.frameworks or _candidates(selection):
-        # Another interpreter would hold another engine, or none.
-        python = sys.executable if framework.name == "self" else selection.python or sys.executable
-        worker = workers.enter_context(closing(Interpreter(python, framework, selection.timeout)))
         try:
-            version = worker.start()
+            if not selection.calls:
+                plan.append(_plan_one(selection, framework, None, stack))
+            if selection.calls or (selection.sweep and framework.name in DIALECTS):
+                sweep = Sweep.of(framework, selection.calls)
+                plan.append(_plan_one(selection, sweep.framework, sweep, stack))
         except FrameworkAbsentError:
             if selection.frameworks or framework.name == "numpy":
                 raise
-            continue
-        plan.append((worker, list(_jobs(selection, framework, version, _places(worker)))))
     ids = {job.case.id: None for _, jobs in plan for job in jobs}
     for glob in selection.only:
         if not any(matches(case_id, glob) for case_id in ids):
-            hint = suggestion(glob.partition("/")[0], FAMILIES)
-            known = glob.partition("/")[0] in FAMILIES
-            raise UsageError(f"--only '{glob}' matches no case; {'see --list' if known else hint}")
+            raise UsageError(f"{option('only')} '{glob}' matches no case; {_hint(selection, glob)}")
     for place in selection.places:
         if not any(job.target.place == place for _, jobs in plan for job in jobs):
-            raise PlaceUnavailableError(f"no selected case runs on {place}; see --list")
+            raise PlaceUnavailableError(f"no selected case runs on {place}; see {option('list')}")
     return plan
+
+
+def _hint(selection: Selection, glob: str) -> str:
+    family = glob.partition("/")[0]
+    if family in RULES and not (selection.sweep or selection.calls):
+        return f"that family runs with {option('sweep')}"
+    known = [*FAMILIES, *RULES]
+    return f"see {option('list')}" if family in known else suggestion(family, known)
+
+
+def _plan_one(
+    selection: Selection, framework: Framework, sweep: Sweep | None, stack: ExitStack
+) -> tuple[Workers, list[Job]]:
+    """The framework's own families, or else its sweep, which needs workers set up for it."""
+    # Another interpreter would hold another engine, or none.
+    python = sys.executable if framework.name == "self" else selection.python or sys.executable
+    first = Interpreter(python, framework, selection.timeout, sweep.setup if sweep else "")
+    workers = stack.enter_context(closing(Workers(first)))
+    version = first.start()
+    targets = _targets(selection, first, version)
+    if sweep:
+        cases = sweep.cases(targets, workers, selection.only)
+    else:
+        cases = [chain(all_cases(t), configured.cases(t, selection.config)) for t in targets]
+    pairs = zip(targets, cases, strict=True)
+    return workers, [
+        job for target, each in pairs for job in _jobs(selection, target, version, each)
+    ]
 
 
 def _candidates(selection: Selection) -> Iterator[Framework]:
@@ -99,9 +131,8 @@ def _places(worker: Interpreter) -> list[Place]:
     return [Place.parse(word) for word in (outcome.got or "").split()]
 
 
-def _jobs(
-    selection: Selection, framework: Framework, version: str, present: list[Place]
-) -> Iterator[Job]:
+def _targets(selection: Selection, worker: Interpreter, version: str) -> list[Target]:
+    framework, present = worker.framework, _places(worker)
     wanted = [p for p in selection.places if selection.frameworks or p.kind in framework.places]
     for place in wanted:
         if place not in present:
@@ -109,13 +140,19 @@ def _jobs(
             raise PlaceUnavailableError(
                 f"{framework.name} {version} has no {place} here; its places are: {has}"
             )
-    cards = sum(place.kind == "gpu" for place in present)
-    missing = [FIRST_CARD] if "gpu" in framework.places and not cards else []
-    for place in dict.fromkeys(wanted or [*present, *missing]):
-        target = Target(framework, place, present)
-        for case in (*all_cases(target), *configured.cases(target, selection.config)):
-            if selection.takes_case(case.id) and (place in present or case.cards):
-                yield Job(target, version, _with_hardware(case, cards, framework))
+    has_card = any(place.kind == "gpu" for place in present)
+    missing = [FIRST_CARD] if "gpu" in framework.places and not has_card else []
+    places = dict.fromkeys(wanted or [*present, *missing])
+    return [Target(framework, place, present) for place in places]
+
+
+def _jobs(
+    selection: Selection, target: Target, version: str, cases: Iterable[Case]
+) -> Iterator[Job]:
+    cards = sum(place.kind == "gpu" for place in target.present)
+    for case in cases:
+        if selection.takes_case(case.id) and (target.place in target.present or case.cards):
+            yield Job(target, version, _with_hardware(case, cards, target.framework))
 
 
 def _with_hardware(case: Case, cards: int, framework: Framework) -> Case:

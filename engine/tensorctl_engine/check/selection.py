@@ -7,6 +7,8 @@ from fnmatch import fnmatchcase
 from tensorctl_engine.check.cases.api_config import ConfigLine
 from tensorctl_engine.check.framework import Framework
 from tensorctl_engine.check.frameworks import FRAMEWORKS
+from tensorctl_engine.check.sweep.calls import CallList
+from tensorctl_engine.check.sweep.rules import RULES
 from tensorctl_engine.core.errors import choose
 from tensorctl_engine.core.place import Place
 
@@ -34,6 +36,10 @@ class Selection:
     python: str | None = None
     config: Sequence[ConfigLine] = ()
     timeout: float = 30
+    sweep: bool = False
+    """Also sweep the shipped calls."""
+    calls: CallList | None = None
+    """Sweep these, and run nothing else."""
 
     def takes_case(self, case_id: str) -> bool:
         return not self.only or any(matches(case_id, glob) for glob in self.only)
@@ -44,4 +50,10 @@ class Selection:
             (not self.frameworks or framework in (each.name for each in self.frameworks))
             and (not self.places or place in map(str, self.places))
             and self.takes_case(case_id)
+            and self._has_source_of(case_id)
         )
+
+    def _has_source_of(self, case_id: str) -> bool:
+        if self.calls:
+            return case_id.endswith(tuple(f"-{call.digest}" for call in self.calls.calls))
+        return self.sweep or case_id.partition("/")[0] not in RULES

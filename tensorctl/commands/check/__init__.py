@@ -16,6 +16,7 @@ from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.cases.api_config import read_config
 from tensorctl_engine.check.run import list_jobs, run_checks
 from tensorctl_engine.check.selection import Selection, named_framework
+from tensorctl_engine.check.sweep.calls import read_calls
 from tensorctl_engine.core.errors import UsageError, choose
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.io.atomic import refuse_overwriting
@@ -42,6 +43,18 @@ class Scope:
     cases: Annotated[
         str | None,
         Option("--cases", metavar="FILE", help="Also run the lines of a PaddleAPITest config."),
+    ] = None
+    sweep: Annotated[
+        bool,
+        Option("--sweep", help="Also sweep the framework's whole surface. It takes minutes."),
+    ] = False
+    calls: Annotated[
+        str | None,
+        Option(
+            "--calls",
+            metavar="FILE",
+            help="Sweep your own calls, and run nothing else. The file is code, and is run.",
+        ),
     ] = None
     timeout: Annotated[
         int,
@@ -96,14 +109,16 @@ def run(
     Examples:
       tensorctl check torch --repro repros
       tensorctl check paddle --python .venv/bin/python --only 'empty/*'
-      tensorctl check paddle --baseline before-upgrade.json
+      tensorctl check paddle --sweep --baseline before-upgrade.json
+      tensorctl check torch --calls calls.txt
     """
     for name, value in {**vars(scope), **vars(results)}.items():
         if value == "":  # an unset shell variable must not switch a gate off
             raise UsageError(f"--{name} was given an empty value; give it a path")
     selection = _selection(frameworks or [], scope)
     if not list_cases:
-        return _run(selection, results, [path for path in (scope.cases, results.baseline) if path])
+        inputs = (scope.cases, scope.calls, results.baseline)
+        return _run(selection, results, [path for path in inputs if path])
     if any(vars(results).values()):
         raise UsageError("--list runs nothing, so it has no results to judge or write; drop it")
 
@@ -115,7 +130,9 @@ def _words(texts: list[str] | None) -> list[str]:
 
 
 def _selection(names: list[str], scope: Scope) -> Selection:
-
+    if scope.calls and (scope.sweep or scope.cases):
+        other = "--sweep" if scope.sweep else "--cases"
+        raise UsageError(f"--calls runs nothing else; give {other} in a run of its own")
     frameworks = {each.name: each for each in map(named_framework, _words(names))}
     return Selection(
         frameworks=list(frameworks.values()),
@@ -124,11 +141,12 @@ def _selection(names: list[str], scope: Scope) -> Selection:
         python=scope.python and os.path.expanduser(scope.python),
         config=read_config(scope.cases) if scope.cases else (),
         timeout=scope.timeout,
+        sweep=scope.sweep,
+        calls=read_calls(scope.calls) if scope.calls else None,
     )
 
 
 def _run(selection: Selection, results: Results, inputs: list[str]) -> Report:
-
     statuses = (*FAILABLE, "fail", "crash")
     fail_on = [Status(choose(word, statuses, "status")) for word in _words(results.fail_on)]
     baseline = read_baseline(results.baseline) if results.baseline else None

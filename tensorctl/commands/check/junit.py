@@ -1,8 +1,8 @@
 """A check as JUnit XML. A test case fails there exactly when it fails the run."""
 
-from itertools import groupby
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
+from tensorctl.commands.check.like_failures import grouped
 from tensorctl.commands.check.view import LOST, finding
 from tensorctl.output.text import printable
 from tensorctl_engine.check.baseline import Gate, Row
@@ -14,8 +14,8 @@ COUNTERS = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 
 def write_junit(path: str, gate: Gate) -> None:
     root = Element("testsuites", name="tensorctl check")
-    for name, rows in groupby(gate.rows, _suite_name):
-        suite = SubElement(root, "testsuite", name=printable(name))
+    for rows in grouped(gate.rows, _suite_name):
+        suite = SubElement(root, "testsuite", name=printable(_suite_name(rows[0])))
         for row in rows:
             _add_row(suite, row)
     if gate.lost:

@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 from tensorctl_engine.check.baseline import Row
 from tensorctl_engine.check.case import Status
 
 Item = TypeVar("Item")
+# So many operations of a sweep that give the same wrong answer to one question share its cause.
+MANY_OPERATIONS = 12
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> Iterable[list[Item]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> Collection[list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
@@ -25,26 +27,30 @@ def operation_of(case_id: str) -> str:
 def like_failures(rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Groups that probably have one cause each."""
     for group in grouped(rows, _symptom):
-        if _symptom(group[0])[-1]:
+        operations = grouped(group, lambda row: operation_of(row.check.id))
+        if _symptom(group[0])[-1] or (group[0].check.asks and len(operations) > MANY_OPERATIONS):
             yield group
             continue
         # Wrong values: operations belong together where they fail on the very same inputs.
-        operations = grouped(group, lambda row: operation_of(row.check.id))
         for alike in grouped(operations, _inputs):
             yield [row for operation in alike for row in operation]
 
 
 def _inputs(rows: Iterable[Row]) -> frozenset[str]:
-    return frozenset(row.check.id.partition("-")[2] for row in rows)
+    """In a sweep, the rest of an id is particular to one call."""
+    details = ((row.check.id.partition("-")[2], row.check.asks) for row in rows)
+    return frozenset(text.partition("-")[0] if swept else text for text, swept in details)
 
 
 def _symptom(row: Row) -> tuple[Hashable, ...]:
     """It ends in what went wrong, unless that is just wrong values."""
     check = row.check
     error = re.match(r"\w+(Error|Exception)\b.{0,60}", check.got or "")
+    kind = re.match(r"dtype|shape|\d+ results|no answer|.*? SIG[A-Z]+", check.got or "")
     cause = (
-        check.status == Status.CRASH  # how a damaged heap ends a process is down to chance
+        (check.asks and kind and kind[0])
+        or check.status == Status.CRASH  # how a damaged heap ends a process is down to chance
         or check.expected == "an error"
         or re.sub(r"[\d-]+", "", check.reason or (error[0] if error else ""))
     )
-    return check.status, row.change, check.family, cause
+    return check.status, row.change, check.family, check.asks, cause

@@ -18,14 +18,16 @@ from tensorctl_engine.core.place import Place
 LOST = "passed in the baseline, and was not there to run now"
 LONGEST_VALUE = 140
 MOST_NAMED = 6
+MOST_SWEPT = 40
 
-_CASE_TYPES = {"framework": str, "version": str, "place": Place, "id": str, "reason": str}
+_CASE_TYPES = {"framework": str, "version": str, "place": Place, "id": str}
+_CASE_TYPES |= {"reason": str, "call": str}
 _WITH_BASELINE = "with --baseline"
 _CHANGES = get_args(Change)
 _REPORT_TYPES = {
     "checks": [
         _CASE_TYPES
-        | {"status": Status, "expected": str, "got": str, "repro": str}
+        | {"status": Status, "expected": str, "got": str, "repro": str, "asks": str}
         | {"was": Sometimes(Status, _WITH_BASELINE), "change": Sometimes(_CHANGES, _WITH_BASELINE)}
     ],
     "baseline": Sometimes({**dict.fromkeys(_CHANGES, int), "lost": [_CASE_TYPES]}, _WITH_BASELINE),
@@ -40,7 +42,8 @@ def listing(jobs: Sequence[Job]) -> Report:
             "place": str(job.target.place),
             "id": job.case.id,
             "reason": job.case.skip,
-            "script": job.script if job.case.steps else None,
+            "script": job.script if job.case.steps or job.case.premise else None,
+            "call": job.case.call,
         }
         for job in jobs
     ]
@@ -81,7 +84,7 @@ def report(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Report:
 def finding(check: Check) -> str:
     """What a case that did not pass has to say, in one line."""
     seen = check.got and (f"expected {check.expected}, got " if check.expected else "") + check.got
-    return "; ".join(part for part in (check.reason, seen) if part)
+    return "; ".join(part for part in (check.call, check.reason, seen) if part)
 
 
 def _sections(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Iterator[Section]:
@@ -135,17 +138,19 @@ def _group_lines(group: Sequence[Row]) -> Iterator[Line]:
     row, check = group[0], group[0].check
     was = f" (was {row.was})" if row.was and row.was != check.status else ""
     yield Line(f"{check.status.upper()}{was}  {check.id}", "bad" if row.blocks else "warn")
-    for label, text in (("expected", check.expected), ("got", check.got), ("note", check.reason)):
+    texts = {"call": check.call, "asks": check.asks, "expected": check.expected, "got": check.got}
+    for label, text in (texts | {"note": check.reason}).items():
         if text:
             shortened = text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}..."
             yield Line(f"  {label:8}  {shortened}")
     if len(group) > 1:
-        yield Line(f"  and {len(group) - 1:,} more like it{_spread(group)}")
+        spread = _spread(group, MOST_SWEPT if check.asks else MOST_NAMED)
+        yield Line(f"  and {len(group) - 1:,} more like it{spread}")
 
 
-def _spread(rows: Iterable[Row]) -> str:
+def _spread(rows: Iterable[Row], most: int = MOST_NAMED) -> str:
     names = list(dict.fromkeys(operation_of(row.check.id).partition("/")[2] for row in rows))
-    shown = names if len(names) <= MOST_NAMED else [*names[:MOST_NAMED], "..."]
+    shown = names if len(names) <= most else [*names[:most], f"and {len(names) - most:,} more"]
     return f", in {', '.join(shown)}" if len(names) > 1 else ""
 
 

@@ -12,7 +12,6 @@ CUPY = Framework(
     calls={
         **mutable_numpy_like("cupy"),
         "cards": "cupy.cuda.runtime.getDeviceCount() if cupy.is_available() else 0",
-        "enter": "{place}.use()",
         "enter:gpu": "{place}.use()",
         "read": "{x}.get()",
         "upload:set": "{x}.set({source})",

@@ -63,5 +63,5 @@ ENGINE = Framework(
     # The worker must import the engine that is running, not another that is installed.
     environment={"PYTHONPATH": os.pathsep.join(sys.path)},
     own_cases=promises.cases,
-    exacting=True,
+    leaves_nothing_open=True,
 )

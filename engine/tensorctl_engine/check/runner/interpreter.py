@@ -17,7 +17,7 @@ from typing import IO, Any
 import psutil
 
 from tensorctl_engine.check.framework import Framework
-from tensorctl_engine.core.errors import TensorctlError
+from tensorctl_engine.core.errors import TensorctlError, option
 
 WORKER = Path(__file__).with_name("worker.py")
 IMPORT_SECONDS = 300
@@ -49,8 +49,9 @@ class Outcome:
 class Interpreter:
     """One framework in one Python. Its worker starts when needed, and again after a hang."""
 
-    def __init__(self, python: str, framework: Framework, timeout: float) -> None:
-        self.python, self.framework, self.timeout = python, framework, timeout
+    def __init__(self, python: str, framework: Framework, timeout: float, setup: str = "") -> None:
+        """`setup` is source that the worker runs once, after the import."""
+        self.python, self.framework, self.timeout, self.setup = python, framework, timeout, setup
         self._scratch = TemporaryDirectory(prefix="check-", ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "log")
         self._process: subprocess.Popen[bytes] | None = None
@@ -73,7 +74,12 @@ class Interpreter:
         if "absent" in greeting:
             raise FrameworkAbsentError(
                 f"{name} is not installed for {self.python}; "
-                "install it, or name an interpreter that has it with --python"
+                f"install it, or name an interpreter that has it with {option('python')}"
+            )
+        if "in_setup" in greeting:
+            raise FrameworkError(
+                f"the imports of the calls fail in {self.python}: {cause[:300]}; install what "
+                f"they need, or name an interpreter that has it with {option('python')}"
             )
         raise FrameworkError(
             f"{self.python} cannot import {name}: {cause[:300]}; "
@@ -112,6 +118,7 @@ class Interpreter:
     def _launch(self) -> None:
         mode = "fork" if CAN_FORK else "inline"
         command = [self.python, str(WORKER), self.framework.module, self._scratch.name, mode]
+        command.append(self.setup)
         # The frameworks' own temporary files go where `close` removes them.
         environment = {**os.environ, **self.framework.environment, "TMPDIR": self._scratch.name}
         with self._lock:
@@ -130,7 +137,7 @@ class Interpreter:
             except OSError as error:
                 raise FrameworkError(
                     f"cannot run {self.python}: {error.strerror}; "
-                    "give --python the path of an interpreter, such as .venv/bin/python"
+                    f"give {option('python')} the path of an interpreter, such as .venv/bin/python"
                 ) from error
             self._replies = queue.SimpleQueue()
             arguments = (self._process, self._process.stdout, self._replies)

@@ -1,15 +1,16 @@
 """Run cases so that none can spoil another's result."""
 
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import groupby
+from typing import TypeVar
 
 from tensorctl_engine.check.case import DEFECTS, Status
 from tensorctl_engine.check.result import Check, Job
-from tensorctl_engine.check.runner.interpreter import Interpreter
+from tensorctl_engine.check.runner.interpreter import Interpreter, Outcome
+from tensorctl_engine.runtime import progress
 from tensorctl_engine.runtime.machine import usable_cores
 from tensorctl_engine.runtime.progress import Advance
 
@@ -17,40 +18,82 @@ MOST_WORKERS = 4
 # Each worker pays for an import, which a short run does not win back.
 CASES_PER_WORKER = 200
 TRIES_ALONE = 3
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
-def run_isolated(first: Interpreter, jobs: Sequence[Job], advance: Advance) -> list[Check]:
-    """Results in the order of `jobs`, which all belong to the framework that `first` holds."""
-    count = min(usable_cores(), MOST_WORKERS, 1 + len(jobs) // CASES_PER_WORKER)
-    idle: queue.SimpleQueue[Interpreter] = queue.SimpleQueue()
+class Workers:
+    """Interpreters of one framework, which work side by side. Each starts when it is needed."""
 
-    def run(batch: list[Job]) -> list[Check]:
-        interpreter = idle.get()
-        try:
-            return run_batch(interpreter, batch, advance)
-        finally:
+    def __init__(self, first: Interpreter) -> None:
+        self.first = first
+        self._all = [first]
+
+    def close(self) -> None:
+        for interpreter in self._all:
+            interpreter.close()
+
+    def check(self, jobs: Sequence[Job], advance: Advance) -> list[Check]:
+        """Results in the order of `jobs`."""
+        return self._map(run_batch, batches(jobs), len(jobs), advance)
+
+    def ask(self, label: str, scripts: Sequence[str]) -> list[Outcome]:
+        """What became of each script, with no judgement."""
+        with progress.task(label, len(scripts), " calls") as advance:
+            return self._map(ask_batch, _cut(scripts), len(scripts), advance)
+
+    def _map(
+        self,
+        work: Callable[[Interpreter, Sequence[Item], Advance], list[Result]],
+        batches: Iterable[Sequence[Item]],
+        total: int,
+        advance: Advance,
+    ) -> list[Result]:
+        first = self.first
+        while len(self._all) < min(usable_cores(), MOST_WORKERS, 1 + total // CASES_PER_WORKER):
+            self._all.append(Interpreter(first.python, first.framework, first.timeout, first.setup))
+        idle: queue.SimpleQueue[Interpreter] = queue.SimpleQueue()
+        for interpreter in self._all:
             idle.put(interpreter)
 
-    # Unwinding closes the workers first, so that the pool has nothing left to wait for.
-    with ThreadPoolExecutor(count) as pool, ExitStack() as stack:
-        others = [
-            Interpreter(first.python, first.framework, first.timeout) for _ in range(1, count)
-        ]
-        for interpreter in (first, *others):
-            idle.put(stack.enter_context(closing(interpreter)))
-        return [check for checks in pool.map(run, batches(jobs)) for check in checks]
+        def run(batch: Sequence[Item]) -> list[Result]:
+            interpreter = idle.get()
+            try:
+                return work(interpreter, batch, advance)
+            finally:
+                idle.put(interpreter)
+
+        with ThreadPoolExecutor(len(self._all)) as pool:
+            try:
+                return [result for results in pool.map(run, batches) for result in results]
+            except BaseException:
+                self.close()  # so that the pool has nothing left to wait for
+                raise
 
 
-def batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+def _cut(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    for start in range(0, len(items), CASES_PER_WORKER):
+        yield items[start : start + CASES_PER_WORKER]
+
+
+def ask_batch(interpreter: Interpreter, scripts: Sequence[str], advance: Advance) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    while waiting := scripts[len(outcomes) :]:
+        for index, outcome in enumerate(interpreter.run(waiting)):
+            if not (outcome.died and index):  # or it starts the next process, which is clean
+                outcomes.append(outcome)
+                advance(1)
+    return outcomes
+
+
+def batches(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
     """Neighbours that share a process. They are the same however many workers there are."""
 
     def key(job: Job) -> tuple[object, ...]:
         return job.target.place, job.case.id.partition("/")[0], job.case.alone and job.case.id
 
     for _, group in groupby(jobs, key):
-        members = list(group)
-        for start in range(0, len(members), CASES_PER_WORKER):
-            yield members[start : start + CASES_PER_WORKER]
+        yield from _cut(list(group))
 
 
 def run_batch(interpreter: Interpreter, batch: Sequence[Job], advance: Advance) -> list[Check]:

@@ -3,10 +3,11 @@
 This file is started by its path and imports nothing of tensorctl, so that the other interpreter
 needs only Python 3.9, NumPy and the framework.
 
-    python worker.py MODULE SCRATCH_FOLDER fork|inline
+    python worker.py MODULE SCRATCH_FOLDER fork|inline SETUP
 
-It imports MODULE and sends a greeting. Each line that it then reads is a JSON list of scripts. A
-fork runs them, sending a line for each, so this process stays clean and a death costs no import.
+It imports MODULE, runs the source SETUP and sends a greeting. Each line that it then reads is a
+JSON list of scripts. A fork runs them, sending a line for each, so this process stays clean and a
+death costs no import.
 With `inline`, for systems without fork, the worker runs one list itself and exits. So it does where
 the import has started CUDA, which a fork cannot use.
 """
@@ -32,6 +33,7 @@ import warnings
 from typing import Any
 
 SHOWN_ELEMENTS = 24
+SHOWN_CHARACTERS = 120
 
 
 class Worker:
@@ -66,17 +68,23 @@ class Worker:
                 os.killpg(self.runner, signal.SIGTERM if gently else signal.SIGKILL)
             self.runner = 0
 
-    def greet(self) -> bool:
+    def greet(self, setup: str) -> bool:
         if importlib.util.find_spec(self.module) is None:
             self.send(absent=True)
             return False
         try:
             for needed in ("numpy.testing", "numpy.random", "concurrent.futures.process"):
                 importlib.import_module(needed)
-            self.send(version=str(importlib.import_module(self.module).__version__))
+            version = str(importlib.import_module(self.module).__version__)
         except Exception as error:
             self.send(broken=error_text(error))
             return False
+        try:
+            exec(setup, {})
+        except (Exception, SystemExit) as error:
+            self.send(broken=error_text(error), in_setup=True)
+            return False
+        self.send(version=version)
         return True
 
     def run_and_exit(self, scripts: list[str]) -> None:
@@ -148,7 +156,7 @@ def describe(values: dict[str, Any], differ: bool) -> dict[str, str]:
         unequal = (got != expected) & ((got == got) | (expected == expected))
         if not unequal.any():
             return {name: f"dtype {value.dtype}" for name, value in values.items()}
-        if got.size > SHOWN_ELEMENTS:
+        if got.size > SHOWN_ELEMENTS or len(str(got.tolist())) > SHOWN_CHARACTERS:
             distance = np.abs(got.astype(complex) - expected.astype(complex))
             worst = np.unravel_index(np.argmax(np.where(unequal, distance, -1)), got.shape)
             where = [int(index) for index in worst]
@@ -175,7 +183,7 @@ def cuda_has_started() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
-def main(module: str, scratch: str, mode: str) -> None:
+def main(module: str, scratch: str, mode: str, setup: str) -> None:
     worker = Worker(module, scratch)
     # The folder of this file holds modules whose names must not shadow the framework's.
     here = os.path.dirname(os.path.realpath(__file__))
@@ -185,7 +193,7 @@ def main(module: str, scratch: str, mode: str) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if not worker.greet():
+    if not worker.greet(setup):
         os._exit(0)
     # Paddle's handlers deadlock on a damaged heap, which would make each such death a long hang.
     for name in ("SIGABRT", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL"):

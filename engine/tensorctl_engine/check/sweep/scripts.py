@@ -1,0 +1,161 @@
+"""The text of a sweep's scripts. Each gets `wanted` one way and `found` another, and compares."""
+
+import platform
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from tensorctl_engine.check.cases.operand import LAYOUTS, Operand, operands
+from tensorctl_engine.check.framework import Target
+from tensorctl_engine.check.sweep.calls import Argument
+from tensorctl_engine.check.sweep.dialects import Dialect
+
+# Far above what another order of adding changes, and far below what a misplaced element does.
+TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2e-4}
+FINEST_TOLERANCE = 1e-8
+ON_GLIBC = platform.libc_ver()[0] == "glibc"
+
+PARTS = """\
+def parts(result):
+    if isinstance(result, (tuple, list, dict)):
+        members = result.values() if isinstance(result, dict) else result
+        return [part for member in members for part in parts(member)]
+    return [] if result is None else [result]
+"""
+
+
+@dataclass(frozen=True)
+class Form:
+    """An expression over the tensors x0, x1...: a listed call, or something made of one."""
+
+    source: str
+    tensors: tuple[Argument, ...]
+    written: tuple[int, ...] = ()
+    """What these hold afterwards is part of its result."""
+
+    def definition(self, name: str = "call") -> str:
+        result = ", ".join([self.source, *(f"x{index}" for index in self.written)])
+        return f"def {name}({names(range(len(self.tensors)))}):\n    return {result}\n"
+
+    @cached_property
+    def data(self) -> str:
+        lines = (f"data{index} = {each.data()}" for index, each in enumerate(self.tensors))
+        return "\n".join(["rng = np.random.default_rng(0)", *lines])
+
+    def backward(self, output: int, inputs: Sequence[int], upstream: Argument | None) -> "Form":
+        """The gradients of one of its results. The gradient from upstream is one more tensor."""
+        function = f"lambda {names(inputs)}: parts({self.source})[{output}]"
+        last = f", x{len(self.tensors)}" if upstream else ""
+        tensors = (*self.tensors, upstream) if upstream else self.tensors
+        return Form(f"gradients({function}, [{names(inputs)}]{last})", tensors)
+
+    def with_out(self, results: Sequence[Argument]) -> "Form":
+        outs = range(len(self.tensors), len(self.tensors) + len(results))
+        value = names(outs) if len(outs) == 1 else f"({names(outs)})"
+        return Form(f"{self.source[:-1]}, out={value})", (*self.tensors, *results), tuple(outs))
+
+    def reshaped(self, shapes: Iterable[tuple[int, ...]]) -> "Form":
+        pairs = zip(self.tensors, shapes, strict=True)
+        return replace(self, tensors=tuple(replace(each, shape=shape) for each, shape in pairs))
+
+
+def names(indices: Iterable[int]) -> str:
+    return ", ".join(f"x{index}" for index in indices)
+
+
+def fill_new_memory(byte: int = 0xAA) -> str:
+    """Otherwise a result that was never written may hold the right values, left by the last."""
+    if not ON_GLIBC:
+        return ""
+    return f"ctypes.CDLL(None).mallopt(-6, {byte:#x})  # M_PERTURB, so that stray memory shows"
+
+
+def tolerance(dtypes: Iterable[str]) -> float:
+    return max((TOLERANCES.get(dtype, FINEST_TOLERANCE) for dtype in dtypes), default=0)
+
+
+@cache
+def agreement(rtol: float, dtypes: bool = True) -> tuple[str, ...]:
+    """The verdict: `found` is `wanted`, but for rounding."""
+    kind = "({0}.shape, {0}.dtype)" if dtypes else "{0}.shape"
+    return (
+        'got, expected = f"{len(found)} results", f"{len(wanted)} results"',
+        "np.testing.assert_equal(got, expected)",
+        "for got, expected in zip(found, wanted):",
+        f"    np.testing.assert_equal(str({kind.format('got')}), str({kind.format('expected')}))",
+        f'    rtol = {rtol:g} if expected.dtype.kind in "fc" else 0',
+        "    scale = np.abs(expected[np.isfinite(expected)].astype(complex)).max(initial=0.01)",
+        "    if not np.array_equal(got, expected):",
+        "        np.testing.assert_allclose(got, expected, rtol, atol=rtol * scale)",
+    )
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Writes the pieces of scripts for one framework on one place."""
+
+    target: Target
+    dialect: Dialect
+
+    @cached_property
+    def helpers(self) -> str:
+        array = self.target.read("x")
+        if self.target.offers("to_float32"):  # NumPy has no bfloat16 and no 8-bit floats
+            narrow = '"bfloat" in str(x.dtype) or "float8" in str(x.dtype)'
+            wide = self.target.code("to_float32", x="x")
+            array = self.target.read(f"({wide} if {narrow} else x)")
+        return (
+            f"import ctypes\n\n{PARTS}\n"
+            f"def values(x):\n    return {array}\n\n"
+            f"def read(result):\n    return [np.array(values(x) if {self.is_tensor('x')} else x) "
+            "for x in parts(result)]\n"
+        )
+
+    def is_tensor(self, name: str) -> str:
+        return f"isinstance({name}, {self.dialect.tensor_type})"
+
+    def preamble(self, form: Form, reference: Form | None = None) -> tuple[str, ...]:
+        backward = [self.dialect.gradients] if form.source.startswith("gradients(") else []
+        second = [reference.definition("reference")] if reference else []
+        return (self.helpers, *backward, form.definition(), *second)
+
+    def tensors(self, form: Form, data: str = "data{}", **given: str) -> str:
+        """Source for new dense tensors of the form's data, but for those given by name."""
+        return ", ".join(
+            given.get(f"x{index}") or self.target.tensor(data.format(index), each.dtype)
+            for index, each in enumerate(form.tensors)
+        )
+
+    def views(
+        self, tensor: Argument, layouts: Iterable[str], writable: bool = False
+    ) -> Iterator[Operand]:
+        """Those of the layouts that the framework has, and that this tensor can take."""
+        rank = len(tensor.shape)
+        fits = {
+            "transposed": rank > 1,
+            "padded": rank > 1,
+            "channels_last": rank > 3,
+            # It repeats a row, which chosen values may not allow.
+            "broadcast": rank > 0 and tensor.values is None and tensor.shape[0] > 1,
+            "conjugated": "complex" in tensor.dtype,
+        }
+        for operand in operands(self.target, layouts, writable=writable):
+            if self.dialect.has_views and fits.get(operand.layout, rank > 0):
+                yield Operand(operand.layout, tensor.dtype, given_shape=tensor.shape)
+
+    def view(self, operand: Operand, index: int) -> list[str]:
+        """Leave in `view` the values of a tensor's data, in `base` its base, in `cells` theirs."""
+        data = f"data{index}"
+        shape = LAYOUTS[operand.layout].base_shape(operand.shape)
+        cells = {
+            "broadcast": [f"cells = {data}[:1]", f"{data}[...] = cells"],
+            "conjugated": [f"cells = {data}.conj()"],
+        }.get(operand.layout) or [
+            f"cells = np.ones({shape}, {data}.dtype)",
+            f"{operand.view('cells')}[...] = {data}",
+        ]
+        return [
+            *cells,
+            f"base = {self.target.tensor('cells', operand.dtype)}",
+            f"view = {operand.view('base', self.target.framework.calls)}",
+        ]

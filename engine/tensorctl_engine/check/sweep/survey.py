@@ -1,0 +1,192 @@
+"""Trying each call on ordinary tensors, to learn which rules can be asked of it."""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tensorctl_engine.check.cases.operand import ALL_DTYPES
+from tensorctl_engine.check.runner.interpreter import Outcome
+from tensorctl_engine.check.sweep.calls import Argument, Call
+from tensorctl_engine.check.sweep.scripts import Form, Writer, fill_new_memory, names, tolerance
+
+Ask = Callable[[Sequence[str]], Sequence[Outcome]]
+
+ORDINARY = """\
+inputs = [{tensors}]
+before = read(inputs)
+result = call(*inputs)
+first, second = read(result), read(call({tensors}))
+if any(each.dtype.kind not in "biufc" for each in first):
+    raise TypeError("its result is not tensors or numbers, nor a tuple, list or dict of them")
+changed = [i for i, (a, b) in enumerate(zip(before, read(inputs))) if a.tobytes() != b.tobytes()]
+if not first and not changed:
+    raise ValueError("it returns nothing, and changes none of its tensors")
+same = lambda a, b: a.shape == b.shape and np.allclose(a, b, {rtol}, {rtol} / 100, equal_nan=True)
+dtypes = [str(getattr(x, "dtype", a.dtype)).split(".")[-1] for x, a in zip(parts(result), first)]
+got = dict(
+    results=[(dtype, a.shape) for dtype, a in zip(dtypes, first)],
+    changed=changed,
+    varies=not all(map(same, first, second)),
+    finite=all(np.isfinite(a).all() for a in first),
+)"""
+# A result has a gradient for all of the inexact tensors, or else for those that work alone.
+DIFFERENTIABLE = """\
+def has_gradients(output, indices):
+    tensors = [{tensors}]
+    def function(*inputs):
+        given = dict(zip(indices, inputs))
+        return parts(call(*[given.get(i, x) for i, x in enumerate(tensors)]))[output]
+    try:
+        found = gradients(function, [tensors[i] for i in indices])
+    except Exception:
+        return []
+    return [i for i, gradient in zip(indices, found) if gradient is not None]
+got = None
+for output in {outputs}:
+    inputs = has_gradients(output, {inputs}) or [i for i in {inputs} if has_gradients(output, [i])]
+    if inputs:
+        got = [output, inputs]
+        break"""
+# Only an elementwise call gives, for elements picked at random, the results that were theirs. One
+# that scales by the length of an axis does too, but not when a few are picked.
+ELEMENTWISE = """\
+usual, got = read(call({tensors})), True
+for shape in data0.shape, *[(1,) * (data0.ndim - 1) + (size,) for size in (1, 3)]:
+    picks = rng.integers(0, data0.size, shape)
+    for a, b in zip(usual, read(call({picked}))):
+        got = got and bool(np.allclose(a.take(picks), b, {rtol}, {rtol}, equal_nan=True))"""
+HAS_PLAIN = "call({tensors})\ngot = True"
+# A function that swallows any keyword has no `out`, unless it writes there.
+TAKES_OUT = """\
+inputs = [{tensors}]
+before = read(inputs)
+call(*inputs)
+got = any(a.tobytes() != b.tobytes() for a, b in zip(before, read(inputs)))
+try:
+    (lambda {names}: {with_nonsense})(*inputs)
+except Exception:
+    got = True"""
+
+
+class Backward(NamedTuple):
+    output: int
+    """The first of the results that has a gradient."""
+    inputs: Sequence[int]
+    works: bool = True
+    """If not, these are the ones that were tried."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A call, and what is known of it."""
+
+    call: Call
+    form: Form
+    results: tuple[Argument, ...] = ()
+    runs: bool = True
+    """On ordinary tensors. If not, it has died of them, or has an `error`."""
+    error: str | None = None
+    varies: bool = False
+    finite: bool = True
+    has_plain: bool = False
+    takes_out: bool = False
+    elementwise: bool = False
+    backward: Backward | None = None
+
+    @property
+    def rtol(self) -> float:
+        return tolerance(each.dtype for each in (*self.form.tensors, *self.results))
+
+    @property
+    def plain(self) -> Form:
+        return Form(self.call.plain or "", self.form.tensors)
+
+
+def try_ordinary(writer: Writer, calls: Sequence[Call], ask: Ask) -> list[Subject]:
+    subjects = [Subject(call, Form(call.source, call.tensors)) for call in calls]
+    scripts = [_script(writer, each, each.form, ORDINARY) for each in subjects]
+    return list(map(_after_ordinary, subjects, ask(scripts)))
+
+
+def survey(
+    writer: Writer, calls: Sequence[Call], rules: Collection[str], ask: Ask
+) -> list[Subject]:
+    """A call that dies of a question is taken to have said yes, so that a case shows the death."""
+    subjects = try_ordinary(writer, calls, ask)
+    questions = [
+        (index, field, script)
+        for index, subject in enumerate(subjects)
+        if subject.runs
+        for field, script in _questions(writer, subject, rules).items()
+    ]
+    outcomes = ask([script for _, _, script in questions])
+    for (index, field, _), outcome in zip(questions, outcomes, strict=True):
+        answer = None if outcome.error or outcome.died else json.loads(outcome.got or "")
+        subject = subjects[index]
+        if field != "backward":
+            facts: dict[str, Any] = {field: answer or bool(outcome.died)}
+        elif answer:
+            facts = {"backward": Backward(*answer)}
+        else:
+            tried = Backward(_inexact(subject.results)[0], _inexact(subject.form.tensors), False)
+            facts = {"backward": tried}
+        subjects[index] = replace(subject, **facts)
+    return subjects
+
+
+def _after_ordinary(subject: Subject, outcome: Outcome) -> Subject:
+    if outcome.died or outcome.error:
+        return replace(subject, runs=False, error=outcome.error)
+    call, facts = subject.call, json.loads(outcome.got or "")
+    results = tuple(Argument(dtype, tuple(shape)) for dtype, shape in facts["results"])
+    if call.outs:
+        written = call.outs
+    elif call.plain and call.is_method:
+        written = (0,)
+    elif call.plain or not results:  # nothing else would come of the call
+        written = tuple(facts["changed"]) or (0,)
+    else:
+        written = ()
+    form = replace(subject.form, written=written)
+    return Subject(call, form, results, varies=facts["varies"], finite=facts["finite"])
+
+
+def _inexact(tensors: Sequence[Argument]) -> list[int]:
+    return [i for i, each in enumerate(tensors) if each.inexact and each.dtype in ALL_DTYPES]
+
+
+def _questions(writer: Writer, subject: Subject, rules: Collection[str]) -> dict[str, str]:
+    """Scripts whose answers are these fields of the subject."""
+    call, form = subject.call, subject.form
+    questions = {}
+    if call.plain:
+        questions["has_plain"] = _script(writer, subject, subject.plain, HAS_PLAIN)
+    can_be_made = all(each.dtype in writer.target.framework.dtypes for each in subject.results)
+    mutable = writer.dialect.has_views
+    if "out" in rules and mutable and can_be_made and not (form.written or call.is_method):
+        with_out = form.with_out(subject.results)
+        questions["takes_out"] = _script(
+            writer,
+            subject,
+            with_out,
+            TAKES_OUT,
+            names=names(range(len(with_out.tensors))),
+            with_nonsense=f"{form.source[:-1]}, no_such_option=None)",
+        )
+    shapes = {each.shape for each in (*form.tensors, *subject.results)}
+    if "position" in rules and len(shapes) == 1 and not any(each.values for each in form.tensors):
+        picked = writer.tensors(form, "data{}.take(picks)")
+        questions["elementwise"] = _script(writer, subject, form, ELEMENTWISE, picked=picked)
+    inputs, outputs = _inexact(form.tensors), _inexact(subject.results)
+    needed = {"gradient", "degenerate", "across"}.intersection(rules)
+    if needed and writer.dialect.gradients and inputs and outputs and not form.written:
+        script = _script(writer, subject, form, DIFFERENTIABLE, inputs=inputs, outputs=outputs)
+        questions["backward"] = writer.dialect.gradients + script
+    return questions
+
+
+def _script(writer: Writer, subject: Subject, form: Form, question: str, **fields: object) -> str:
+    body = question.format(tensors=writer.tensors(form), rtol=subject.rtol, **fields)
+    start = [*writer.target.header, "import json", *writer.preamble(form), fill_new_memory()]
+    return "\n".join([*start, form.data, body, "got = json.dumps(got)"])
