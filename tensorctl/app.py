@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorctl import __version__
-from tensorctl.commands import Command, functions_of, gives_report, parameters_of
+from tensorctl.commands import Command, functions_of, gives_report, module_of, parameters_of
 from tensorctl.options.declare import Argument, call_with
 from tensorctl.options.output import OutputOptions
 from tensorctl.output.deliver import deliver
@@ -63,8 +63,7 @@ def _new_app(summary: str | None = None) -> typer.Typer:
 
 def _command_app(name: str) -> typer.Typer:
     functions = functions_of(name)
-    module = importlib.import_module(f"tensorctl.commands.{name}")
-    app = _new_app(None if None in functions else module.__doc__)
+    app = _new_app(None if None in functions else module_of(name).__doc__)
     for subcommand, function in functions.items():
         app.command(subcommand or name, help=function.__doc__)(_for_typer(function))
     return app

@@ -9,7 +9,7 @@ import glob
 import os
 from collections.abc import Collection, Iterable, Sequence
 
-from tensorctl.commands import functions_of, parameters_of
+from tensorctl.commands import fields_of, functions_of, parameters_of
 from tensorctl.options.declare import Option
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.core.dtypes import DTYPES
@@ -31,6 +31,8 @@ def complete(words: Sequence[str], commands: Collection[str]) -> list[str]:
     function = functions.get(None) or functions.get("".join(before[1:2]))
     if function is None:
         return _answer(map(str, functions), current)
+    if before[-1] in ("--sort", "--get", "--expect"):
+        return _answer(fields_of(before[0]), current)
     declared = [option for _, option in parameters_of(function)]
     options = {flag: option for option in declared for flag in option.flags}
     name, equals, value = current.partition("=")

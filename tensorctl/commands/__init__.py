@@ -7,6 +7,7 @@ dict of such functions.
 import importlib
 from collections.abc import Callable
 from inspect import Parameter, signature
+from types import ModuleType
 from typing import Any
 
 from tensorctl.options.declare import Option, declared
@@ -16,10 +17,19 @@ from tensorctl.output.report import Report
 Command = Callable[..., Any]
 
 
+def module_of(name: str) -> ModuleType:
+    return importlib.import_module(f"tensorctl.commands.{name}")
+
+
 def functions_of(name: str) -> dict[str | None, Command]:
     """A command's function under None, or its subcommands' under their names."""
-    module = importlib.import_module(f"tensorctl.commands.{name}")
+    module = module_of(name)
     return getattr(module, "SUBCOMMANDS", None) or {None: module.run}
+
+
+def fields_of(name: str) -> list[str]:
+    """The fields of a command's rows, where its module has them as `ROW_TYPES`."""
+    return list(getattr(module_of(name), "ROW_TYPES", ()))
 
 
 def parameters_of(function: Command) -> list[tuple[Parameter, Option]]:

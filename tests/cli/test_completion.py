@@ -23,6 +23,8 @@ TYPED_AND_COMPLETED = [
     ("create --dtype bf\t", "create --dtype bfloat16"),
     ("create --layout chan\t", "create --layout channels-last"),
     ("reduce --op non\t", "reduce --op nonfinite"),
+    ("diff --reinterpret uint16=bf\t", "diff --reinterpret uint16=bfloat16"),
+    ("diff --sort rel\t", "diff --sort rel_l2"),
     ("check pad\t", "check paddle"),
     ("inspect mod\t", "inspect model.npz"),
     ("reduce model.npz::wt\t", "reduce model.npz::wte.weight"),

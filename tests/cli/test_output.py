@@ -67,6 +67,66 @@ def test_only_an_expected_verdict_replaces_the_judgement(cli, options, code):
     assert cli(*shlex.split(refused)).code == code
 
 
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("create --data [1,nan] --expect values!=nan", 1),
+        ("create --data [1,nanj] --expect values!=nan", 1),
+        ("create --data [[1,2],[3,0]] --expect values!=0", 1),
+        ("create --data [[1,2],[3,4]] --expect values!=0", 0),
+        ("create --data [0.1,2] --expect values!=0.1", 1),
+        ("create --data [1,2] --expect values!=1,3", 1),
+        ("create --data [1,2] --expect values!=2,1", 0),
+        ("create --shape 2,3 --expect shape!=2,4", 0),
+        ("create --shape 2,3 --memory --expect memory!=5", 1),
+        ("create --shape 2,3 --memory --expect memory=[0,1,2,3,4,5]", 0),
+        ("copy --shape 2 --to sim --expect copy.mode!=STRICT", 1),
+        ("copy --shape 2 --to sim --expect copy.mode!=strikt", 2),
+        ("copy --shape 2 --to sim --trace --expect trace.0.place!=CPU", 1),
+        ("copy --matrix --place cpu --to cpu --expect layout!=channels_last", 1),
+        ("diff z.npy z.npy --expect expected_dtype=fp32 --expect expected_shape=3x2", 0),
+        ("diff z.npy z.npy --expect expected_dtype!=fp32", 1),
+        ("diff z.npy z.npy --expect expected_shape!=[3,2]", 1),
+        ("diff z.npy z.npy --expect why.kind!=shiftd", 2),
+        ("diff z.npy z.npy --expect worst=[]", 0),
+        ("diff z.npy z.npy --expect why!=shifted", 2),
+        ("diff z.npy y.npy --expect verdict=different --expect worst.0.actual=0.1", 0),
+        ("inspect z.npy --expect absmax=0.1", 0),
+        ("inspect z.npy --expect file!=./z.npy", 1),
+    ],
+)
+def test_each_type_compares_by_meaning_and_element_by_element(cli, line, code):
+    np.save("z.npy", np.full((3, 2), 0.1, "f4"))
+    np.save("y.npy", np.zeros((3, 2), "f4"))
+    assert cli(*line.split()).code == code
+
+
+def paths_in(value, prefix=""):
+    items = value.items() if isinstance(value, dict) else enumerate(value[:1])
+    for key, item in items:
+        yield f"{prefix}{key}"
+        if isinstance(item, dict | list):
+            yield from paths_in(item, f"{prefix}{key}.")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "reduce --shape 2 --place sim --against cpu --trace --memory",
+        "copy --shape 2 --to sim",
+        "copy --matrix --layout dense",
+        "place list",
+        "inspect z.npy --hist --values --fits bf16",
+        "diff z.npy y.npy --map",
+    ],
+)
+def test_every_field_of_the_json_declares_its_type(cli, line):
+    np.save("z.npy", np.ones((3, 2)))
+    np.save("y.npy", np.full((3, 2), 2.0))
+    whole = cli(*line.split(), "--json")
+    assert cli(*line.split(), "--get", ",".join(paths_in(whole.json))).code == whole.code
+
+
 def test_values_that_were_not_computed_are_no_answer(cli):
     assert "values" in cli("create", "--shape", 1000, "--json").json["result"]
     for shape in ("1001", "1000000000,0"):

@@ -100,6 +100,12 @@ def test_closed_streams_give_no_false_verdict():
     assert json.loads(shell("tensorctl create --json 2>&-").stdout)["ok"]
 
 
+def test_no_answer_leaves_no_file():
+    done = shell("tensorctl create --shape 9 -o x.npy > /dev/full")
+    assert (done.returncode, "cannot write the report" in done.stderr) == (2, True)
+    assert os.listdir() == []
+
+
 def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
     np.save("x.npy", [1])
     done = shell("ulimit -f 64; tensorctl create --shape 100000 -o x.npy")
@@ -107,14 +113,18 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
     assert (np.load("x.npy").tolist(), os.listdir()) == ([1], ["x.npy"])
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (9, -9)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (9, -9)]
+)
 def test_a_signal_during_a_write_leaves_the_old_file_whole(number, code):
     np.save("x.npy", [1])
     huge = ["create", "--shape", "500000,1000", "--layout", "broadcast", "-o", "x.npy"]
     process = subprocess.Popen(
         [*COMMAND, *huge],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: [
+            signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)
+        ],
     )
     while len(os.listdir()) == 1 and process.poll() is None:
         time.sleep(0.001)
@@ -167,6 +177,8 @@ def test_a_model_fits_80_columns_with_every_name_whole():
             "inspect a.safetensors --hist",
             "inspect a.safetensors --no-stats",
         ),
+        "inspect a.safetensors --summary",
+        "inspect a.safetensors --fits fp16 --sort absmax",
         *("inspect a.safetensors --only *.7.*", "diff a.safetensors b.safetensors"),
         *(
             "copy --matrix",

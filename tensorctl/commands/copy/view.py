@@ -68,10 +68,11 @@ def matrix_sections(cells: Sequence[Cell], left_out: Sequence[PlaceStatus]) -> I
         yield Line(", ".join(pairs))
         yield _grid_table(columns, grid)
     counts = Counter(cell.outcome.verdict for cell in cells)
+    ok, refused, wrong = (counts[verdict] for verdict in _SIGNS)
     yield Line(
-        f"{counted(len(cells), 'cell')}, mode {cells[0].outcome.mode}: {counts[CopyVerdict.OK]} ok, "
-        f"{counts[CopyVerdict.REFUSED]} refused (-), {counts[CopyVerdict.WRONG]} wrong",
-        "bad" if counts[CopyVerdict.WRONG] else "good",
+        f"{counted(len(cells), 'cell')}, mode {cells[0].outcome.mode}: "
+        f"{ok} ok, {refused} refused (-), {wrong} wrong",
+        "bad" if wrong else "good",
     )
     yield from (Line(f"left out: {status.reason}", "warn") for status in left_out)
 
