@@ -12,9 +12,11 @@ import tensorctl_engine as engine
 from tensorctl.commands.shared.comparison_view import comparison_fields
 from tensorctl_engine import Tolerance
 from tensorctl_engine.analysis.diff.compare import compare_pairs
-from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
+from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.fits import fits_of_each
+from tensorctl_engine.backends.host.numerics import is_rounding
+from tensorctl_engine.core.workspace import FRESH
 from tests import oracles
 from tests.oracles import DTYPES, WRITABLE, seeds, shapes
 
@@ -354,3 +356,20 @@ def test_a_result_prints_what_it_found():
     assert repr(compared([1, 2.5], [1, 2], "float32")).startswith(
         "Comparison(verdict='different', mismatches=1, first_at=(1,), max_abs=0.5"
     )
+
+
+@pytest.mark.parametrize("dtype", [*oracles.FLOATS[:2], *oracles.FLOATS[4:], *oracles.RARE_FLOATS])
+def test_the_quick_proof_of_a_rounding_accepts_only_the_nearest_value(dtype):
+    kind = engine.DType.parse(dtype)
+    line = oracles.every_value(dtype) if kind.itemsize == 1 else oracles.any_bits((400,), dtype, 0)
+    with np.errstate(all="ignore"):
+        bits = line.view(kind.bits.numpy)
+        pairs = np.stack([bits, bits ^ 1]).view(line.dtype).astype(np.float32).T
+        proved = 0
+        for near, far in pairs[np.isfinite(pairs).all(axis=1)]:
+            tie = np.float32((float(near) + float(far)) / 2)
+            for fine in (tie, np.nextafter(tie, near), np.nextafter(tie, far)):
+                if is_rounding(np.array([[near]]), np.array([[fine]]), kind, FRESH):
+                    assert oracles.nearest(float(fine), dtype) == near
+                    proved += 1
+    assert proved > len(line) / 2 or dtype == "float8_e8m0fnu"

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorctl_engine.backends import backend_for
+from tensorctl_engine.backends.host.numerics import for_widening
 from tensorctl_engine.backends.host.summarise import summarise_stack
 from tensorctl_engine.backends.summary import Summary
 from tensorctl_engine.core.layout import Index
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
+from tensorctl_engine.io.sources import checksums_deferred
 from tensorctl_engine.ops.moments import moments
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.runtime.schedule import read_stack, run_stacked
@@ -39,11 +41,13 @@ class Statistics(NamedTuple):
         return None if self.min is None or self.max is None else max(abs(self.min), self.max)
 
 
+@checksums_deferred()
 def statistics(tensor: Tensor) -> Statistics:
     """Computed where the tensor is: a card's values are not downloaded."""
     return _of_alike([tensor])[0]
 
 
+@checksums_deferred()
 def statistics_of_each(tensors: Sequence[Tensor]) -> list[Statistics]:
     def of_group(group: list[int]) -> list[Statistics]:
         return _of_alike([tensors[at] for at in group])
@@ -58,7 +62,7 @@ def _of_alike(tensors: Sequence[Tensor]) -> list[Statistics]:
         summaries = [backend.summarise(tensors[0])]
     else:
         with borrowed_workspace() as workspace:
-            stack = read_stack(tensors, workspace)
+            stack = read_stack(list(map(for_widening, tensors)), workspace)
             summaries = summarise_stack(stack, tensors[0].dtype, workspace)
 
     def sum_again(centers: Array, scale: float, wanted: Array) -> tuple[Array, Array]:

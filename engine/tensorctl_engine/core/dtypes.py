@@ -51,6 +51,13 @@ class DType(NamedTuple):
         return {"float4_": 4, "float6_": 6}.get(self.name[:7], 8 * self.itemsize)
 
     @property
+    def smallest_step(self) -> float:
+        """The distance between the smallest values of a float or complex type."""
+        exponent_bits = self.real.stored_bits - self.precision
+        bias = 2 ** (exponent_bits - 1) - 1 + self.name.endswith("fnuz")
+        return 2.0**-127 if self.name.endswith("fnu") else 2.0 ** (2 - bias - self.precision)
+
+    @property
     def real(self) -> DType:
         """The type of each part of a complex number; any other type is its own."""
         return DTYPES[f"float{self.itemsize * 4}"] if self.kind == "complex" else self

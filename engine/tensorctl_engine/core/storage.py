@@ -38,6 +38,11 @@ class Storage(ABC):
             "can address it; share new_tensor(this, place='cpu')"
         )
 
+    @property
+    def decodes(self) -> bool:
+        """Whether reading may do more than fetch bytes, and so must be told their true dtype."""
+        return True
+
     def in_pieces(self, whole: DType) -> Storage:
         """This storage, for a view that reads its elements of dtype `whole` as narrower ones."""
         return self
@@ -54,6 +59,10 @@ class HostStorage(Storage):
         self.place = place
         self.nbytes = buffer.nbytes
         self.address = buffer.__array_interface__["data"][0]
+
+    @property
+    def decodes(self) -> bool:
+        return False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return HostStorage, (self.buffer, self.place)

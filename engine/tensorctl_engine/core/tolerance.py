@@ -34,11 +34,8 @@ def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
 @cache
 def rounding_tolerance(dtype: DType) -> Tolerance:
     """What passes any value against itself rounded to this float or complex dtype."""
-    real = dtype.real
-    exponent_bits = real.stored_bits - real.precision
-    # The smallest step, where the exponent's bias is the usual one. Other biases make it smaller.
-    smallest = 2.0 ** (3 - 2 ** (exponent_bits - 1) - real.precision)
-    return Tolerance(2.0 ** (1 - real.precision) * (0.5 + 2.0**-real.precision), smallest)
+    half_step = 2.0**-dtype.precision
+    return Tolerance(half_step * (1 + 2 * half_step), dtype.smallest_step)
 
 
 def has_default(dtype: DType) -> bool:
@@ -50,4 +47,4 @@ def default_tolerance(dtype: DType, scale: float) -> Tolerance:
     if not has_default(dtype):
         return EXACT
     rtol, atol = _DEFAULTS[dtype.real.name]
-    return Tolerance(rtol, max(atol * scale, rounding_tolerance(dtype).atol))
+    return Tolerance(rtol, max(atol * scale, dtype.smallest_step))

@@ -11,6 +11,7 @@ from tensorctl_engine.analysis.diff.explain.causes import explain_shapes, explai
 from tensorctl_engine.analysis.diff.quantized import compare_quantized, is_quantized, noise_judge
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.numerics import for_widening
 from tensorctl_engine.backends.host.tally import (
     Region,
     mean_magnitude,
@@ -23,7 +24,8 @@ from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance, has_default
-from tensorctl_engine.core.workspace import borrowed_workspace
+from tensorctl_engine.core.workspace import Array, borrowed_workspace
+from tensorctl_engine.io.sources import checksums_deferred
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.runtime.schedule import read_stack, run_stacked
 
@@ -32,6 +34,7 @@ MAX_FLUSHED_SHARE = 0.1
 _SAMPLE_ELEMENTS = 1 << 14
 
 
+@checksums_deferred()
 def compare(
     actual: Tensor,
     expected: Tensor,
@@ -45,6 +48,7 @@ def compare(
     return _compare(actual, expected, Criteria(tolerance, exact, cast, max_rel_l2), explain=True)
 
 
+@checksums_deferred()
 def compare_pairs(
     pairs: Sequence[tuple[Tensor, Tensor, Criteria]], *, explain: bool = True
 ) -> list[Comparison]:
@@ -115,7 +119,7 @@ def _compare_stacks(
     pairs: Sequence[tuple[Tensor, Tensor]], criteria: Criteria, explain: bool
 ) -> list[Comparison]:
     """Small pairs that are alike are tallied together. Those that do not plainly pass go alone."""
-    sides = [[pair[side] for pair in pairs] for side in (ACTUAL, EXPECTED)]
+    sides = [[for_widening(pair[side]) for pair in pairs] for side in (ACTUAL, EXPECTED)]
     dtypes, shape = (pairs[0][0].dtype, pairs[0][1].dtype), pairs[0][0].shape
     region = Region(tuple([slice(0, length) for length in shape]), range(len(shape)))
     with borrowed_workspace() as workspace, np.errstate(all="ignore"):
@@ -133,12 +137,17 @@ def _compare_stacks(
                 return _passed(tallies[at], judge, criteria)
             # A view stays in its file, where the storage around it may explain it.
             first, second = (
-                share_array(stack[at, ...]) if tensor.contiguous else tensor
+                _in_memory(stack[at, ...], tensor.dtype) if tensor.contiguous else tensor
                 for stack, tensor in zip(stacks, pairs[at], strict=True)
             )
             return _compare_under(first, second, criteria, magnitudes[at], explain)
 
         return [finished(at) for at in range(len(pairs))]
+
+
+def _in_memory(values: Array, dtype: DType) -> Tensor:
+    tensor = share_array(values)
+    return tensor.view(tensor.layout, dtype)
 
 
 def _compare_under(

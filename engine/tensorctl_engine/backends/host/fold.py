@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorctl_engine.backends.base import Fold
-from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.backends.host.rearrange import copy_block, packed
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import Box, inverse
@@ -41,7 +41,7 @@ def fold_on_host(tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> Array:
         assert total is not None
         return total
 
-    totals = sweep([tensor], fold_blocks, label="reducing")
+    totals = sweep([for_widening(tensor)], fold_blocks, label="reducing")
     result = next(totals)
     with np.errstate(all="ignore"):
         for total in totals:

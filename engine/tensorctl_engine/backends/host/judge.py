@@ -15,7 +15,7 @@ from tensorctl_engine.backends.host.distances import (
     suits_float32,
     unequal_bits,
 )
-from tensorctl_engine.backends.host.numerics import round_to, saturates, widen
+from tensorctl_engine.backends.host.numerics import is_rounding, round_to, saturates, widen
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tolerance import EXACT, Tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -59,10 +59,16 @@ class Judge(NamedTuple):
             same_floats = self.dtypes[0] == self.dtypes[1] and self.dtypes[0].inexact
             return Measured(blocks, values, distances, blocks if same_floats else None)
         dtype, fine = self.dtypes[self.coarser], values[1 - self.coarser]
+        finite = distances.nonfinite is None
+        if (
+            self.by_rounding
+            and finite
+            and is_rounding(values[self.coarser], fine, dtype, workspace)
+        ):
+            return Measured(blocks, values, distances, None)
         rounded = round_to(fine if dtype.kind == "complex" else fine.real, dtype, workspace)
-        grid = blocks[self.coarser], np.ascontiguousarray(rounded)
-        agree = same_bits(*grid, workspace)
-        return Measured(blocks, values, distances, None if agree else grid)
+        grid = blocks[self.coarser].view(dtype.numpy), np.ascontiguousarray(rounded)
+        return Measured(blocks, values, distances, None if same_bits(*grid, workspace) else grid)
 
     def mismatches(
         self, measured: Measured, workspace: Workspace, max_rel: float = np.inf

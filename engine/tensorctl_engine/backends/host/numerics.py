@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 
 from tensorctl_engine.core.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.core.workspace import FRESH, Array, Workspace
+from tensorctl_engine.core.layout import inverse
+from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import FRESH, Array, Workspace, outer_first
 
 
 @cache
@@ -34,11 +37,11 @@ def widen(block: Array, dtype: DType, workspace: Workspace = FRESH) -> Array:
     if dtype.kind != "float" or dtype.itemsize > 2:
         return block
     bits = block.view(dtype.bits.numpy)
+    if dtype == BFLOAT16:
+        return _widen_bfloat16(bits, workspace)
     wide = workspace.take_like(block, np.float32)
     wide_bits = wide.view(np.uint32)
-    if dtype == BFLOAT16:
-        np.copyto(wide, block)
-    elif dtype == FLOAT16 and _all_finite_halves(bits):
+    if dtype == FLOAT16 and _all_finite_halves(bits):
         # Sign-extend, move the fields into place, then mend the exponent's bias by multiplying.
         np.copyto(wide.view(np.int32), bits.view(np.int16))
         wide_bits <<= 13
@@ -47,6 +50,28 @@ def widen(block: Array, dtype: DType, workspace: Workspace = FRESH) -> Array:
     else:
         np.take(float32_table(dtype), bits, out=wide, mode="wrap")
     return wide
+
+
+def _widen_bfloat16(bits: Array, workspace: Workspace) -> Array:
+    """Each becomes the upper half of a word, by being written as a word two bytes off."""
+    order = outer_first(bits)
+    arranged = bits.transpose(order)
+    words = workspace.take((bits.size + 16,), np.uint32)
+    words[0] = 0
+    offset = 2 if sys.byteorder == "little" else 0
+    np.copyto(np.ndarray(arranged.shape, np.uint32, words, offset), arranged)
+    if not offset:
+        words <<= 16
+    return words[: bits.size].view(np.float32).reshape(arranged.shape).transpose(inverse(order))
+
+
+def for_widening(tensor: Tensor) -> Tensor:
+    """A view whose blocks `widen` takes for the tensor's own: bfloat16 as bare bits.
+
+    To name that dtype NumPy needs ml_dtypes, which takes longer to import than 1 GB to examine.
+    """
+    plain = tensor.dtype == BFLOAT16 and not tensor.storage.decodes
+    return tensor.view(tensor.layout, BFLOAT16.bits) if plain else tensor
 
 
 def _all_finite_halves(bits: Array) -> bool:
@@ -70,6 +95,24 @@ def round_to(values: Array, dtype: DType, workspace: Workspace = FRESH) -> Array
             # ml_dtypes goes by way of float32, which would round twice.
             values = _float32_without_false_ties(values, workspace)
         return values.astype(dtype.numpy, copy=False)
+
+
+def is_rounding(coarse: Array, fine: Array, dtype: DType, workspace: Workspace) -> bool:
+    """A quick proof, for finite widened values, that `coarse` is `fine` rounded to `dtype`.
+
+    False proves nothing. Adding and subtracting a large number rounds as a conversion would.
+    """
+    if fine.dtype != np.float32 or dtype.itemsize > 2 or dtype.precision == 1:
+        return False
+    with workspace:
+        large, rounded = (workspace.take(fine.shape, np.float32) for _ in range(2))
+        np.bitwise_and(fine.view(np.int32), 0x7F800000, out=large.view(np.int32))
+        if dtype != BFLOAT16:  # whose subnormals, if it has any, fail the proof
+            np.clip(large, dtype.smallest_step * 2 ** (dtype.precision - 1), np.inf, out=large)
+        large *= 1.5 * 2 ** (24 - dtype.precision)
+        np.add(fine, large, out=rounded)
+        rounded -= large
+        return bool(np.equal(rounded, coarse, out=workspace.take(fine.shape, np.bool_)).all())
 
 
 def saturates(values: Array, dtype: DType) -> Array | None:

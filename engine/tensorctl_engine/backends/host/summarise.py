@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from tensorctl_engine.backends.host.norms import row_sums
-from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.summary import Summary
 from tensorctl_engine.core.dtypes import DType
@@ -37,7 +37,11 @@ def summarise_on_host(tensor: Tensor, center: float, scale: float) -> Summary:
 
     elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
     parts = sweep(
-        [tensor], summarise_blocks, label="reading", elements=elements, max_threads=ANALYSIS_THREADS
+        [for_widening(tensor)],
+        summarise_blocks,
+        label="reading",
+        elements=elements,
+        max_threads=ANALYSIS_THREADS,
     )
     return reduce(Summary.merged, parts, Summary())
 

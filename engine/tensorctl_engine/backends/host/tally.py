@@ -19,10 +19,10 @@ from tensorctl_engine.backends.host.distances import (
 )
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge, Measured
 from tensorctl_engine.backends.host.norms import Scaled, norms_between, norms_of_equal
-from tensorctl_engine.backends.host.numerics import python_number, widen
+from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.tally import WORST_KEPT, Mismatch, Tally
-from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.dtypes import BOOL, DType
 from tensorctl_engine.core.layout import Box, Index, corner, in_tensor, inverse, unravel
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -65,7 +65,7 @@ def sweep_rows(
     work: Callable[[Rows, Workspace], Result],
     label: str,
 ) -> Iterator[Result]:
-    """`sweep`, with each block as one row, in the memory order of the first tensor."""
+    """`sweep`, with each block as one row that `widen` takes, in the first one's memory order."""
     order = tensors[0].layout.memory_order
 
     def on_rows(blocks: Blocks, workspace: Workspace) -> Result:
@@ -77,7 +77,13 @@ def sweep_rows(
             return work(rows, workspace)
 
     elements = _BLOCK_BYTES // max(4, *(tensor.dtype.itemsize for tensor in tensors))
-    return sweep(tensors, on_rows, label=label, elements=elements, max_threads=ANALYSIS_THREADS)
+    return sweep(
+        list(map(for_widening, tensors)),
+        on_rows,
+        label=label,
+        elements=elements,
+        max_threads=ANALYSIS_THREADS,
+    )
 
 
 def tally(
@@ -205,7 +211,9 @@ def tally_rows(
         if flags is not None and count and not until_mismatch:
             marks = flags[row], clashing[row] if clashing is not None and clashes[row] else None
             each = _with_positions(each, marks[0], region, so_far)
-            each = each._replace(worst=_worst(measured, row, *marks, region, so_far, workspace))
+            each = each._replace(
+                worst=_worst(measured, judge.dtypes, row, *marks, region, so_far, workspace)
+            )
         tallies.append(each)
     return tallies
 
@@ -251,6 +259,7 @@ def _with_positions(found: Tally, flags: Array, region: Region, so_far: Tally) -
 
 def _worst(
     measured: Measured,
+    dtypes: tuple[DType, DType],
     row: int,
     flags: Array,
     clashes: Array | None,
@@ -270,7 +279,10 @@ def _worst(
         if not ranking.any():
             ranking = flags.copy()  # only the sign of a zero or the payload of a NaN differs
         while len(worst) < WORST_KEPT and ranking[position := int(ranking.argmax())]:
-            actual, expected = (python_number(block[row, position]) for block in measured.blocks)
+            actual, expected = (
+                (bool if dtype == BOOL else np.generic.item)(values[row, position])
+                for values, dtype in zip(measured.values, dtypes, strict=True)
+            )
             distance = 0 if ranking.dtype == np.bool_ else ranking[position].item()
             worst.append(Mismatch(region.index_of(position), actual, expected, distance))
             ranking[position] = 0

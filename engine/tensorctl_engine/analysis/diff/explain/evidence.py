@@ -78,4 +78,4 @@ def telling_pairs(actual: Tensor, expected: Tensor, *, changed: bool) -> tuple[A
         if sum(len(each) for each, _ in parts) >= _SAMPLE_ELEMENTS:
             break
     first, second = (np.concatenate(side) for side in zip(*parts, strict=True))
-    return first, second
+    return first.view(actual.dtype.numpy), second.view(expected.dtype.numpy)
