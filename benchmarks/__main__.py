@@ -11,7 +11,10 @@ from tabulate import tabulate
 import tensorctl
 import tensorctl_engine
 
-SUITES = ("startup", "reductions", "movement", "models", "cliffs", "library", "frameworks", "card")
+SUITES = (
+    *("startup", "large", "models", "quantized", "ports", "recording"),
+    *("reductions", "movement", "cliffs", "library", "frameworks", "card"),
+)
 
 
 def main() -> None:

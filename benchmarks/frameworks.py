@@ -1,4 +1,4 @@
-"""`check`, against importing PyTorch. The goal is a ratio of 0.05 or more."""
+"""`check`, against importing PyTorch."""
 
 import importlib.util
 import sys

@@ -48,10 +48,17 @@ def _best(attempt: Callable[[], Timing]) -> Timing:
     return min(runs)
 
 
-def time_process(command: list[object], code: int = 0, writes: Path | None = None) -> Timing:
+def time_process(
+    command: list[object],
+    code: int = 0,
+    writes: Path | None = None,
+    before: Callable[[], None] | None = None,
+) -> Timing:
     """The fastest of a few runs, each of which must end with `code`."""
 
     def attempt() -> Timing:
+        if before:
+            before()
         if writes:
             writes.unlink(missing_ok=True)
         launch = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]

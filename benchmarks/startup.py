@@ -4,6 +4,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from safetensors.numpy import save_file
+
+from benchmarks.data import noise
 from benchmarks.harness import Row, tensorctl, time_process, versus
 
 COMMANDS = (
@@ -19,6 +22,12 @@ COMMANDS = (
 
 
 def run(folder: Path) -> Iterator[Row]:
-    for command in COMMANDS:
+    small = folder / "small.safetensors"
+    save_file({"w": noise((64, 64), "bfloat16")}, small)
+    for command in (*COMMANDS, f"inspect {small}", f"diff {small} {small}"):
         numpy = time_process([sys.executable, "-c", "import numpy"])
-        yield versus(command, time_process(tensorctl(*command.split())), {"import numpy": numpy})
+        yield versus(
+            command.replace(f"{folder}/", ""),
+            time_process(tensorctl(*command.split())),
+            {"import numpy": numpy},
+        )

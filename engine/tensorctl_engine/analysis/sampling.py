@@ -32,7 +32,9 @@ def gather_each(tensors: Sequence[Tensor], positions: Array) -> Array:
     """Each tensor's elements at these positions in C order, as float64 with finite squares."""
     jobs = [[tensor] for tensor in tensors]
     with np.errstate(all="ignore"):
-        found = run_jobs(lambda at: _gather(tensors[at], positions), jobs, "sampling")
+        found = run_jobs(
+            lambda at: _gather(tensors[at], positions), jobs, "sampling", reads_all=False
+        )
         values = np.array(found, np.float64)
         values[~(np.abs(values) < 1e150)] = 0
     return values

@@ -47,6 +47,9 @@ class Storage(ABC):
         """This storage, for a view that reads its elements of dtype `whole` as narrower ones."""
         return self
 
+    def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
+        """Wait until these bytes, which are about to be read, have come from the disk."""
+
     def release(self) -> None:  # noqa: B027
         """Give back what reading has taken, such as a temporary file. It can be read again."""
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.runtime import parallel, progress
+from tensorctl_engine.runtime.read_ahead import fetch, fetched
 
 Result = TypeVar("Result")
 
@@ -21,7 +22,11 @@ _STACK_ELEMENTS = 1 << 17
 
 
 def run_jobs(
-    work: Callable[[int], Result], jobs: Sequence[Sequence[Tensor]], label: str
+    work: Callable[[int], Result],
+    jobs: Sequence[Sequence[Tensor]],
+    label: str,
+    *,
+    reads_all: bool = True,
 ) -> list[Result]:
     """`work(i)` for each job `i`, which reads the tensors `jobs[i]`.
 
@@ -51,9 +56,10 @@ def run_jobs(
                     tensor.storage.release()
 
         largest_first = sorted(shared, key=lambda at: -sizes[at])
-        deque(
-            parallel.imap(run, _batches(largest_first, sizes), parallel.ANALYSIS_THREADS), maxlen=0
-        )
+        batches = _batches(largest_first, sizes)
+        if reads_all:
+            batches = fetched(batches, lambda batch: fetch(t for at in batch for t in jobs[at]))
+        deque(parallel.imap(run, batches, parallel.ANALYSIS_THREADS), maxlen=0)
         run([at for at in range(len(jobs)) if at not in shared])
     return [results[at] for at in range(len(jobs))]
 

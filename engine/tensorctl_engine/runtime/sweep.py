@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from math import prod
 from typing import TypeVar
@@ -13,6 +14,7 @@ from tensorctl_engine.core.layout import Box, Layout
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace, borrowed_workspace
 from tensorctl_engine.runtime import parallel, progress
+from tensorctl_engine.runtime.read_ahead import fetch, fetched
 
 Result = TypeVar("Result")
 Blocks = Iterator[tuple[Box, list[Array]]]
@@ -81,7 +83,7 @@ def sweep(
     tasks = parallel.batched(boxes(shape, region, order), max(1, TASK_ELEMENTS // prod(region)))
     with progress.task(label, prod(shape) * itemsize) as advance:
         threads = 1 if streams else max_threads
-        yield from parallel.imap(run, tasks, threads)
+        yield from parallel.imap(run, fetched(tasks, partial(fetch, tensors)), threads)
 
 
 def for_each_block(

@@ -107,6 +107,8 @@ def _by_encoding(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
 
 def _compare_by_encoding(actual: Tensor, expected: Tensor, explain: bool) -> Comparison:
     result = compare_quantized(actual, expected)
+    assert result.judge is not None
+    result = result._replace(judge=result.judge._replace(by_encoding=True))
     vague = not result.why or result.why.kind == WhyKind.ENCODING
     if explain and vague and not result.passed and result.judge and result.tally:
         why = explain_values(actual, expected, result.judge, result.tally)

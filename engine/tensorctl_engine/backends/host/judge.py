@@ -46,6 +46,8 @@ class Judge(NamedTuple):
     # Whether a value that was rounded to zero is a mismatch all the same.
     forbids_underflow: bool = False
     in_float64: bool = False
+    # Whether a quantised side's encoding decided, so that the tolerance only describes its noise.
+    by_encoding: bool = False
 
     def measure(self, actual: Array, expected: Array, workspace: Workspace) -> Measured:
         blocks = actual, expected

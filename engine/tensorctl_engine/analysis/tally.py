@@ -1,1 +1,0 @@
-from tensorctl_engine.backends.tally import Tally as Tally
