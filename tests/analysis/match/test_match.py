@@ -247,3 +247,29 @@ def test_what_is_skipped_is_left_out_of_the_written_rules():
     model = {**llama(1), "pooler.w": normal(5)}
     found, _, _ = matched(as_in_paddle(llama(1)), model, skip=["pooler.*", "net.tflite"])
     assert (found.passed, found.rules.leave_out) == (True, ["pooler.*"])
+
+
+def test_zeros_do_not_pair_with_zeros_that_are_taken_or_wanted_by_others():
+    zeros, w = np.zeros(6, "f4"), normal(6, 6)
+    model = {"fc.weight": w, "fc.bias": zeros}
+    found, _, _ = matched({"dense.kernel": w.T, "dense.bias": zeros, "stray": zeros}, model)
+    assert failures(found.diff) == {"stray": "extra"}
+    found, exceptions, _ = matched({"k": w, "x": zeros, "y": zeros}, model)
+    assert (list(exceptions), failures(found.diff)) == (["x"], {"y": "extra"})
+
+
+def test_a_tensor_that_was_never_loaded_fails_against_its_own_partner():
+    model = fresh(3) | {"h.1.out.bias": normal(8)}
+    port = renamed(fresh(3), {"h.": "block_"})
+    for actual, name in ((port, "block_1.out.bias"), (fresh(3), "h.1.out.bias")):
+        found, exceptions, failing = matched(actual, model)
+        assert (failures(found.diff), exceptions, failing) == (
+            {name: "different"},
+            {},
+            {name: "different"},
+        )
+
+
+def test_a_reshape_in_place_of_a_transpose_gets_a_note():
+    found, _, _ = matched({"w": normal(4, 8).reshape(8, 4)}, {"w": normal(4, 8)})
+    assert found.diff.notes == ["reshaped to the shape of a transpose, but not transposed: w"]

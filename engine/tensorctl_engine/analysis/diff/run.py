@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.divergence import Course, course_of
 from tensorctl_engine.analysis.diff.pairing import (
     Named,
     Pair,
@@ -20,7 +21,7 @@ from tensorctl_engine.analysis.diff.twins import twin_causes
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.file import builtin_rules
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
-from tensorctl_engine.analysis.selection import matches, require_match
+from tensorctl_engine.analysis.selection import first_few, matches, require_match
 from tensorctl_engine.analysis.statistics import statistics_of_each
 from tensorctl_engine.core.errors import UsageError, option
 from tensorctl_engine.core.tolerance import Tolerance
@@ -70,7 +71,7 @@ class Diff(NamedTuple):
     metadata_passed: bool
     notes: list[str]
     unread: list[Unread]
-    divergence: None
+    course: Course | None  # with `first`
     suggested_rename: Rename | None
     suggest_match: bool
     suggest_dequantize: bool
@@ -94,7 +95,9 @@ def diff(
     pairs, left_out = _chosen(every_pair, rules, options)
     unpaired = [pair for pair in pairs if not (pair.actual and pair.expected)]
     rename = suggested_rename(every_pair) if unpaired else None
-    _require_something_compared(pairs, len(pairs) < len(every_pair), rename, options)
+    quantized = not options.dequantize and any(map(could_dequantize, (actual, expected)))
+    hint = _hint(rename, quantized, options)
+    _require_something_compared(pairs, len(pairs) < len(every_pair), hint, options)
     comparisons = _compare(pairs, options, judged)
     excused = {Verdict.MISSING: options.allow_missing, Verdict.EXTRA: options.allow_extra}
     rows = [
@@ -110,10 +113,10 @@ def diff(
         not (options.metadata and metadata),
         list(dict.fromkeys(notes)),
         list(dict.fromkeys([*actual.unread, *expected.unread])),
-        None,
+        course_of(pairs, comparisons, expected) if options.first else None,
         rename,
         failed and _needs_rules(rows, rename),
-        failed and not options.dequantize and any(map(could_dequantize, (actual, expected))),
+        failed and quantized,
     )
 
 
@@ -175,13 +178,20 @@ def _chosen(
     return chosen, left_out
 
 
+def _hint(rename: Rename | None, quantized: bool, options: DiffOptions) -> str:
+    if quantized:
+        return f"try {option('dequantize')}"
+    if rename:
+        return f"try {option('rename')} '{rename}'"
+    return "see the names with tensorctl inspect" if options.rules else "try tensorctl match"
+
+
 def _require_something_compared(
-    pairs: Sequence[Pair], narrowed: bool, rename: Rename | None, options: DiffOptions
+    pairs: Sequence[Pair], narrowed: bool, hint: str, options: DiffOptions
 ) -> None:
     both = [(pair, pair.actual.tensor) for pair in pairs if pair.actual and pair.expected]
     excusing = len(both) < len(pairs) and (options.allow_missing or options.allow_extra)
     if not both and (excusing or options.renames or options.only):
-        hint = f"try {option('rename')} '{rename}'" if rename else "tensorctl match can pair them"
         raise UsageError(f"no name is on both sides, so there is nothing to compare; {hint}")
     if both and (excusing or narrowed) and not any(tensor.size for _, tensor in both):
         raise UsageError(
@@ -253,6 +263,5 @@ def _rule_notes(rules: Rules, pairs: Sequence[Pair], left_out: Sequence[Pair]) -
         if pair.rule and pair.rule.if_unpaired:
             yield f"{pair.name} and {pair.expected_name} were compared as tied weights"
     if left_out:
-        names = [pair.label or "" for pair in left_out]
-        more = f" and {len(names) - 3:,} more" * (len(names) > 3)
-        yield f"not compared, since the rules leave them out: {', '.join(names[:3])}{more}"
+        names = first_few([pair.label or "" for pair in left_out], 3)
+        yield f"not compared, since the rules leave them out: {names}"

@@ -41,7 +41,7 @@ _WORTH_SCOUTING = 4  # layers
 class Found(NamedTuple):
     rules: list[Rule]  # one for each pair
     passed: dict[Rule, Comparison]  # the others are alike, but not on every element
-    ambiguous: dict[Rule, str]  # with the name of a tensor that would do as well
+    ambiguous: dict[Rule, str]  # with the name of a tensor that has the same values
 
 
 class _Part(NamedTuple):
@@ -56,16 +56,15 @@ class _Part(NamedTuple):
 
 def find_pairs(actual: Named, expected: Named, options: DiffOptions) -> Found:
     finder = _Finder(actual, expected, options)
-    finder.look(ACTUAL, partial(whole_ways, rotary=False), with_tied=False, scouting=False)
+    finder.look(ACTUAL)
     for scouting in (True, False):
-        finder.look(ACTUAL, partial(whole_ways, rotary=True), with_tied=False, scouting=scouting)
+        finder.look(ACTUAL, rotary=True, scouting=scouting)
         for rotary, side in product((False, True), (ACTUAL, EXPECTED)):
             # Parts of unequal sizes are found from the edges of their whole inwards.
-            edges = None
-            while edges != finder.edges:
-                edges = set(finder.edges)
-                ways = partial(sliced_ways, edges=edges, rotary=rotary)
-                finder.look(side, ways, with_tied=not rotary, scouting=scouting)
+            known = None
+            while known != len(finder.edges):
+                known = len(finder.edges)
+                finder.look(side, sliced=True, rotary=rotary, scouting=scouting)
     finder.settle(finally_=True)
     finder.take_guesses()
     return Found(list(finder.rules), finder.passed, finder.ambiguous)
@@ -95,15 +94,20 @@ class _Finder:
         self.passed: dict[Rule, Comparison] = {}
         self.ambiguous: dict[Rule, str] = {}
 
-    def look(self, side: int, ways: WaysBetween, *, with_tied: bool, scouting: bool) -> None:
+    def look(
+        self, side: int, *, sliced: bool = False, rotary: bool = False, scouting: bool = False
+    ) -> None:
         """Seek the unpaired tensors of one side in the uncovered ones of the other.
 
         With `scouting`, only the ways that are found in one layer are tried on all the others.
         """
+        ways: WaysBetween = partial(whole_ways, rotary=rotary)
+        if sliced:
+            ways = partial(sliced_ways, edges=set(self.edges), rotary=rotary)
         parts = {
             name: tensor
             for name, tensor in self._open[side].items()
-            if self._is_free(side, name) and (with_tied or (side, name) not in self._tied)
+            if self._is_free(side, name) and not (rotary and (side, name) in self._tied)
         }
         wholes, samples = self._open[1 - side], self._samples[side]
         if scouting:
@@ -111,9 +115,11 @@ class _Finder:
             if len(wholes) < _WORTH_SCOUTING * len(scouts):
                 return
             ways = cache(ways)
-            scouted = search(parts, {name: wholes[name] for name in scouts}, ways, samples)
+            scouted = search(
+                parts, {name: wholes[name] for name in scouts}, ways, samples, sliced=sliced
+            )
             ways = _only(ways, scouted.values())
-        found = search(parts, wholes, ways, samples)
+        found = search(parts, wholes, ways, samples, sliced=sliced)
         sure: dict[_Part, tuple[Rule, Way, bool]] = {}
         for name, leads in found.items():
             part, (whole, own) = _Part(side, name), next(iter(leads.ways.items()))
@@ -142,9 +148,21 @@ class _Finder:
             best = {part: self._best_rules(part, conventions, finally_) for part in waiting}
             before = len(self.rules) + len(self._failed)
             self._verify(rule for rules, _ in best.values() for rule in rules[:_RIVALS_VERIFIED])
+            claims: dict[object, list[str]] = defaultdict(list)
+            for part, (rules, evidence) in best.items():
+                rules[:] = [rule for rule in rules if rule not in self._failed]
+                for rule in rules:
+                    claims[part.side, _end(rule, 1 - part.side), evidence].append(part.name)
             for part in sorted(waiting, key=lambda part: best[part][1], reverse=True):
-                if self._is_free(*part):
-                    self._choose(part, best[part][0], finally_)
+                rules, evidence = best[part]
+                if rules and self._is_free(*part):
+                    ends = [_end(rule, 1 - part.side) for rule in rules]
+                    rivals = [name for name, _ in ends[1:]]
+                    if self._tied[part][0].constant:
+                        others = claims[part.side, ends[0], evidence]
+                        rivals += [name for name in others[:2] if name != part.name]
+                    if finally_ or not rivals:
+                        self._choose(part, rules, rivals)
             if before == len(self.rules) + len(self._failed):
                 return
 
@@ -171,7 +189,10 @@ class _Finder:
                         evidence = conventions.evidence(rule)
                         scored[rule] = (evidence[0], self._has_room(rule, other), *evidence[1:])
         top = max(scored.values(), default=())
-        if not (finally_ or (top and (top[0] or (top[1] and any(top[2 : STRONG_EVIDENCE + 1]))))):
+        strong = bool(top) and (top[0] or (top[1] and any(top[2 : STRONG_EVIDENCE + 1])))
+        # A tensor that was never loaded is all zeros, and belongs with its namesake all the same.
+        spoken_for = self._tied[part][0].constant and part.name in self._open[other]
+        if not strong and (spoken_for or not finally_):
             return [], top
         rules = [rule for rule, evidence in scored.items() if evidence == top]
         # Of arrangements that give the same values, as of a symmetric matrix, the first will do.
@@ -180,16 +201,20 @@ class _Finder:
             first.setdefault(rule[:4], rule)
         return sorted(first.values(), key=conventions.likeness, reverse=True), top
 
-    def _choose(self, part: _Part, rules: Sequence[Rule], finally_: bool) -> None:
-        rivals = [rule for rule in rules if rule not in self._failed]
-        if not rivals or (len(rivals) > 1 and not finally_):
-            return
-        rule = next((rule for rule in rivals if self._has_room(rule, 1 - part.side)), rivals[0])
-        self._verify([rule])
-        if rule in self.passed:
-            self._take(rule)
-            if rival := next((each for each in rivals if each != rule), None):
-                self.ambiguous[rule] = str(rival[1 - part.side])
+    def _choose(self, part: _Part, rules: Sequence[Rule], rivals: Sequence[str]) -> None:
+        other = 1 - part.side
+        # A second copy of a tensor is a tie, but one constant tensor says nothing of another.
+        usable = [rule for rule in rules if self._has_room(rule, other)]
+        if not self._tied[part][0].constant or rules[0].actual == rules[0].expected:
+            usable += rules
+        for rule in usable[:1]:
+            self._verify([rule])
+            if rule in self.passed:
+                self._take(rule)
+                if rivals:
+                    self.ambiguous[rule] = (
+                        rivals[0] if rule == rules[0] else _end(rules[0], other)[0]
+                    )
 
     def take_guesses(self) -> None:
         for rule in self._guesses.values():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,10 +17,8 @@ from tensorctl_engine.analysis.match.finder import find_pairs
 from tensorctl_engine.analysis.match.folding import folded
 from tensorctl_engine.analysis.match.pattern import departures
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
-from tensorctl_engine.analysis.selection import matches
+from tensorctl_engine.analysis.selection import first_few, matches
 from tensorctl_engine.formats.checkpoint import Checkpoint
-
-_TRANSPOSED = "a b -> b a"
 
 
 class Match(NamedTuple):
@@ -48,10 +45,15 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     pairs += _predicted(rules, pairs, ours, theirs)
     exact_rules = Rules([escaped(rule) for rule in pairs])
     result = diff(actual, expected, options._replace(rules=exact_rules), found.passed)
-    texts = {rule: f"ambiguous: it could as well be {x}" for rule, x in found.ambiguous.items()}
+    texts = {
+        rule: f"ambiguous, since {x} has the same values" for rule, x in found.ambiguous.items()
+    }
     texts |= {rule: departure.text for rule, departure in odd.items() if rule not in texts}
     exceptions = [texts.get(row.pair.rule) if row.pair.rule else None for row in result.rows]
-    notes = [*result.notes, *_doubts([rule for rule in found.rules if rule not in odd], theirs)]
+    notes = [
+        *result.notes,
+        *_doubts([rule for rule in found.rules if rule not in odd], ours, theirs),
+    ]
     names = [*ours, *theirs]
     skipped = [glob for glob in options.skip if any(matches(name, glob) for name in names)]
     return Match(
@@ -75,16 +77,22 @@ def _predicted(
     ]
 
 
-def _doubts(pairs: Sequence[Rule], expected: Named) -> Iterator[str]:
+def _doubts(pairs: Sequence[Rule], actual: Named, expected: Named) -> Iterator[str]:
     """Of mistakes that no shape would show, and that every layer may share."""
-    matrices = [
-        (rule, shape)
-        for rule in pairs
-        if len(shape := expected[rule.expected].tensor.shape) == 2 and min(shape) > 1
-    ]
-    patterns = Counter(rule.rearrange for rule, _ in matrices)
-    whole = [(rule, shape) for rule, shape in matrices if not rule.expected_slice]
-    unturned = [rule.actual for rule, (m, n) in whole if m == n and not rule.rearrange]
-    if unturned and patterns[_TRANSPOSED] > len(unturned):
-        more = f" and {len(unturned) - 1:,} more" * (len(unturned) > 1)
-        yield f"most matrices are transposed, but not the square {unturned[0]}{more}"
+    unturned, poured, turned = [], [], 0
+    for rule in pairs:
+        ours, theirs = actual[rule.actual].tensor.shape, expected[rule.expected].tensor.shape
+        if len(theirs) != 2 or 1 in theirs:
+            continue
+        turned += rule.rearrange == "a b -> b a"
+        if ours == theirs == theirs[::-1] and not rule.rearrange:
+            unturned.append(rule.actual)
+        elif ours == theirs[::-1] and rule.rearrange in (
+            "(a b) c -> a (b c)",
+            "a (b c) -> (a b) c",
+        ):
+            poured.append(rule.actual)
+    if unturned and turned > len(unturned):
+        yield f"most matrices are transposed, but not the square {first_few(unturned, 1)}"
+    if poured:
+        yield f"reshaped to the shape of a transpose, but not transposed: {first_few(poured, 1)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -90,6 +91,8 @@ def search(
     wholes: Mapping[str, Tensor],
     ways_between: WaysBetween,
     known_samples: dict[str, Array],
+    *,
+    sliced: bool,
 ) -> dict[str, Leads]:
     """For the parts that have any. `known_samples` keeps the parts' samples for the next search."""
     part_names, whole_names = _by_shape(parts), _by_shape(wholes)
@@ -104,11 +107,15 @@ def search(
             samples[shape] = _Samples({name: known_samples[name] for name in part_names[shape]})
         return samples[shape]
 
+    by_size: dict[int, list[Shape]] = defaultdict(list)
+    for shape in part_names:
+        by_size[prod(shape)].append(shape)
     for whole, names in whole_names.items():
-        every_way = ((shape, way) for shape in part_names for way in ways_between(whole, shape))
+        shapes = part_names if sliced else by_size[prod(whole)]
+        every_way = ((shape, way) for shape in shapes for way in ways_between(whole, shape))
         for ways in batched(every_way, _SAMPLES_AT_ONCE // 4):
             positions = np.array(
-                [way.sources_of(sample_positions(int(np.prod(shape)))) for shape, way in ways]
+                [way.sources_of(sample_positions(prod(shape))) for shape, way in ways]
             )
             for batch in batched(names, _SAMPLES_AT_ONCE // len(ways)):
                 values, start = gather_each([wholes[name] for name in batch], positions), 0

@@ -102,9 +102,7 @@ class Way:
 
 
 def whole_ways(whole: Shape, part: Shape, *, rotary: bool) -> list[Way]:
-    """The plainest come first."""
-    if prod(whole) != prod(part):
-        return []
+    """For shapes of one size. The plainest come first."""
     return [Way(whole, None, each) for each in _arrangements(whole, part, rotary)]
 
 
