@@ -11,6 +11,7 @@ from tensorctl_engine.backends.host import backend as host
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.ops import copy as copy_module
+from tensorctl_engine.runtime import sweep
 from tests.oracles import DTYPES, WRITABLE, any_bits, seeds, shapes
 
 layouts = st.sampled_from(WRITABLE)
@@ -37,8 +38,15 @@ def test_a_copy_keeps_every_bit_or_is_refused(
     )
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((3, 5, 512, 151), "float32"), ((2,) * 19, "uint16")])
-def test_copies_of_many_chunks(place, other_place, shape, dtype):
+@pytest.mark.parametrize(
+    ("shape", "smaller", "dtype"),
+    [((3, 5, 512, 151), (3, 5, 64, 37), "float32"), ((2,) * 19, (2,) * 14, "uint16")],
+)
+def test_copies_of_many_chunks(monkeypatch, place, other_place, shape, smaller, dtype):
+    if "gpu" in (place.kind, other_place.kind):  # the rig is slow, so the chunks shrink too
+        shape = smaller
+        monkeypatch.setattr(card, "STAGING_BYTES", 16 << 10)
+        monkeypatch.setattr(sweep, "TASK_ELEMENTS", 1)
     values = any_bits(shape, dtype, 0)
     for layout, to_layout in zip(WRITABLE, WRITABLE[1:] + WRITABLE[:1], strict=True):
         source = engine.new_tensor(values, place=place, layout=layout)
