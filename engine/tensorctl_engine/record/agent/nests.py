@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 
-def leaves(nest: Any, name: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def leaves(
+    nest: Any,
+    name: str = "",
+    is_leaf: Callable[[Any], bool] | None = None,
+    inside: tuple[int, ...] = (),
+) -> Iterator[tuple[str, Any]]:
     """Each leaf but None, named by `name` and the keys that lead to it."""
-    children: Iterable[tuple[Any, Any]]
-    if isinstance(nest, Mapping):
-        children = nest.items()
-    elif isinstance(nest, (tuple, list)):
-        children = enumerate(nest)
-    elif dataclasses.is_dataclass(type(nest)) and not hasattr(nest, "__dlpack__"):
-        children = (
-            (each.name, getattr(nest, each.name, None)) for each in dataclasses.fields(nest)
-        )
-    else:
-        if nest is not None:
-            yield name, nest
+    if nest is None or id(nest) in inside:
         return
-    if id(nest) not in inside:
-        for key, child in children:
-            yield from leaves(child, dotted(name, str(key)), (*inside, id(nest)))
+    children = None if is_leaf and is_leaf(nest) else _children(nest)
+    if children is None:
+        yield name, nest
+    for key, child in children or ():
+        yield from leaves(child, dotted(name, str(key)), is_leaf, (*inside, id(nest)))
+
+
+def _children(nest: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(nest, Mapping):
+        return nest.items()
+    if isinstance(nest, (tuple, list)):
+        return enumerate(nest)
+    if dataclasses.is_dataclass(type(nest)):
+        return [(each.name, getattr(nest, each.name, None)) for each in dataclasses.fields(nest)]
+    return None
 
 
 def dotted(*parts: str) -> str:

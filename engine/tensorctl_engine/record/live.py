@@ -1,0 +1,39 @@
+"""A program's own nest of tensors, such as a state_dict, as a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, SavedTensor, Undecodable
+from tensorctl_engine.ops.foreign import values_of
+from tensorctl_engine.record.agent.nests import leaves
+
+
+def checkpoint_of(nest: Any, label: str, *, like_a_file: bool) -> Checkpoint:
+    """Text is metadata. So are Python's numbers `like_a_file`; otherwise they are tensors."""
+    numbers_are_tensors = not like_a_file or _is_numbers(nest)
+    tensors, metadata = [], dict[str, MetadataValue]()
+    for name, leaf in leaves(nest, is_leaf=_is_numbers if numbers_are_tensors else None):
+        if isinstance(leaf, str) or (type(leaf) in (bool, int, float) and not numbers_are_tensors):
+            metadata[name] = leaf
+            continue
+        try:
+            tensor = values_of(np.array(leaf) if _is_numbers(leaf) else leaf)
+        except (UsageError, ValueError) as error:
+            reason = str(error).partition(";")[0]
+            tensors.append(SavedTensor(label, name or None, Undecodable(reason)))
+        else:
+            tensors.append(SavedTensor(label, name or None, tensor, tensor.place))
+    if not tensors:
+        raise UsageError(f"{label} holds no tensors")
+    return Checkpoint(tensors, metadata)
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether this is a number, or lists of nothing else."""
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_numbers, value))
+    return type(value) in (bool, int, float, complex)
