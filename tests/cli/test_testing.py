@@ -25,7 +25,7 @@ def test_paths_tensors_and_nests_match_each_other(saved, place):
 
 
 def test_a_failure_carries_the_report_of_diff(saved, cli):
-    wrong = {"fc.weight": WEIGHT.T.copy(), "fc.bias": WEIGHT[0]}
+    wrong = {"fc.bias": WEIGHT[0], "fc.weight": WEIGHT.T.copy()}
     save_file(wrong, "wrong.safetensors")
     with pytest.raises(AssertionError, match="transposed") as caught:
         assert_matches(wrong, saved)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import PlaceUnavailableError, UsageError, choose
 from tensorctl_engine.core.storage import HostStorage
 from tensorctl_engine.core.tensor import Tensor, share_array
@@ -39,11 +40,17 @@ def values_of(value: Any) -> Tensor:
     try:
         return as_tensor(value)
     except (PlaceUnavailableError, UsageError):
-        if hasattr(value, "cpu"):  # PyTorch and Paddle
-            return as_tensor(_after(value, "detach", "to_dense", "cpu"))
-        if is_tensor(value):  # CuPy has `get`, and JAX lets NumPy gather its shards
-            return as_tensor(np.asarray(_after(value, "get")))
-        raise
+        if not is_tensor(value):
+            raise
+    if hasattr(value, "place"):  # Paddle gives the bits of a dtype that NumPy lacks as integers
+        dense = value.to_dense() if value.is_sparse() else value
+        return as_tensor(dense.numpy().view(DType.parse(value.dtype).numpy))
+    if hasattr(value, "cpu"):  # PyTorch
+        if value.is_meta:
+            raise UsageError("a tensor on the meta device has no values")
+        return as_tensor(value.detach().cpu().to_dense())
+    # CuPy has `get`, and JAX lets NumPy gather its shards.
+    return as_tensor(np.asarray(_after(value, "get")))
 
 
 def copy(source: Any, destination: Any, mode: str = "strict") -> copying.Copied:

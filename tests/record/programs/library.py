@@ -24,7 +24,7 @@ for dtype in ("bfloat16", "float8_e4m3fn"):
 cases["bool"] = x > 0, values > 0
 if name == "torch":
     turned = framework.complex(x, x + 1).conj()
-    cases["conjugated"] = turned, values - 1j * (values + 1)
+    cases["conjugated"] = turned, np.conj(values + 1j * (values + 1))
     cases["negated"] = turned.imag, -(values + 1)
     cases["parameter"] = framework.nn.Parameter(x), values
     assert_matches(x.to_sparse(), values)

@@ -205,13 +205,16 @@ class Recorder:
         inside = [(dotted(call.name, name), inner) for name, inner in framework.submodules(module)]
         sealed: dict[str, str] = {}
         idle = []
+        # A Sequential whose members are called one by one is not idle.
+        parts = [name.split(".") for name, count in list(model.calls.items()) if count]
+        active = {".".join(each[: at + 1]) for each in parts for at in range(len(each))}
         for name, inner in [(call.name, module), *inside]:
             if any(name.startswith(f"{outer}.") or not outer for outer in sealed):
                 continue
             if how := framework.sealed(inner):
                 sealed[name] = how
             elif type(inner).forward is not framework.Module.forward:  # not a mere container
-                called = model.calls[model.name_of(inner) or name]
+                called = (model.name_of(inner) or name) in active
                 idle += [name] if not called and self._wants(model, name) else []
         self._spool.log(idle=idle, sealed=sealed, of=model.number)
 
