@@ -35,7 +35,9 @@ class _Helper:
         with self._lock:
             try:
                 self._process = self._process or self._start(source.name)
-                kind, value = self._exchange((job, source.name, source.size, arguments))
+                kind, value = self._exchange(
+                    (job, source.name, source.size, STALL_SECONDS, arguments)
+                )
                 while kind == "read":
                     kind, value = self._exchange(source.read(*value))
             except BaseException as error:
@@ -51,7 +53,7 @@ class _Helper:
         advice = "pip install 'tensorctl[hdf5]'"
         if not find_spec("h5py"):
             raise FileError(f"{file} is HDF5, which takes h5py to read; {advice}")
-        script = f"from {__package__}.library import serve; serve({STALL_SECONDS})"
+        script = f"from {__package__}.library import serve; serve()"
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", script],
             stdin=subprocess.PIPE,

@@ -40,11 +40,11 @@ _MAX_SOFT_LINKS = 16  # in one path, as in the library
 _MAX_TEXT_BYTES = 4096
 
 
-def serve(stall_seconds: float) -> None:
+def serve() -> None:
     sys.stdout.buffer.write(b"!")
     sys.stdout.buffer.flush()
     while True:
-        job, name, size, arguments = pickle.load(sys.stdin.buffer)
+        job, name, size, stall_seconds, arguments = pickle.load(sys.stdin.buffer)
         source = _Remote(name, size, stall_seconds)
         source.restart_clock()
         try:
