@@ -42,6 +42,12 @@ class Framework:
     A case is generated only where its operations are spelled. docs/checking.md lists the keys.
     """
     differences: Sequence[Difference] = ()
+    mean_keeps_integers: bool = False
+    """The mean of integers or bools has their dtype, and so is cut towards zero."""
+    takes_axis_lists: bool = False
+    """Several axes may be given as a list, and not only as a tuple."""
+    takes_one_axis: Sequence[str] = ()
+    """The reductions, beyond argmin and argmax, whose axis can only be a bare integer."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables for its workers."""
     own_cases: Callable[["Target"], Iterable[Case]] = field(default=lambda target: ())

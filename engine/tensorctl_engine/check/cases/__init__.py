@@ -14,6 +14,7 @@ from tensorctl_engine.check.cases import (
     reduce,
     view,
 )
+from tensorctl_engine.check.cases.adapter_keys import check_adapter
 from tensorctl_engine.check.framework import Target
 
 FAMILIES = {
@@ -30,6 +31,7 @@ FAMILIES = {
 
 
 def all_cases(target: Target) -> Iterator[Case]:
+    check_adapter(target.framework)
     own = list(target.framework.own_cases(target))
     for family, cases in FAMILIES.items():
         yield from cases(target)

@@ -31,9 +31,14 @@ class TensorSpec(NamedTuple):
     dtype: str
 
 
+class WrittenList(tuple[Any, ...]):
+    """Values that the line gives as a list, which a framework may treat otherwise than a tuple."""
+
+
 @dataclass(frozen=True)
 class ConfigLine:
     number: int
+    text: str
     digest: str
     """Of the text without its spaces, so that an id survives edits elsewhere in the file."""
     api: str = "other"
@@ -60,9 +65,9 @@ def read_config(path: str) -> list[ConfigLine]:
 def parse_line(line: str, number: int) -> ConfigLine:
     digest = hashlib.sha256("".join(line.split()).encode()).hexdigest()[:12]
     try:
-        return ConfigLine(number, digest, *_call(line))
+        return ConfigLine(number, line, digest, *_call(line))
     except UncheckableError as error:
-        return ConfigLine(number, digest, problem=str(error))
+        return ConfigLine(number, line, digest, problem=str(error))
 
 
 def _call(line: str) -> tuple[str, dict[str, Any]]:
@@ -97,12 +102,14 @@ def _value(node: ast.expr) -> Any:
             return value
         case ast.UnaryOp(ast.USub(), ast.Constant(int() as number)):
             return -number
-        case ast.List(items) | ast.Tuple(items) | ast.Call(ast.Name("tuple"), items, []):
+        case ast.List(items):
+            return WrittenList(map(_value, items))
+        case ast.Tuple(items) | ast.Call(ast.Name("tuple"), items, []):
             return tuple(map(_value, items))
         case ast.Call(ast.Attribute(ast.Name("paddle"), "Size"), [sizes], []):
             return _value(sizes)
         case ast.Call(ast.Name("Tensor"), [sizes, ast.Constant(str() as dtype)], []):
             shape = _value(sizes)
-            if type(shape) is tuple and all(type(size) is int and size >= 0 for size in shape):
-                return TensorSpec(shape, dtype)
+            if isinstance(shape, tuple) and all(type(size) is int and size >= 0 for size in shape):
+                return TensorSpec(tuple(shape), dtype)
     raise UncheckableError(f"the argument at column {node.col_offset + 1} is not a plain value")

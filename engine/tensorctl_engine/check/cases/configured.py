@@ -7,7 +7,12 @@ from typing import Any
 
 from tensorctl_engine.check.case import Case, case_id, close
 from tensorctl_engine.check.cases import empty, moveaxis, reduce
-from tensorctl_engine.check.cases.api_config import ConfigLine, TensorSpec, UncheckableError
+from tensorctl_engine.check.cases.api_config import (
+    ConfigLine,
+    TensorSpec,
+    UncheckableError,
+    WrittenList,
+)
 from tensorctl_engine.check.cases.operand import Operand
 from tensorctl_engine.check.cases.reductions import REDUCTIONS, RTOL, Axis, reduced_axes
 from tensorctl_engine.check.framework import Target
@@ -25,12 +30,24 @@ FLOAT16_MAX = 65504
 def cases(target: Target, lines: Sequence[ConfigLine]) -> Iterator[Case]:
     for line in lines:
         try:
-            case = _case(target, line)
+            case = _case(_with_lists(target, line), line)
             name = case_id(FAMILY, line.api, line.arguments["x"].dtype, line.digest)
-            yield replace(case, id=name)
+            # Escaped, so that nothing in the line can end the comment.
+            origin = f"# line {line.number}: {line.text.encode('unicode_escape').decode()}"
+            yield replace(case, id=name, preamble=[origin], call=line.text)
         except UncheckableError as error:
             name = case_id(FAMILY, line.api, line.digest)
             yield Case(name, skip=f"line {line.number}: {error}")
+
+
+def _with_lists(target: Target, line: ConfigLine) -> Target:
+    """The target, with each list of axes spelled as one where it takes that. NumPy takes tuples."""
+    framework, calls = target.framework, target.framework.calls
+    for name in ("axis", "source", "destination") if framework.takes_axis_lists else ():
+        if isinstance(axes := line.arguments.get(name), WrittenList) and "arg" not in line.api:
+            text = str([axis for axis in axes if type(axis) is int])
+            calls = {key: call.replace(f"{{{name}}}", text) for key, call in calls.items()}
+    return replace(target, framework=replace(framework, calls=calls))
 
 
 def _case(target: Target, line: ConfigLine) -> Case:
@@ -64,13 +81,13 @@ def _axis(given: Any, shape: tuple[int, ...]) -> Axis:
     """Paddle reads an empty list as every axis."""
     if given is None or given == ():
         return None
-    axes = given if type(given) is tuple else (given,)
+    axes = tuple(given) if isinstance(given, tuple) else (given,)
     if not all(type(axis) is int for axis in axes):
         raise UncheckableError("its axes are not plain integers")
     rank = len(shape)
     if not all(-rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
         raise UncheckableError(f"NumPy has no answer for axes {list(axes)} of {rank}")
-    return axes if len(axes) > 1 else axes[0]
+    return axes if isinstance(given, tuple) else axes[0]
 
 
 def _reduced(target: Target, line: ConfigLine, operand: Operand) -> Case:
@@ -84,6 +101,9 @@ def _reduced(target: Target, line: ConfigLine, operand: Operand) -> Case:
     axis, keepdims = _axis(arguments.get("axis"), shape), arguments.get("keepdim", False)
     if keepdims not in (True, False, None) or (reduction.gives_index and _count(axis) > 1):
         raise UncheckableError(f"paddle.{line.api} does not take such an axis or keepdim")
+    takes_one = reduction.gives_index or reduction.name in target.framework.takes_one_axis
+    if takes_one and isinstance(axis, tuple) and len(axis) == 1:
+        (axis,) = axis
     if 0 in shape:
         return empty.reduced(target, reduction, shape, axis, dtype, bool(keepdims))
     length = prod(shape[each] for each in reduced_axes(axis, len(shape)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tensorctl_engine.check.case import EQUAL, Case, case_id
 from tensorctl_engine.check.cases.operand import (
     ALL_DTYPES,
+    FLOAT8_DTYPES,
     Operand,
     in_each_dtype,
     ndarray_operands,
@@ -100,7 +101,7 @@ def from_python(target: Target) -> Iterator[Case]:
 def read_back(target: Target) -> Iterator[Case]:
     """The reader can be what is broken, so each dtype leaves by every route."""
     for reader, operation in target.group("list").items():
-        for dtype in target.dtypes(*ALL_DTYPES):
+        for dtype in target.dtypes(*ALL_DTYPES, *FLOAT8_DTYPES):
             operand = Operand(dtype=dtype)
             steps = [
                 *operand.steps(target),

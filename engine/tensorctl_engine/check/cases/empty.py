@@ -22,6 +22,7 @@ SHAPES_AND_AXES: list[tuple[Shape, Axis]] = [
     ((0,), 0),
 ]
 NO_ANSWER = "no element can be picked from an empty axis, and the docs do not say what comes back"
+NO_NAN = "an integer mean cannot be NaN, and the docs do not say what comes back"
 
 
 def cases(target: Target) -> Iterator[Case]:
@@ -57,8 +58,26 @@ def reduced(
     ]
     if reduction.selects and any(shape[each] == 0 for each in reduced_axes(axis, len(shape))):
         valid = reduction.call(target, axis, x=target.tensor(f'np.ones({(2,) * len(shape)}, "f4")'))
-        return Case(
-            name, [valid, *steps], raises(reduction.call(target, axis)), left_open=NO_ANSWER
-        )
+        call = reduction.call(target, axis, keepdims)
+        steps = [valid, *steps, *no_stray_memory(target, call, dtype)]
+        return Case(name, steps, raises(call), left_open=NO_ANSWER)
     steps += reduction.compare(target, "data", dtype, axis, keepdims)
-    return Case(name, steps, reduction.verdict(dtype))
+    left_open = NO_NAN if reduction.cuts_to(target, dtype) else None
+    return Case(name, steps, reduction.verdict(dtype), left_open=left_open)
+
+
+def no_stray_memory(target: Target, call: str, dtype: str) -> list[str]:
+    """A fixed answer, such as -inf, may be meant. One that follows what was in memory is not."""
+    freed = target.tensor('np.full(size, 1000 + turn, "f4")')
+    return [
+        "results, seen = [], []",
+        "try:",
+        "    for turn in range(8):",
+        f"        [{freed} for size in (2, 16, 64) * 4]  # freed at once, to be found again",
+        f"        results.append({call})",
+        f"    seen = np.unique([{target.read('y', dtype)} for y in results]).tolist()",
+        "except Exception:",
+        "    pass",
+        "if len(seen) > 1:",
+        '    raise AssertionError(f"the result is uninitialised memory: {seen[-3:]}")',
+    ]

@@ -46,6 +46,8 @@ LAYOUTS = {
 }
 # Large is odd on every axis, and enough for vector units, threads and several blocks.
 SIZES: dict[str, Shape] = {"tiny": (2, 3), "large": (515, 1031), "empty": (0, 3), "0d": ()}
+# NumPy knows these by name once ml_dtypes is imported.
+FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 ALL_DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
@@ -135,7 +137,8 @@ def ndarray_operands() -> Iterator[Operand]:
 
 def in_each_dtype(target: Target, layout: str = "dense") -> Iterator[Operand]:
     """An operand in each dtype but float32, which the other products cover."""
-    return (Operand(layout, dtype) for dtype in target.dtypes(*ALL_DTYPES) if dtype != "float32")
+    dtypes = target.dtypes(*ALL_DTYPES, *FLOAT8_DTYPES)
+    return (Operand(layout, dtype) for dtype in dtypes if dtype != "float32")
 
 
 def assorted(target: Target) -> Iterator[Operand]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id, close
-from tensorctl_engine.check.cases.operand import SIZES, Operand, operands
+from tensorctl_engine.check.cases.operand import FLOAT8_DTYPES, SIZES, Operand, operands
 from tensorctl_engine.check.cases.reductions import REDUCTIONS, axis_name
 from tensorctl_engine.check.framework import Target
 
@@ -32,6 +32,7 @@ MANY_TASKS = (2053, 2063)  # more blocks than one thread takes at a time
 def cases(target: Target) -> Iterator[Case]:
     yield from named_layouts(target)
     yield from wide_sums(target)
+    yield from every_float8(target)
     yield from sums_of_many_blocks(target)
     if target.place.kind != "cpu":
         yield from placement(target)
@@ -72,6 +73,22 @@ def wide_sums(target: Target) -> Iterator[Case]:
     for name, (data, result) in EXACT_RESULTS.items():
         call = REDUCTIONS[name.partition("-")[0]].call(target, None, x=target.tensor(data))
         yield Case(f"reduce/{name}", [f"got = {call}.tolist()", f"expected = {result}"], EQUAL)
+
+
+def every_float8(target: Target) -> Iterator[Case]:
+    """All 256 values, NaN and subnormals among them, widened and then summed by themselves."""
+    for dtype in (*FLOAT8_DTYPES, "float8_e8m0fnu"):
+        steps = [
+            f'data = np.arange(256, dtype="uint8").view("{dtype}")',
+            f"x = {target.tensor('data')}",
+            'expected = data.astype("float32")',
+        ]
+        results = {
+            ("create", "widen"): f'te.new_tensor(x, dtype="float32", place={target.place_code})',
+            ("reduce", "sum"): REDUCTIONS["sum"].call(target, 0, x="x[None]"),
+        }
+        for (family, name), y in results.items():
+            yield Case(case_id(family, name, dtype, "every_value"), [*steps, f"got = {y}.numpy()"])
 
 
 def sums_of_many_blocks(target: Target) -> Iterator[Case]:

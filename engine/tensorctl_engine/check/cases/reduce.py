@@ -8,6 +8,8 @@ from math import prod
 from tensorctl_engine.check.case import EQUAL, Case, case_id, close, raises
 from tensorctl_engine.check.cases.operand import Operand, operands
 from tensorctl_engine.check.cases.reductions import (
+    FLOAT32_RTOL,
+    RTOL,
     Axis,
     Reduction,
     axis_name,
@@ -26,11 +28,15 @@ LONG_SUMS: list[tuple[str, tuple[int, ...], float, Axis]] = [
     ("float16", (2**13, 2), 1.0, 0),
     ("bfloat16", (2**13, 2), 1.0, 0),
 ]
+# Adding in a tree or in blocks does far better; a few running totals do far worse.
+LONG_FLOAT32_RTOL = 1e-3
 NAN_INDEX = "the docs do not say which index a NaN gives"
 
 
 def cases(target: Target) -> Iterator[Case]:
-    for group in (layouts, dtypes, large, axes, bad_axes, nans, infinities, integers, long_sums):
+    for group in (layouts, dtypes, large, axes, bad_axes):
+        yield from group(target)
+    for group in (nans, infinities, integers, integer_means, long_sums):
         yield from group(target)
 
 
@@ -139,9 +145,26 @@ def integers(target: Target) -> Iterator[Case]:
             steps = [
                 f'data = np.array({row}, "{dtype}")',
                 f"x = {target.tensor('data')}",
-                *(f"{step}.tolist()" for step in reduction.compare(target, "data", dtype, None)),
+                *reduction.compare(target, "data", dtype, None),
+                "got, expected = got.tolist(), expected.tolist()",
             ]
             yield Case(case_id("reduce", reduction.name, dtype, name), steps, EQUAL)
+
+
+def integer_means(target: Target) -> Iterator[Case]:
+    """A mean lies in the range of its values, although their sum does not."""
+    for reduction, dtype in product(
+        offered(target, "mean"), target.dtypes("int8", "int32", "int64")
+    ):
+        top = f"2**{int(dtype.removeprefix('int')) - 1}"
+        for name, value in {"highest": f"{top} - 1", "lowest": f"-{top}"}.items():
+            data = f'np.full(3, {value}, "{dtype}")'
+            steps = [
+                f"x = {target.tensor(data)}",
+                f"expected = float({value})",
+                f"got = {target.read(reduction.call(target, None))}",
+            ]
+            yield Case(case_id("reduce", "mean", dtype, name), steps, close(FLOAT32_RTOL))
 
 
 def long_sums(target: Target) -> Iterator[Case]:
@@ -154,4 +177,4 @@ def long_sums(target: Target) -> Iterator[Case]:
                 f"got = {target.read(reduction.call(target, axis), dtype)}",
             ]
             name = case_id("reduce", reduction.name, "long", dtype, axis_name(axis))
-            yield Case(name, steps, close(5e-2))
+            yield Case(name, steps, close(RTOL.get(dtype, LONG_FLOAT32_RTOL)))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorctl_engine.check.case import close
+from tensorctl_engine.check.cases.operand import FLOAT8_DTYPES
 from tensorctl_engine.check.framework import Target
 
 Axis = int | tuple[int, ...] | None
@@ -18,7 +19,8 @@ ONE_CLEAR = "(np.arange({n}) != {n} - 2)"
 # For one rounding of the result, and a few of intermediate values.
 RTOL = {"float16": 4e-3, "bfloat16": 3e-2, "float64": 1e-12, "complex128": 1e-12}
 FLOAT32_RTOL = 1e-5
-REALS = ("float16", "bfloat16", "float32", "float64")
+KIND_NAMES = {"f": "a float", "iu": "an integer", "b": "bool"}
+REALS = ("float16", "bfloat16", "float32", "float64", *FLOAT8_DTYPES)
 NUMBERS = (*REALS, "int8", "int32", "int64")
 
 
@@ -34,6 +36,8 @@ class Reduction:
     selects: bool = False
     """It picks an element, so there is no answer for an empty axis."""
     gives_index: bool = False
+    kinds: str | None = None
+    """NumPy's kinds of dtype that its result may have, whatever the input's."""
 
     def call(self, target: Target, axis: Axis, keepdims: bool = False, x: str = "x") -> str:
         whole = f"reduce_all:{self.name}"
@@ -44,13 +48,38 @@ class Reduction:
         self, target: Target, ndarray: str, dtype: str, axis: Axis, keepdims: bool = False
     ) -> list[str]:
         """Steps that reduce `x` into `got`, and `ndarray`, widened, into `expected`."""
-        if dtype in REALS or dtype.startswith("complex"):
+        if _is_inexact(dtype):
             ndarray += '.astype("complex128")' if "complex" in dtype else '.astype("float64")'
         keep = ", keepdims=True" if keepdims else ""
+        oracle = self.oracle.format(name=self.name, x=ndarray, axis=axis, keep=keep)
+        if self.cuts_to(target, dtype):
+            oracle += f'.astype("{dtype}")'
+        # Only a result that is itself bfloat16 needs the way out through float32.
+        read = target.read("y", "" if self.kinds else dtype)
+        if kinds := self._result_kinds(target, dtype):
+            wrong, right = f'got.dtype.kind not in "{kinds}"', KIND_NAMES[kinds]
+        else:
+            wrong, right = "y.dtype != x.dtype", dtype
         return [
-            f"expected = {self.oracle.format(name=self.name, x=ndarray, axis=axis, keep=keep)}",
-            f"got = {target.read(self.call(target, axis, keepdims), dtype)}",
+            f"expected = {oracle}",
+            f"y = {self.call(target, axis, keepdims)}",
+            f"got = {read}",
+            # No verdict's assertion, so that what excuses a wrong value does not excuse this.
+            f"if {wrong}:",
+            f'    raise AssertionError(f"the result is {{y.dtype}}, not {right}")',
         ]
+
+    def cuts_to(self, target: Target, dtype: str) -> bool:
+        """Whether the framework gives this dtype, although the answer has a fraction."""
+        return self.rounds and target.framework.mean_keeps_integers and not _is_inexact(dtype)
+
+    def _result_kinds(self, target: Target, dtype: str) -> str | None:
+        """None where the result has the input's very dtype. Frameworks widen as they like."""
+        if self.kinds or self.selects or self.cuts_to(target, dtype):
+            return self.kinds
+        if _is_inexact(dtype):
+            return "f" if dtype in FLOAT8_DTYPES else None
+        return "f" if self.rounds else "iu"
 
     def left_open(self, length: int) -> str | None:
         """Why another answer than NumPy's is fair, for an axis of this length."""
@@ -79,18 +108,26 @@ REDUCTIONS = {
         Reduction("max", RANKS, NUMBERS, selects=True),
         Reduction("amin", RANKS, NUMBERS, selects=True),
         Reduction("amax", RANKS, NUMBERS, selects=True),
-        Reduction("argmin", RANKS, NUMBERS, selects=True, gives_index=True),
-        Reduction("argmax", RANKS, NUMBERS, selects=True, gives_index=True),
-        Reduction("any", ONE_SET, ("float32", "int32", "bool")),
-        Reduction("all", ONE_CLEAR, ("float32", "int32", "bool")),
+        Reduction("argmin", RANKS, NUMBERS, selects=True, gives_index=True, kinds="iu"),
+        Reduction("argmax", RANKS, NUMBERS, selects=True, gives_index=True, kinds="iu"),
+        Reduction("any", ONE_SET, ("float32", "int32", "bool"), kinds="b"),
+        Reduction("all", ONE_CLEAR, ("float32", "int32", "bool"), kinds="b"),
         Reduction("nansum", DIGITS, ("float32", "float64")),
         Reduction("nanmean", DIGITS, ("float32", "float64"), rounds=True),
-        Reduction("count_nonzero", ONE_CLEAR, ("float32", "int32", "bool")),
+        Reduction("count_nonzero", ONE_CLEAR, ("float32", "int32", "bool"), kinds="iu"),
         Reduction(
-            "nonfinite", DIGITS, ("float32",), "np.sum(~np.isfinite({x}), axis={axis}{keep})"
+            "nonfinite",
+            DIGITS,
+            ("float32",),
+            "np.sum(~np.isfinite({x}), axis={axis}{keep})",
+            kinds="iu",
         ),
     )
 }
+
+
+def _is_inexact(dtype: str) -> bool:
+    return dtype in REALS or dtype.startswith("complex")
 
 
 def offered(target: Target, *names: str) -> Iterator[Reduction]:

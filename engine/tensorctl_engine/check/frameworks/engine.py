@@ -4,7 +4,7 @@ import os
 import sys
 
 from tensorctl_engine.check.cases import promises
-from tensorctl_engine.check.cases.operand import ALL_DTYPES
+from tensorctl_engine.check.cases.operand import ALL_DTYPES, FLOAT8_DTYPES
 from tensorctl_engine.check.framework import Difference, Framework
 
 # A place whose small calculation goes wrong is kept, or a bad enough fault would hide itself.
@@ -21,14 +21,14 @@ REDUCTIONS = ("mean", "sum", "min", "max", "std", "nonfinite")
 ENGINE = Framework(
     name="self",
     module="tensorctl",
-    imports="import tensorctl_engine as te",
+    imports="import ml_dtypes, tensorctl_engine as te",
     places={
         "cpu": 'te.Place("cpu")',
         "gpu": 'te.Place("gpu", {index})',
         "gpu_pinned": 'te.Place("gpu_pinned")',
         "sim": 'te.Place("sim", {index})',
     },
-    dtypes=ALL_DTYPES,
+    dtypes=(*ALL_DTYPES, *FLOAT8_DTYPES),
     calls={
         "places": PLACES,
         "tensor": "te.new_tensor({data}, place={place})",

@@ -78,14 +78,13 @@ PADDLE = Framework(
         "roundtrip:to_itself": "paddle.utils.dlpack.from_dlpack({x})",
         "roundtrip:capsule": "paddle.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack({x}))",
     },
+    mean_keeps_integers=True,
+    takes_axis_lists=True,
     differences=[
         Difference(
             "*int8* *int16* *int32* *int64* *bool* *float16* *complex*",
             "Paddle has no kernel for this dtype on this place",
             "kernel .* is not registered",
-        ),
-        Difference(
-            "*/mean-*int32* */mean-*int64* */mean-*bool*", "mean keeps an integer or bool dtype"
         ),
         Difference(
             "process/pickle-*", "these tensors do not offer pickle", "cannot pickle 'Tensor'"

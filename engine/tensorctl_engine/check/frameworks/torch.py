@@ -70,6 +70,7 @@ TORCH = Framework(
         "roundtrip:to_itself": "torch.from_dlpack({x})",
         "roundtrip:capsule": "torch.from_dlpack(torch.to_dlpack({x}))",
     },
+    takes_one_axis=("min", "max", "prod"),
     differences=[
         Difference("*/mean-*", "mean takes floats and complex numbers", "could not infer output"),
         Difference("create/ndarray-reversed", "negative strides are refused", "is negative"),
