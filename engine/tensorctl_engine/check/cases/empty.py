@@ -70,6 +70,7 @@ def no_stray_memory(target: Target, call: str, dtype: str) -> list[str]:
     """A fixed answer, such as -inf, may be meant. One that follows what was in memory is not."""
     freed = target.tensor('np.full(size, 1000 + turn, "f4")')
     return [
+        'expected = "an error"',
         "results, seen = [], []",
         "try:",
         "    for turn in range(8):",
