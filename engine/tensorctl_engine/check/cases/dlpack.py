@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from tensorctl_engine.check.case import Case, case_id
-from tensorctl_engine.check.cases.operand import Operand, assorted, in_each_dtype, ndarray_operands
+from tensorctl_engine.check.cases.operand import FLOAT8_DTYPES, Operand, assorted, in_each_dtype, ndarray_operands
 from tensorctl_engine.check.framework import Target
 
 
@@ -14,7 +14,7 @@ def cases(target: Target) -> Iterator[Case]:
     sizes = (Operand("transposed", size="large"), Operand(size="empty"), Operand(size="0d"))
     arrays = (*ndarray_operands(), *in_each_dtype(target), *sizes) if on_host else ()
     for (name, operation), operand in product(importers, arrays):
-        if operand.dtype != "bfloat16":
+        if operand.dtype not in ("bfloat16", *FLOAT8_DTYPES):  # NumPy's DLPack has none
             steps = [
                 f"data = {operand.data()}",
                 f"x = {target.code(operation, x=operand.view('data'))}",
@@ -25,7 +25,7 @@ def cases(target: Target) -> Iterator[Case]:
         read = target.read(target.code(operation, x="x"), operand.dtype)
         yield handed_over(name, operand, [*operand.steps(target), f"got = {read}"])
     for operand in assorted(target) if on_host and importers else ():
-        if operand.dtype != "bfloat16":
+        if operand.dtype not in ("bfloat16", *FLOAT8_DTYPES):  # NumPy's DLPack has none
             steps = [*operand.steps(target), "got = np.from_dlpack(x)"]
             yield handed_over("to_numpy", operand, steps)
 

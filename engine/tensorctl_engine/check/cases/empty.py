@@ -1,6 +1,7 @@
 """Reductions of tensors that have no elements."""
 
 from collections.abc import Iterator
+from math import prod
 
 from tensorctl_engine.check.case import Case, case_id, raises
 from tensorctl_engine.check.cases.operand import Operand, Shape
@@ -56,25 +57,27 @@ def reduced(
         f'data = np.zeros({shape}, "{Operand(dtype=dtype).base_dtype}")',
         f"x = {target.tensor('data', dtype)}",
     ]
-    if reduction.selects and any(shape[each] == 0 for each in reduced_axes(axis, len(shape))):
+    axes = [each % len(shape) for each in reduced_axes(axis, len(shape))]
+    if reduction.selects and any(shape[each] == 0 for each in axes):
+        size = prod(length for each, length in enumerate(shape) if each not in axes)
         valid = reduction.call(target, axis, x=target.tensor(f'np.ones({(2,) * len(shape)}, "f4")'))
         call = reduction.call(target, axis, keepdims)
-        steps = [valid, *steps, *no_stray_memory(target, call, dtype)]
+        steps = [valid, *steps, *no_stray_memory(target, call, dtype, size)]
         return Case(name, steps, raises(call), left_open=NO_ANSWER)
     steps += reduction.compare(target, "data", dtype, axis, keepdims)
     left_open = NO_NAN if reduction.cuts_to(target, dtype) else None
     return Case(name, steps, reduction.verdict(dtype), left_open=left_open)
 
 
-def no_stray_memory(target: Target, call: str, dtype: str) -> list[str]:
+def no_stray_memory(target: Target, call: str, dtype: str, size: int) -> list[str]:
     """A fixed answer, such as -inf, may be meant. One that follows what was in memory is not."""
     freed = target.tensor('np.full(size, 1000 + turn, "f4")')
     return [
         'expected = "an error"',
         "results, seen = [], []",
         "try:",
-        "    for turn in range(8):",
-        f"        [{freed} for size in (2, 16, 64) * 4]  # freed at once, to be found again",
+        f"    for turn in range({8 if size < 2**20 else 2}):",
+        f"        [{freed} for size in {size, 2 * size, 64} * 2]  # freed at once, to be found again",
         f"        results.append({call})",
         f"    seen = np.unique([{target.read('y', dtype)} for y in results]).tolist()",
         "except Exception:",
