@@ -9,7 +9,7 @@ def stray_max(x, axis):
     """An empty axis leaves the result as it was allocated."""
     if x.size:
         return np.max(x, axis)
-    return np.empty(np.sum(x, axis).shape, x.dtype)
+    return np.empty(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
 
 
 def wrapping_mean(x, axis):
