@@ -18,7 +18,7 @@ from tensorctl_engine.io.protobuf import read_message
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
     MAX_JSON_BYTES,
-    UnknownFormatError,
+    UnsupportedFormatError,
     check_tensor_count,
     cut_off,
     damaged,
@@ -57,29 +57,37 @@ def read(source: SourceFile) -> Checkpoint:
         if (parameters := _parameters(program)) is not None
     ]
     tensors = list(_tensors(source, list(programs[0][1]) if programs else []))
-    if not programs:
-        if len(tensors) == 1 and suffix != ".pdiparams":  # paddle.save's binary format
-            return Checkpoint([SavedTensor(file, None, tensors[0])])
-        note = (
-            f"the tensors of {file} are numbered, as its program ({' or '.join(names)}) is absent"
-        )
-        numbered = [SavedTensor(file, str(at), tensor) for at, tensor in enumerate(tensors)]
-        return Checkpoint(numbered, notes=[note])
+    if not programs and len(tensors) == 1 and suffix != ".pdiparams":  # from paddle.save
+        return Checkpoint([SavedTensor(file, None, tensors[0])])
+    companions = [*(program.name for program, _ in programs), f"{file}.info"]
+    counted = [(program, named) for program, named in programs if len(named) == len(tensors)]
     # An export under an older Paddle may have left its program behind.
-    for program, parameters in programs:
-        if len(parameters) == len(tensors) and all(map(_fits, tensors, parameters.values())):
+    for program, parameters in counted:
+        if all(map(_fits, tensors, parameters.values())):
             return Checkpoint(
                 [SavedTensor(file, *named) for named in zip(parameters, tensors, strict=True)],
                 {"program": Blob.of(program.chunks(0, program.size))},
-                companions=[*(other.name for other, _ in programs), f"{file}.info"],
+                companions=companions,
             )
-    program, parameters = programs[0]
-    if not all(map(_fits, tensors, parameters.values())) or len(tensors) > len(parameters):
-        raise FileError(
-            f"the {len(tensors):,} tensors of {file} are not those that {program.name} describes; "
-            "export the model again"
-        )
-    raise cut_off(file, None, f"before '{list(parameters)[len(tensors)]}', which its program names")
+    if programs and not counted:
+        raise _miscounted(file, tensors, *programs[0])
+    # Paddle itself loads tensors of other shapes than the program's, but the names may be wrong.
+    cause = "gives other shapes" if programs else f"({' or '.join(names)}) is absent"
+    numbered = [SavedTensor(file, str(at), tensor) for at, tensor in enumerate(tensors)]
+    note = f"the tensors of {file} are numbered, as its program {cause}"
+    return Checkpoint(numbered, notes=[note], companions=companions)
+
+
+def _miscounted(
+    file: str, tensors: list[Tensor], program: SourceFile, parameters: _Parameters
+) -> FileError:
+    if len(tensors) < len(parameters) and all(map(_fits, tensors, parameters.values())):
+        first_lost = list(parameters)[len(tensors)]
+        return cut_off(file, None, f"before '{first_lost}', which its program names")
+    return FileError(
+        f"the {len(tensors):,} tensors of {file} are not those that {program.name} describes; "
+        "export the model again"
+    )
 
 
 def _fits(tensor: Tensor, shape: list[int]) -> bool:
@@ -114,7 +122,7 @@ def _tensors(source: SourceFile, names: list[str]) -> Iterator[Tensor]:
         if _DATA_TYPE not in description:
             raise damaged(file, f"{label} has no dtype")
         if not (dtype := _DTYPES.get(code := description.integer(_DATA_TYPE))):
-            raise UnknownFormatError(f"{file} has Paddle's dtype {code}, which is not supported")
+            raise UnsupportedFormatError(f"{file} has Paddle's dtype {code}, which is not read")
         nbytes = prod(shape) * dtype.itemsize
         storage = FileStorage(source, skip(nbytes), nbytes, swapped=sys.byteorder == "big")
         yield Tensor(storage, Layout.dense(shape), dtype)
@@ -138,6 +146,8 @@ def _parameters(program: SourceFile) -> _Parameters | None:
 
 def _json_parameter(operation: object) -> tuple[str, list[int]] | None:
     match operation:
+        case {"#": "p", "OA": [0, *_]}:  # not persistable, as is the dropout state of an LSTM
+            return None
         case {"#": "p", "A": [_, _, _, str(name)], "O": output}:
             pass
         case {"#": "1.data", "A": attributes, "O": [output], "OA": flags} if any(

@@ -18,9 +18,9 @@ from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import (
     Blob,
     Checkpoint,
-    MetadataValue,
     SavedTensor,
     Undecodable,
+    joined,
 )
 from tensorctl_engine.formats.companions import open_companions
 from tensorctl_engine.formats.pickle.objects import Call, Global
@@ -31,6 +31,7 @@ from tensorctl_engine.io.archive import Archive
 from tensorctl_engine.io.sources import ByteRange, ByteSource, SourceFile
 from tensorctl_engine.io.tiles import TiledStorage, cover_exactly
 from tensorctl_engine.io.validation import (
+    UnsupportedFormatError,
     check_expansion,
     check_tensor_count,
     cut_off,
@@ -64,31 +65,37 @@ def read(source: SourceFile) -> Checkpoint:
     ranks = _rank_metadata(file)
     chunks = [chunk for index in ranks or [source] for chunk in _chunks(index)]
     data = open_companions(file, dict.fromkeys(chunk.file for chunk in chunks))
+    if any(part.head(10)[4:] == b'\0\0\0\0{"' for part in data.values()):
+        raise UnsupportedFormatError(
+            f"{file} keeps its chunks as safetensors, which is not read; save it in the usual way"
+        )
     _check_ranges(chunks, data, file)
 
     def bytes_of(chunk: _Chunk) -> ByteSource:
         whole = data[chunk.file]
         return ByteRange(whole, chunk.start, chunk.length, f"{whole.name} (at '{chunk.name}')")
 
-    tensors: list[SavedTensor] = []
-    metadata: dict[str, MetadataValue] = {}
-    for name, parts in _by_name(chunks).items():
-        first, sources = parts[0], list(map(bytes_of, parts))
-        if any(part.transformed for part in parts):
-            reason = "it was saved through an extension, such as zstd; save it without"
-            shape = first.shape if first.dtype else None
-            tensors.append(SavedTensor(file, name, Undecodable(reason, first.dtype, shape)))
-        elif first.dtype:
-            tensors.append(SavedTensor(file, name, _joined(parts, sources, file)))
-        elif sources[0].head(2) == b"PK":
-            item = read_zip(Archive(sources[0]))
-            tensors += [s._replace(file=file, name=_under(name, s.name)) for s in item.tensors]
-            metadata |= {_under(name, key): value for key, value in item.metadata.items()}
-        else:
-            metadata[name] = Blob.of(sources[0].chunks(0, first.length))
-        check_tensor_count(len(tensors), file)
+    named = _by_name(chunks)
+    check_tensor_count(len(named), file)
+    whole = joined(
+        _item(parts, list(map(bytes_of, parts)), file).under(name) for name, parts in named.items()
+    )
     companions = [other.name for other in (*ranks, *data.values()) if other.name != file]
-    return Checkpoint(tensors, metadata, companions=companions)
+    return whole._replace(companions=companions)
+
+
+def _item(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Checkpoint:
+    first = chunks[0]
+    if any(chunk.transformed for chunk in chunks):
+        reason = "it was saved through an extension, such as zstd; save it without"
+        content = Undecodable(reason, first.dtype, first.shape if first.dtype else None)
+        return Checkpoint([SavedTensor(file, None, content)])
+    if first.dtype:
+        return Checkpoint([SavedTensor(file, None, _tensor(chunks, sources, file))])
+    if sources[0].head(2) != b"PK":  # a planner of the user's own may write any bytes
+        return Checkpoint([], {"": Blob.of(sources[0].chunks(0, first.length))})
+    item = read_zip(Archive(sources[0]))
+    return item._replace(tensors=[saved._replace(file=file) for saved in item.tensors])
 
 
 def _rank_metadata(file: str) -> list[SourceFile]:
@@ -180,7 +187,7 @@ def _by_name(chunks: list[_Chunk]) -> dict[str, list[_Chunk]]:
     return named
 
 
-def _joined(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Tensor | Undecodable:
+def _tensor(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Tensor | Undecodable:
     name, dtype_name, shape = chunks[0][:3]
     boxes = [chunk.box for chunk in chunks]
     if any(chunk[:3] != chunks[0][:3] for chunk in chunks) or not cover_exactly(boxes, shape):
@@ -195,7 +202,3 @@ def _joined(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Tenso
         return found[0]
 
     return Tensor(TiledStorage(shape, dtype, boxes, open_chunk), Layout.dense(shape), dtype)
-
-
-def _under(name: str, inner: str | None) -> str:
-    return f"{name}.{inner}" if inner else name

@@ -40,6 +40,7 @@ class TiledStorage(Storage):
     """The cells of a C-ordered tensor that `boxes` cover exactly. A tile is opened when needed."""
 
     place = CPU
+    decodes = False
     run_weight = FileStorage.run_weight
 
     def __init__(
@@ -78,15 +79,20 @@ class TiledStorage(Storage):
                 map(slice, (first[tile] - origin).tolist(), (stop[tile] - origin).tolist())
             )
 
+        # Values are only moved, so they go as integers, for which ml_dtypes need not be imported.
+        carrier = self._dtype.bits if self._dtype.from_ml_dtypes else self._dtype
+
         def read_part(tile: int) -> Array:
             opened = self._opened
             tensor = opened.get(tile) or opened.setdefault(tile, self._open_tile(tile))
-            return tensor.read(part(tile, self._starts[tile]), workspace)
+            if not tensor.storage.decodes:
+                tensor = tensor.view(tensor.layout, carrier)
+            return tensor.read(part(tile, self._starts[tile]), workspace).view(carrier.numpy)
 
         touched = np.flatnonzero((first < stop).all(axis=1)).tolist()
         if len(touched) == 1:
             return read_part(touched[0])
-        block = workspace.take(np.subtract(high, low).tolist(), self._dtype.numpy)
+        block = workspace.take(np.subtract(high, low).tolist(), carrier.numpy)
         for tile in touched:
             with workspace:
                 block[part(tile, low)] = read_part(tile)

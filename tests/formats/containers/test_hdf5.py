@@ -86,6 +86,14 @@ def test_limits(path):
         file.create_group("/".join("a" * 300))
     with pytest.raises(LimitError, match="200 levels"):
         opened(path)
+    with h5py.File(path, "w") as file:
+        group = file.create_group("last")
+        group.update({str(number): file for number in range(100)})
+        for level in range(40):
+            inner, group = group, file.create_group(f"level{level}")
+            group["left"] = group["right"] = inner
+    with pytest.raises(LimitError, match="reached again"):
+        opened(path)
 
 
 def test_checksums(path, tmp_path):

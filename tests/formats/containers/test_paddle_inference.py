@@ -29,7 +29,7 @@ def test_a_cut_names_its_tensor(path, lost, message):
 
 def test_a_tensor_that_the_program_lacks_is_refused(path):
     path.write_bytes(path.read_bytes() + path.read_bytes()[-LAST_TENSOR_BYTES:])
-    with pytest.raises(FileError, match="12 tensors of .* are not those that"):
+    with pytest.raises(FileError, match=r"16 tensors of .* are not those that"):
         opened(path)
 
 
@@ -50,5 +50,5 @@ def test_of_two_programs_the_one_that_fits_gives_the_names(tmp_path):
     replace_bytes(stale, b"linear_0.w_0", b"a_first_name")
     assert list(values(path)) == names
     path.with_suffix(".pdmodel").unlink()
-    with pytest.raises(FileError, match="are not those that"):
-        opened(path)
+    assert list(values(path))[:2] == ["0", "1"]
+    assert "other shapes" in opened(path).notes[0]

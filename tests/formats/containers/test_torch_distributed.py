@@ -61,7 +61,6 @@ def test_what_two_ranks_both_saved_is_listed_twice(tmp_path):
     shutil.copy(folder / "__0_0.distcp", folder / "__1_0.distcp")
     shutil.copy(folder / ".metadata", folder / "__1.metadata")
     (folder / ".metadata").rename(folder / "__0.metadata")
-    replace_bytes(folder / "__1.metadata", b"__0_0", b"__1_0")
     path = folder / "__1.metadata"
     path.write_bytes(path.read_bytes().replace(b"__0_0", b"__1_0"))
     found = values(folder)

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from itertools import product
 
 from tensorctl_engine.check.case import Case, case_id
-from tensorctl_engine.check.cases.operand import FLOAT8_DTYPES, Operand, assorted, in_each_dtype, ndarray_operands
+from tensorctl_engine.check.cases.operand import (
+    FLOAT8_DTYPES,
+    Operand,
+    assorted,
+    in_each_dtype,
+    ndarray_operands,
+)
 from tensorctl_engine.check.framework import Target
 
 

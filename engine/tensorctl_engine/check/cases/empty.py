@@ -77,7 +77,7 @@ def no_stray_memory(target: Target, call: str, dtype: str, size: int) -> list[st
         "results, seen = [], []",
         "try:",
         f"    for turn in range({8 if size < 2**20 else 2}):",
-        f"        [{freed} for size in {size, 2 * size, 64} * 2]  # freed at once, to be found again",
+        f"        [{freed} for size in {size, 2 * size, 64} * 2]  # freed at once",
         f"        results.append({call})",
         f"    seen = np.unique([{target.read('y', dtype)} for y in results]).tolist()",
         "except Exception:",

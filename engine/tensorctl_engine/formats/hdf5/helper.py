@@ -14,9 +14,8 @@ import threading
 from importlib.util import find_spec
 from typing import Any
 
-from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.io.sources import ByteSource
-from tensorctl_engine.io.validation import damaged
+from tensorctl_engine.io.validation import UnsupportedFormatError, damaged
 
 # How long the library may work without asking for bytes or finishing an object.
 STALL_SECONDS = 10.0
@@ -52,7 +51,7 @@ class _Helper:
     def _start(self, file: str) -> subprocess.Popen[bytes]:
         advice = "pip install 'tensorctl[hdf5]'"
         if not find_spec("h5py"):
-            raise FileError(f"{file} is HDF5, which takes h5py to read; {advice}")
+            raise UnsupportedFormatError(f"{file} is HDF5, which takes h5py to read; {advice}")
         script = f"from {__package__}.library import serve; serve()"
         process = subprocess.Popen(
             [sys.executable, "-P", "-c", script],
@@ -68,7 +67,9 @@ class _Helper:
         assert process.stdout
         if not process.stdout.read(1):
             process.communicate()
-            raise FileError(f"{file} is HDF5, and h5py fails to start; {advice} --force-reinstall")
+            raise UnsupportedFormatError(
+                f"{file} is HDF5, and h5py fails to start; install it again"
+            )
         return process
 
     def _exchange(self, message: object) -> Any:

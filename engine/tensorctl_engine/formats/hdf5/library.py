@@ -6,7 +6,7 @@ import faulthandler
 import pickle
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -14,16 +14,17 @@ import h5py
 import numpy as np
 from h5py import h5a, h5d, h5l, h5o, h5t, h5z
 
+from tensorctl_engine.core.blocks import BLOCK_ELEMENTS, block_shape
 from tensorctl_engine.core.dtypes import BFLOAT16
 from tensorctl_engine.core.errors import FileError, LimitError, TensorctlError
-from tensorctl_engine.core.layout import Box
+from tensorctl_engine.core.layout import Box, Layout
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue, Undecodable
 from tensorctl_engine.formats.hdf5.reader import Dataset, Listing
 from tensorctl_engine.formats.numpy import stored_type
 from tensorctl_engine.io.sources import ByteSource, open_stream
 from tensorctl_engine.io.validation import (
+    MAX_NAME_LENGTH,
     MAX_NESTING,
-    MAX_TENSORS,
     cut_off,
     damaged,
     stated_shape,
@@ -36,11 +37,14 @@ _FILTERS = {
 }
 # The library unpacks a whole chunk at once.
 _MAX_CHUNK_BYTES = 64 << 20
+_MAX_ENTRIES = 1_000_000
+_MAX_REPEATED_ENTRIES = 10_000
 _MAX_SOFT_LINKS = 16  # in one path, as in the library
 _MAX_TEXT_BYTES = 4096
 
 
 def serve() -> None:
+    jobs: dict[str, Callable[..., object]] = {"listing": listing, "values": values}
     sys.stdout.buffer.write(b"!")
     sys.stdout.buffer.flush()
     while True:
@@ -49,10 +53,7 @@ def serve() -> None:
         source.restart_clock()
         try:
             with h5py.File(open_stream(source), "r") as file:
-                reply = (
-                    "result",
-                    {"listing": listing, "values": values}[job](file, source, *arguments),
-                )
+                reply = "result", jobs[job](file, source, *arguments)
         except TensorctlError as error:
             reply = "error", error
         except Exception as error:  # h5py reports damage as almost any kind
@@ -101,36 +102,44 @@ def values(file: Any, source: _Remote, path: bytes, box: Box) -> bytes:
 def listing(file: Any, source: _Remote) -> Listing:
     """Depth first. An object is listed under every path to it, except those through itself."""
     found = Listing([], {}, [])
-    links = 0
+    seen: set[int] = set()
+    entries = repeated = 0
 
     def visit(node: Any, path: bytes, name: str, ancestors: tuple[int, ...]) -> None:
-        nonlocal links
+        nonlocal entries, repeated
         if (address := h5o.get_info(node.id).addr) in ancestors:
             return
+        keys = list(node.id) if isinstance(node, h5py.Group) else []
+        entries += (count := len(keys) + len(node.attrs))
+        repeated += count * (address in seen)
+        seen.add(address)
+        for what, amount, limit in [
+            ("links and attributes", entries, _MAX_ENTRIES),
+            ("entries that are reached again by another path", repeated, _MAX_REPEATED_ENTRIES),
+            ("levels", len(ancestors), MAX_NESTING),
+            ("characters in a name", len(name), MAX_NAME_LENGTH),
+        ]:
+            if amount > limit:
+                raise LimitError(f"{source.name} is past the limit of {limit:,} {what}")
         for key in node.attrs:
+            source.restart_clock()
             found.metadata[f"{name}.{_text(key)}" if name else _text(key)] = _attribute(node, key)
         if isinstance(node, h5py.Dataset):
-            if isinstance(
-                entry := _dataset(node, path, address, source.name), Dataset | Undecodable
-            ):
+            entry = _dataset(node, path, address, source.name)
+            if isinstance(entry, Dataset | Undecodable):
                 found.datasets.append((name, entry))
             else:
                 found.metadata[name] = entry
-        elif isinstance(node, h5py.Group):
-            for key in node.id:
-                links += 1
-                if links > 2 * MAX_TENSORS or len(ancestors) > MAX_NESTING:
-                    limits = f"{2 * MAX_TENSORS:,} links or {MAX_NESTING} levels"
-                    raise LimitError(f"{source.name} is past the limit of {limits}")
-                source.restart_clock()
-                inner = f"{name}/{_text(key)}" if name else _text(key)
-                match _follow(node, path, key):
-                    case str(other_file):
-                        found.external_links.append((inner, other_file))
-                    case None:
-                        found.datasets.append((inner, Undecodable("it is a link to nothing")))
-                    case (child, child_path):
-                        visit(child, child_path, inner, (*ancestors, address))
+        for key in keys:
+            source.restart_clock()
+            inner = f"{name}/{_text(key)}" if name else _text(key)
+            match _follow(node, path, key):
+                case str(other_file):
+                    found.external_links.append((inner, other_file))
+                case None:
+                    found.datasets.append((inner, Undecodable("it is a link to nothing")))
+                case (child, child_path):
+                    visit(child, child_path, inner, (*ancestors, address))
 
     visit(file["/"], b"", "", ())
     return found
@@ -189,14 +198,17 @@ def _dataset(
     if plugins := filters - _FILTERS:
         reason = f"it needs the plugin for filter {min(plugins)}; save it with gzip or plain"
         return Undecodable(reason, dtype.name, shape)
-    if filters and prod(node.chunks) * dtype.itemsize > _MAX_CHUNK_BYTES:
+    chunk = node.chunks
+    if not chunk or (not filters and prod(chunk) > BLOCK_ELEMENTS):
+        chunk = block_shape([Layout.dense([length or 1 for length in shape])], BLOCK_ELEMENTS)
+    if prod(chunk) * dtype.itemsize > _MAX_CHUNK_BYTES:
         reason = "its chunks are past the limit of 64 MiB; save it with smaller ones"
         return Undecodable(reason, dtype.name, shape)
     # The library widens a type that NumPy lacks, such as an integer of 12 bits.
     as_numpy = node.id.get_type().equal(h5t.py_create(node.dtype, logical=True))
     written = node.id.get_storage_size() == prod(shape) * dtype.itemsize
     start = node.id.get_offset() if as_numpy and written and prod(shape) else None
-    return Dataset(path, address, dtype, shape, swapped, start, node.chunks or (1,) * len(shape))
+    return Dataset(path, address, dtype, shape, swapped, start, chunk)
 
 
 def _attribute(node: Any, key: str | bytes) -> MetadataValue:

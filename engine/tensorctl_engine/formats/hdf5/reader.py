@@ -20,6 +20,7 @@ from tensorctl_engine.formats.checkpoint import (
     SavedTensor,
     Undecodable,
     Unread,
+    joined,
 )
 from tensorctl_engine.formats.hdf5 import helper
 from tensorctl_engine.io.file_storage import FileStorage
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from tensorctl_engine.io.archive import Archive
 
 _BLOCK_BYTES = 1 << 22
+_BLOCK_CHUNKS = 4096  # the library takes some KB for each chunk in a read
 
 
 class Dataset(NamedTuple):
@@ -41,7 +43,7 @@ class Dataset(NamedTuple):
     swapped: bool
     # Where its values lie as a plain array, or None if only the library can give them.
     start: int | None
-    chunk: Shape
+    chunk: Shape  # the least that is worth asking the library for
 
 
 class Listing(NamedTuple):
@@ -57,20 +59,13 @@ def read(source: ByteSource) -> Checkpoint:
 
 def read_zip(archive: Archive) -> Checkpoint:
     """Keras keeps the weights in one member or, if asked to shard them, in several."""
-    file = archive.source.name
-    tensors: list[SavedTensor] = []
-    metadata: dict[str, MetadataValue] = {}
-    unread: list[Unread] = []
-    for member in archive.members:
-        source = archive.open(member)
-        if member.endswith(".h5"):
-            part = _read(source, file)
-            tensors += part.tensors
-            metadata |= part.metadata
-            unread += part.unread
-        else:
-            metadata[member] = Blob.of(source.chunks(0, source.size))
-    return Checkpoint(tensors, metadata, unread=unread)
+    sources = {member: archive.open(member) for member in archive.members}
+    return joined(
+        _read(source, archive.source.name)
+        if member.endswith(".h5")
+        else Checkpoint([], {member: Blob.of(source.chunks(0, source.size))})
+        for member, source in sources.items()
+    )
 
 
 def _read(source: ByteSource, file: str) -> Checkpoint:
@@ -105,7 +100,8 @@ def _storage(source: ByteSource, dataset: Dataset, name: str) -> Storage:
         return FileStorage(source, dataset.start, nbytes, swapped=dataset.swapped)
     # Blocks of whole chunks, so that each chunk is unpacked once.
     grid = Layout.dense([-(-length // step) for length, step in zip(shape, chunk, strict=True)])
-    counts = block_shape([grid], max(1, _BLOCK_BYTES // (prod(chunk) * dtype.itemsize)))
+    fitting = _BLOCK_BYTES // (prod(chunk) * dtype.itemsize)
+    counts = block_shape([grid], min(max(1, fitting), _BLOCK_CHUNKS))
     block = tuple(count * step for count, step in zip(counts, chunk, strict=True))
     blocks = list(boxes(shape, block))
 
