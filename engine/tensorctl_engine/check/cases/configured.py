@@ -32,9 +32,7 @@ def cases(target: Target, lines: Sequence[ConfigLine]) -> Iterator[Case]:
         try:
             case = _case(_with_lists(target, line), line)
             name = case_id(FAMILY, line.api, line.arguments["x"].dtype, line.digest)
-            # Escaped, so that nothing in the line can end the comment.
-            origin = f"# line {line.number}: {line.text.encode('unicode_escape').decode()}"
-            yield replace(case, id=name, preamble=[origin], call=line.text)
+            yield replace(case, id=name, call=line.text)
         except UncheckableError as error:
             name = case_id(FAMILY, line.api, line.digest)
             yield Case(name, skip=f"line {line.number}: {error}")

@@ -63,7 +63,7 @@ def reduced(
         valid = reduction.call(target, axis, x=target.tensor(f'np.ones({(2,) * len(shape)}, "f4")'))
         call = reduction.call(target, axis, keepdims)
         steps = [valid, *steps, *no_stray_memory(target, call, dtype, size)]
-        return Case(name, steps, raises(call), left_open=NO_ANSWER)
+        return Case(name, steps, raises(call), ["import contextlib"], left_open=NO_ANSWER)
     steps += reduction.compare(target, "data", dtype, axis, keepdims)
     left_open = NO_NAN if reduction.cuts_to(target, dtype) else None
     return Case(name, steps, reduction.verdict(dtype), left_open=left_open)
@@ -75,13 +75,11 @@ def no_stray_memory(target: Target, call: str, dtype: str, size: int) -> list[st
     return [
         'expected = "an error"',
         "results, seen = [], []",
-        "try:",
+        "with contextlib.suppress(Exception):",
         f"    for turn in range({8 if size < 2**20 else 2}):",
         f"        [{freed} for size in {size, 2 * size, 64} * 2]  # freed at once",
         f"        results.append({call})",
         f"    seen = np.unique([{target.read('y', dtype)} for y in results]).tolist()",
-        "except Exception:",
-        "    pass",
         "if len(seen) > 1:",
         '    raise AssertionError(f"the result is uninitialised memory: {seen[-3:]}")',
     ]
