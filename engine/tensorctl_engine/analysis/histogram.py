@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorctl_engine.analysis.statistics import Statistics
-from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.host.summarise import magnitudes, terms
 from tensorctl_engine.core.tensor import Tensor
@@ -55,7 +55,7 @@ def histogram(tensor: Tensor, known: Statistics) -> list[int] | None:
         return counts
 
     parts = sweep(
-        [tensor],
+        [for_widening(tensor)],
         count_blocks,
         label="binning",
         elements=_BLOCK_ELEMENTS,

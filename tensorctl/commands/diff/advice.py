@@ -42,7 +42,7 @@ def _passing_additions(result: Diff, options: DiffOptions) -> list[str]:
         row.comparison.tally for row in result.rows if row.comparison.tally and _has_floats(row)
     ]
     candidates: dict[str, DiffOptions] = {}
-    if floats:
+    if floats and not any(map(_by_encoding, result.rows)):
         rtol, atol = options.tolerance or Tolerance()
         if (l2 := _rounded_up(max(found.rel_l2 or 0 for found in floats))) < 1:
             candidates[f"--max-rel-l2 {l2:g}"] = options._replace(max_rel_l2=l2)
@@ -67,9 +67,13 @@ def _has_floats(row: DiffRow) -> bool:
     return any(side and side.tensor.dtype.inexact for side in (row.pair.actual, row.pair.expected))
 
 
+def _by_encoding(row: DiffRow) -> bool:
+    return bool(row.comparison.judge and row.comparison.judge.by_encoding)
+
+
 def _is_noise(row: DiffRow) -> bool:
     found = row.comparison.tally
-    if found is None or found.clashes:
+    if found is None or found.clashes or _by_encoding(row):
         return False
     # Beside zeros, no error is small as a share.
     return (

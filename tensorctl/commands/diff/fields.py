@@ -1,5 +1,6 @@
 """The fields of `diff`, and their types."""
 
+from tensorctl.commands.diff.divergence import DIVERGENCE_TYPES, divergence_fields
 from tensorctl.commands.shared.checkpoint_view import CAVEAT_TYPES, caveat_fields, metadata_field
 from tensorctl.commands.shared.comparison_view import COMPARISON_TYPES, comparison_fields
 from tensorctl.output.fields import Caseless, Indices, Sometimes
@@ -31,6 +32,7 @@ ROW_TYPES = {
 }
 REPORT_TYPES = {
     "tensors": [ROW_TYPES],
+    "divergence": Sometimes(DIVERGENCE_TYPES, "with --first"),
     "suggested_rename": str,
     "metadata": [{"name": str, "actual": object, "expected": object}],
     **CAVEAT_TYPES,
@@ -64,6 +66,7 @@ def row_fields(row: DiffRow) -> Fields:
 def whole_fields(result: Diff) -> Fields:
     """All but the rows."""
     return {
+        **({"divergence": divergence_fields(result.course)} if result.course else {}),
         "suggested_rename": result.suggested_rename,
         "metadata": [
             {"name": name, "actual": metadata_field(actual), "expected": metadata_field(expected)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tensorctl.commands.diff.advice import advice_lines
+from tensorctl.commands.diff.divergence import divergence_sections
 from tensorctl.commands.diff.fields import REPORT_TYPES, ROW_TYPES, row_fields, whole_fields
 from tensorctl.commands.shared.checkpoint_view import caveat_lines, csv_rows, metadata_text
 from tensorctl.commands.shared.comparison_view import detail_lines
@@ -78,6 +79,11 @@ def _sections(
     sort_field = listing.field(ROW_TYPES)
     listed = [entry for entry in entries if listing.all or sort_field or not entry[0].passed]
     listed = listed[: listing.top]
+    if course := result.course:
+        yield from divergence_sections(course)
+        if listing == Listing(map=listing.map):  # hundreds of rows would scroll the answer away
+            parting = course.divergence and course.steps[course.divergence.at].pair
+            listed = [entry for entry in listed if entry[0].pair is parting]
     if listed:
         yield _table(listed, sort_field and sort_field.path)
     failing = [(row, fields) for row, fields in listed if _has_details(row)]
@@ -148,7 +154,9 @@ def _headline(row: DiffRow, fields: Fields) -> str:
         return f"{fields['dtype']}, expected {fields['expected_dtype']}"
     if judge is None or not fields["mismatches"]:
         return verdict
-    if judge.by_rounding and judge.coarser is not None:
+    if judge.by_encoding:
+        test = "differ by more than the encoding explains"
+    elif judge.by_rounding and judge.coarser is not None:
         test = f"are not the other side rounded to {judge.dtypes[judge.coarser]}"
     elif judge.bitwise:
         test = "differ in their bits"

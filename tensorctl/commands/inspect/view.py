@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorctl.commands.shared.checkpoint_view import caveat_lines, metadata_text
@@ -21,7 +21,7 @@ _MEASURES = ("min", "max", "mean", "std", "zeros", "nan", "inf")
 _FIT = ("absmax", "overflow", "underflow")
 _NUMBERS = (*_MEASURES, *_FIT, "nbytes", "offset")
 _LEAST_NEEDED_FIRST = ("zeros", "mean", "std", "absmax", "dtype", "shape")
-_MOST_LINES = 5
+_MOST_LINES, _FEW_ROWS = 5, 40
 
 
 class Listed(NamedTuple):
@@ -48,7 +48,7 @@ def listing_sections(listed: Listed, with_values: bool) -> Iterator[Section]:
     names, shown = listed.labels(), listed.shown
     whole = len(shown) == len(listed.checkpoint.tensors)
     if shown:
-        yield _table([names[at] for at in shown], [listed.rows[at] for at in shown], listed)
+        yield from _tables([names[at] for at in shown], [listed.rows[at] for at in shown], listed)
     for at in shown if with_values else ():
         if isinstance(tensor := listed.items[at].saved.content, Tensor):
             yield preview(tensor, names[at])
@@ -57,8 +57,8 @@ def listing_sections(listed: Listed, with_values: bool) -> Iterator[Section]:
     yield from closing_lines(listed, _MOST_LINES)
 
 
-def _table(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Table:
-    """Every column where there is room, and else only those that tell the tensors apart."""
+def _tables(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Iterable[Section]:
+    """Every column for a few tensors where there is room, and else only those that tell the tensors apart."""
     measures = [*_FIT, "nan", "inf"] if listed.fits else _MEASURES
     keys = [key for key in (*_LAYOUT, *measures, "hist") if key in rows[0]]
     if not any(row["encoding"] for row in rows):
@@ -87,7 +87,7 @@ def _table(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Tabl
             shared = "".join(f"{rows[0][key]}, " for key in alike if isinstance(rows[0][key], str))
             yield Line(f"{'the others' if odd else 'all'}: {shared}contiguous, on {place}")
 
-    return columns(keys)._replace(narrow=narrow)
+    return [columns(keys)._replace(narrow=narrow)] if len(rows) <= _FEW_ROWS else narrow()
 
 
 def _cell(row: Fields, key: str) -> str:

@@ -54,6 +54,8 @@ def comparison_fields(
             "cosine": found.cosine,
             "mean_abs": found.mean_abs,
         }
+        if judge.by_encoding:  # no tolerance applied, and no steps were counted
+            fields |= dict.fromkeys(("rtol", "atol", "max_ulp"))
     fields["why"] = why and why._asdict()
     return fields
 
