@@ -83,7 +83,7 @@ def attempt(file, path, chance):
     rows = reading(path)
     if rows is not None:
         assert kind != "cut", "a cut-off file was read"
-        if kind == "mutated" and file.endswith(".npz"):
+        if kind == "mutated" and data.startswith(b"PK") and "no_checksums" not in file:
             assert rows == reading(FIXTURES / file), "damage got past the checksums"
     return "refused" if rows is None else "read"
 

@@ -4,7 +4,7 @@ import json
 import zipfile
 from pathlib import Path
 
-from tensorctl_engine.formats import Undecodable, open_tensors
+from tensorctl_engine.formats import ReadOptions, Undecodable, open_checkpoint, open_tensors
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 TRUTH = {
@@ -12,6 +12,10 @@ TRUTH = {
     for truth in sorted(FIXTURES.glob("*/truth.json"))
     for file, rows in json.loads(truth.read_bytes()).items()
 }
+
+
+def opened(path, **options):
+    return open_checkpoint(str(path), ReadOptions(**options))
 
 
 def by_name(path, raw=None):

@@ -96,6 +96,15 @@ def test_what_is_no_tensor_file(tmp_path, data, message):
         ({"a": entry(0, 8, [2.0])}, 8, "shape of 'a'"),
         ({"a": entry(0, 4, [True])}, 4, "shape of 'a'"),
         ({"a": [1]}, 0, "lacks"),
+        ({"a": {**entry(0, 8, [100]), "dtype": "F8_E8M0"}}, 8, "needs 100 bytes"),
+        ({"a": {**entry(0, 2, [3]), "dtype": "F4"}}, 2, "inside a byte"),
+        ({"a": {**entry(0, 4, [4]), "dtype": "F6_E2M3"}}, 4, "needs 3 bytes"),
+        ({"a": {**entry(0, 16, [1]), "dtype": "C128"}}, 16, "the dtype C128"),
+        ({"a": entry(0, 8), "__metadata__": {"step": 0}}, 8, "other than strings"),
+        ({"a": entry(0, 8), "__metadata__": []}, 8, "other than strings"),
+        ({"a": {**entry(0, 8), "x": float("nan")}}, 8, "not valid JSON"),
+        ({"\ud800": entry(0, 8)}, 8, "not valid JSON"),
+        (json.dumps({"a": entry(0, 8)}) + " \0\0", 8, "padded with NUL"),
         ('{"a": ', 0, "not valid JSON"),
         ('{"a": ' + "[" * 100_000, 0, "not valid JSON"),
     ],
@@ -106,6 +115,15 @@ def test_safetensors_headers_that_the_library_refuses_too(tmp_path, header, size
     with pytest.raises(SafetensorError):
         deserialize(data)
     assert message in refusal(tmp_path, data)
+
+
+def test_a_wrong_length_is_not_called_a_cut(tmp_path):
+    data = bytearray(safetensors({"a": entry(0, 8)}, bytes(8)))
+    data[2] = 1
+    assert "misstates the length" in refusal(tmp_path, data)
+    data = bytearray(fixture_bytes("paddle/dtypes.pdparams"))
+    data[data.index(b"B" + (4400).to_bytes(4, "little")) + 4] = 1
+    assert "asks for more bytes than it has" in refusal(tmp_path, data)
 
 
 def test_a_name_that_a_safetensors_header_gives_twice(tmp_path):

@@ -227,11 +227,14 @@ def test_a_copy_from_a_device_without_storages(tmp_path, dtype, noted):
     assert np.array_equal(saved.tensor.numpy(), np.arange(24).reshape(4, 6).T)
 
 
-def test_uint16_is_bfloat16_only_where_paddle_may_have_written_it(tmp_path):
+def test_uint16_is_bfloat16_only_on_evidence_of_paddle(tmp_path):
     plain = pickle.dumps({"bfloat16": np.ones(2, "uint16")})
     for name, data, dtype in [
         ("a.pkl", plain, "uint16"),
+        ("a.dat", plain, "uint16"),
+        ("a", plain, "uint16"),
         ("a.pdparams", plain, "bfloat16"),
+        ("a.pdparams.best", plain, "bfloat16"),
         ("b.pkl", (FIXTURES / "paddle/dtypes.pdparams").read_bytes(), "bfloat16"),
     ]:
         assert by_name(written(tmp_path, data, name))["bfloat16"].tensor.dtype.name == dtype

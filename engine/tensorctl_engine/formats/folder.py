@@ -232,7 +232,7 @@ class _FolderReader:
         unknown = isinstance(error, UnknownFormatError)
         if is_model:
             is_fault = True
-        elif isinstance(error, UnsupportedFormatError) or is_harmless(os.path.basename(path)):
+        elif isinstance(error, UnsupportedFormatError) or (unknown and is_harmless(path)):
             is_fault = False
         elif row := row_by_suffix(path):
             is_fault = row.must_read

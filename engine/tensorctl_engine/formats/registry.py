@@ -113,7 +113,7 @@ _OTHER_FORMATS = {
     rb".{257}ustar": "a tar archive; unpack it, or if torch.load reads it, save it again",
     rb"7z\xbc\xaf|Rar!\x1a": "an archive; unpack it",
     rb".{4}TFL3": "a TensorFlow Lite model, which tensorctl does not read",
-    rb"\(dp\d+\n|\}q[\0\1]|c[\w.]+\n\w+\n[pq]": "a pickle of protocol 0 or 1; save it with 4",
+    rb"\(dp\d+\n|\}q[\0\1]|c[\w.]+\n\w+\n(p0|q\0)": "a pickle of protocol 0 or 1; save it with 4",
 }
 HEAD_BYTES = 512
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
@@ -166,7 +166,9 @@ def _read_zip(source: SourceFile) -> Checkpoint:
         )
     archive = Archive(source)
     for row in FORMATS:
-        if row.zip_member and any(re.fullmatch(row.zip_member, name) for name in archive.members):
+        if row.zip_member and any(
+            re.fullmatch(row.zip_member, name, re.S) for name in archive.members
+        ):
             return _labelled(row.reader.read_zip(archive), row)
     if not archive.members:
         return Checkpoint([])

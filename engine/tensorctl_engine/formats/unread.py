@@ -29,7 +29,7 @@ _WEIGHTS_LAST = re.compile(rf"(?i)\.({_ENDINGS}){_WRAPPERS}")
 _WEIGHTS_ANYWHERE = re.compile(rf"(?i)\.({_ENDINGS})(?![a-z0-9])")
 _HARMLESS_NAME = re.compile(
     r"(?i)^(readme|licen[cs]e|notice)(\.\w\w)?$|^(\.ds_store|thumbs\.db)$|^events\.out\.tfevents\.|"
-    r"^(\w*tokenizer|vocab|spiece|spm|sentencepiece)[\w.]*\.(model(\.\w+)?|bin)$|"
+    r"^(\w*tokenizer|vocab|spiece|spm|sentencepiece)[\w.]*\.model(\.v\w+)?$|^tokenizer\.bin$|"
     r"\.(md|rst|pdf|docx|pptx|html?|png|jpe?g|gif|webp|svg|bmp|ico|wav|mp3|flac|ogg|mp4|webm|mov|"
     r"spm|tiktoken|bpe|py|pyc|so|whl|ipynb|lock|log|md5|sha\d+|sig|wandb|ya?ml|toml|"
     rf"gitattributes){_WRAPPERS}|^(\w*tokenizer|vocab|merges)\w*\.(json|txt){_WRAPPERS}"
@@ -55,14 +55,14 @@ _FOLDER_MARKERS = {
 }
 
 
-def is_harmless(name: str) -> bool:
+def is_harmless(path: str) -> bool:
     """Whether the name is that of a document, a picture, a tokenizer or the like."""
-    return bool(_HARMLESS_NAME.search(name))
+    return bool(_HARMLESS_NAME.search(os.path.basename(path)))
 
 
 def may_hold_weights(path: str) -> bool:
     name = os.path.basename(path)
-    if is_harmless(name):
+    if is_harmless(path):
         return False
     if _WEIGHTS_LAST.search(name) or not os.path.exists(path):
         return True
@@ -75,7 +75,7 @@ def may_hold_weights(path: str) -> bool:
         return True
     if head.startswith(b"version https://git-lfs"):
         return True
-    if _WEIGHTS_ANYWHERE.search(name) and not name.endswith((".json", ".txt")):
+    if _WEIGHTS_ANYWHERE.search(name) and not name.endswith((".json", ".jsonl", ".txt", ".csv")):
         return True
     if _TEXT.fullmatch(head):
         return len(head) >= HEAD_BYTES and bool(_NUMBERS.fullmatch(head))

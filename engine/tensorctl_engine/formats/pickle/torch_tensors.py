@@ -251,7 +251,7 @@ class _FlaggedStorage(FileStorage):
 
     @property
     def decodes(self) -> bool:
-        return True
+        return self.swapped or self._conjugated or self._negated
 
     def decode(self, buffer: Array, dtype: DType) -> None:
         super().decode(buffer, dtype)

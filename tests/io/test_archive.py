@@ -5,12 +5,15 @@ import tempfile
 import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats import open_one, open_tensors
+from tensorctl_engine.io.sources import SourceFile, checksums_deferred
+from tensorctl_engine.runtime.parallel import imap
 from tests.formats.samples import FIXTURES, fixture_bytes, values, write_zip, written, zip_members
 
 ARRAY = np.random.default_rng(0).integers(0, 1000, (700, 1000), dtype="int32")
@@ -144,3 +147,74 @@ def test_a_storage_that_is_missing_or_short(tmp_path, data, message):
     path = write_zip(tmp_path / "a.pt", {name: data for name, data in members.items() if data})
     with pytest.raises(FileError, match=message):
         open_tensors(str(path))
+
+
+def flipped(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("deferred", [nullcontext, checksums_deferred])
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("key", [np.s_[:2], np.s_[:], np.s_[::-9, 5], np.s_[100:300]])
+def test_no_part_of_a_corrupt_member_gets_out(tmp_path, deferred, save, key):
+    save(path := tmp_path / "a.npz", a=ARRAY[:400])
+    with deferred():
+        assert np.array_equal(open_one(str(path)).tensor[key].numpy(), ARRAY[:400][key])
+    flipped(path, -2000)
+    with pytest.raises(FileError, match="damaged"), deferred():
+        open_one(str(path)).tensor[key].numpy()
+
+
+def test_blocks_in_any_order_are_checked_without_a_second_read(tmp_path, monkeypatch):
+    np.savez(path := tmp_path / "a.npz", a=ARRAY)
+    tensor, counts, read = open_one(str(path)).tensor, [], SourceFile.read_runs
+    monkeypatch.setattr(SourceFile, "read_runs", lambda *a: counts.append(len(a[3])) or read(*a))
+    with checksums_deferred():
+        list(imap(lambda at: tensor[at : at + 100].numpy(), [300, 0, 600, 100, 500, 200, 400]))
+    assert ARRAY.nbytes <= sum(counts) <= ARRAY.nbytes + 128
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_overlapping_reads_join_into_the_right_checksum(tmp_path, seed):
+    chance = np.random.default_rng(seed)
+    np.savez(path := tmp_path / "a.npz", a=ARRAY[:40])
+
+    def read_parts():
+        tensor = open_one(str(path)).tensor
+        with checksums_deferred():
+            for start, count in np.random.default_rng(seed).integers(0, 20, (6, 2)):
+                tensor[start : start + count + 1].numpy()
+
+    read_parts()
+    flipped(path, chance.integers(300, ARRAY[:40].nbytes))
+    with pytest.raises(FileError, match="CRC"):
+        read_parts()
+
+
+@pytest.mark.parametrize("file", ["views.pt", "undecodable.pt", "extra_files.pt"])
+def test_every_member_of_a_pytorch_file_is_checked(tmp_path, file):
+    members = zip_members(FIXTURES / "torch" / file)
+    for name in members:
+        with zipfile.ZipFile(path := tmp_path / "a.pt", "w") as archive:
+            for member, data in members.items():
+                archive.writestr(member, data)
+            archive.getinfo(name).CRC ^= 1
+        with pytest.raises(FileError, match="CRC"):
+            values(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data + bytes(3_000_000), "spare bytes: 3,000,000"),
+        (lambda data: data + b"PK\5\6" * 50_000 + b"x", "spare bytes: 200,001"),
+        (lambda data: data[:500] + bytes(200_000), "ends in zeros"),
+        (lambda data: data[:-22] + b"Q" + data[-21:], "garbled"),
+    ],
+)
+@pytest.mark.parametrize("file", ["torch/views.pt", "numpy/stored.npz"])
+def test_an_archive_is_called_cut_off_only_if_it_is(tmp_path, file, change, message):
+    with pytest.raises(FileError, match=message):
+        values(written(tmp_path, change(fixture_bytes(file))))
