@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.core.blocks import block_shape
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
@@ -41,7 +42,7 @@ def gather_each(tensors: Sequence[Tensor], positions: Array) -> Array:
 
 
 def _gather(tensor: Tensor, positions: Array) -> Array:
-    shape = tensor.shape
+    shape, dtype, tensor = tensor.shape, tensor.dtype, for_widening(tensor)
     with borrowed_workspace() as workspace:
         if tensor.size <= _READ_ELEMENTS:
             values = tensor.read(None, workspace).flat[positions]
@@ -54,9 +55,9 @@ def _gather(tensor: Tensor, positions: Array) -> Array:
                 with workspace:
                     block = tensor.read(tuple(map(slice, low.tolist(), high.tolist())), workspace)
                     values.flat[members] = block[tuple(points - low[:, None])]
-    if tensor.dtype.kind == "complex":
+    if dtype.kind == "complex":
         return np.asarray(values.real + 0.7 * values.imag)
-    return np.asarray(values)
+    return widen(np.asarray(values), dtype)
 
 
 def _by_block(index: Array, tensor: Tensor) -> list[Array]:

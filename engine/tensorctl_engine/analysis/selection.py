@@ -13,11 +13,6 @@ def matches(name: str | None, glob: str) -> bool:
     return name == glob or fnmatchcase(name or "", glob)
 
 
-def first_few(names: Sequence[str], count: int) -> str:
-    more = f" and {len(names) - count:,} more" * (len(names) > count)
-    return ", ".join(names[:count]) + more
-
-
 def require_match(names: Collection[str | None], glob: str, what: str) -> None:
     if not any(matches(name, glob) for name in names):
         known = [name for name in names if name]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
 from tensorctl_engine.analysis.rules.views import ReshapedStorage, rearranged, reshaped
+from tensorctl_engine.core.dtypes import UINT8
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.storage import HostStorage
 from tensorctl_engine.core.tensor import Tensor, share_array
@@ -96,3 +97,9 @@ def test_coverage_is_as_marking_each_element_gives_it(shape, data):
     first = None if covered.all() else tuple(np.argwhere(~covered)[0])
     texts = tuple(", ".join(map(as_typed, key)) or None for key in slices)
     assert first_uncovered(tuple(shape), texts) == first
+
+
+def test_a_rearranged_tensor_can_be_read_as_its_bytes():
+    array = np.arange(24, dtype="i4").reshape(4, 6) * 65793
+    view = rearranged(share_array(array), "a b -> (b a)").split_into(UINT8)
+    assert view.tolist() == array.T.reshape(-1, 1).view("u1").tolist()

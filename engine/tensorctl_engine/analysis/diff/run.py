@@ -21,10 +21,11 @@ from tensorctl_engine.analysis.diff.twins import twin_causes
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.file import builtin_rules
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
-from tensorctl_engine.analysis.selection import first_few, matches, require_match
+from tensorctl_engine.analysis.selection import matches, require_match
 from tensorctl_engine.analysis.statistics import statistics_of_each
 from tensorctl_engine.core.errors import UsageError, option
 from tensorctl_engine.core.tolerance import Tolerance
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, Unread
 from tensorctl_engine.formats.encodings.dequantize import could_dequantize
 
@@ -263,5 +264,5 @@ def _rule_notes(rules: Rules, pairs: Sequence[Pair], left_out: Sequence[Pair]) -
         if pair.rule and pair.rule.if_unpaired:
             yield f"{pair.name} and {pair.expected_name} were compared as tied weights"
     if left_out:
-        names = first_few([pair.label or "" for pair in left_out], 3)
+        names = some([pair.label or "" for pair in left_out], 3)
         yield f"not compared, since the rules leave them out: {names}"

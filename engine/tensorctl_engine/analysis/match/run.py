@@ -17,7 +17,8 @@ from tensorctl_engine.analysis.match.finder import find_pairs
 from tensorctl_engine.analysis.match.folding import folded
 from tensorctl_engine.analysis.match.pattern import departures
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
-from tensorctl_engine.analysis.selection import first_few, matches
+from tensorctl_engine.analysis.selection import matches
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint
 
 
@@ -93,6 +94,6 @@ def _doubts(pairs: Sequence[Rule], actual: Named, expected: Named) -> Iterator[s
         ):
             poured.append(rule.actual)
     if unturned and turned > len(unturned):
-        yield f"most matrices are transposed, but not the square {first_few(unturned, 1)}"
+        yield f"most matrices are transposed, but not the square {some(unturned, 1)}"
     if poured:
-        yield f"reshaped to the shape of a transpose, but not transposed: {first_few(poured, 1)}"
+        yield f"reshaped to the shape of a transpose, but not transposed: {some(poured, 1)}"

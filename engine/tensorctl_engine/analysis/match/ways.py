@@ -114,9 +114,13 @@ def sliced_ways(whole: Shape, part: Shape, edges: Collection[int], *, rotary: bo
         if rest or not 0 < length < full:
             continue
         source = (*whole[:axis], *[length] * (length > 1), *whole[axis + 1 :])
-        arrangements = _arrangements(source, part, rotary)
+        # Slices that keep no axis as it is are not made in practice, and there are very many.
+        if min(len(source), len(part)) > 1 and set(source).isdisjoint(part):
+            continue
+        if not (arrangements := _arrangements(source, part, rotary)):
+            continue
         starts = {start for edge in (0, full, *edges) for start in (edge, edge - length)}
-        most = min(_MAX_OFFSETS, _MAX_WAYS_PER_AXIS // max(1, len(arrangements)))
+        most = min(_MAX_OFFSETS, _MAX_WAYS_PER_AXIS // len(arrangements))
         for step in (gcd(length, full), length):
             if full // step <= most:
                 starts.update(range(0, full, step))

@@ -95,10 +95,16 @@ class ReshapedStorage(Storage):
         self.run_weight = inner.storage.run_weight
         self.sequential = inner.storage.sequential
 
+    @property
+    def decodes(self) -> bool:
+        return self.inner.storage.decodes
+
     def release(self) -> None:
         self.inner.storage.release()
 
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
+        if dtype.itemsize < self.inner.dtype.itemsize:
+            return ReshapedStorage(self.inner.split_into(dtype)).read(layout, dtype, workspace)
         if not layout.size:
             return workspace.take(layout.shape, dtype.numpy)
         box, within = self._enclosing(layout)
@@ -111,9 +117,10 @@ class ReshapedStorage(Storage):
                 with workspace:
                     values[half] = self.read(layout.window(half), dtype, workspace)
             return values
-        cells = workspace.take(lengths, self.inner.dtype.numpy)
+        inner = self.inner if self.decodes else self.inner.view(self.inner.layout, dtype)
+        cells = workspace.take(lengths, inner.dtype.numpy)
         with workspace:
-            cells[...] = self.inner.read(box, workspace)
+            cells[...] = inner.read(box, workspace)
         return view_of(cells.reshape(-1).view("uint8"), within, dtype.numpy)
 
     def _enclosing(self, layout: Layout) -> tuple[Box, Layout]:
