@@ -30,6 +30,8 @@ from tensorctl_engine.core.place import CPU
 
 CANDIDATES = Path(__file__).with_name("call_candidates.txt")
 TENSOR = r"\w+\[[\d,]*\](?:\((?:[^()]*)\))?"
+EXISTING = """{}
+got = " ".join(f"{{s}}.{{n}}" for s in {} for n in {} if callable(getattr(eval(s), n, None)))"""
 # Tried in turn on a call whose results are not all finite, as outside the domain of log or acosh.
 BOUNDS = ("", "(0.1, 0.9)", "(1.1, 3)")
 
@@ -94,8 +96,7 @@ class Discovery:
 
     def existing(self, spaces: Iterable[str], names: Iterable[str]) -> set[str]:
         """The dotted names that are there. They are looked up, and not called."""
-        listing = f"[f'{{s}}.{{n}}' for s in {list(spaces)} for n in {sorted(names)} "
-        script = f"{self.surface.imports}\ngot = ' '.join({listing}if hasattr(eval(s), n)])"
+        script = EXISTING.format(self.surface.imports, list(spaces), sorted(names))
         (outcome,) = self.workers.ask("names", [script])
         return set((outcome.got or "").split())
 

@@ -144,7 +144,7 @@ def _group_lines(group: Sequence[Row]) -> Iterator[Line]:
             shortened = text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}..."
             yield Line(f"  {label:8}  {shortened}")
     if len(group) > 1:
-        spread = _spread(group, MOST_SWEPT if check.asks else MOST_NAMED)
+        spread = (_spread(group, MOST_SWEPT) or _details(group)) if check.asks else _spread(group)
         yield Line(f"  and {len(group) - 1:,} more like it{spread}")
 
 
@@ -152,6 +152,12 @@ def _spread(rows: Iterable[Row], most: int = MOST_NAMED) -> str:
     names = list(dict.fromkeys(operation_of(row.check.id).partition("/")[2] for row in rows))
     shown = names if len(names) <= most else [*names[:most], f"and {len(names) - most:,} more"]
     return f", in {', '.join(shown)}" if len(names) > 1 else ""
+
+
+def _details(group: Sequence[Row]) -> str:
+    """How else one operation of a sweep fails."""
+    _, *others = dict.fromkeys("-".join(row.check.id.split("-")[1:-1]) for row in group)
+    return f", with {', '.join(others)}" if others else ""
 
 
 def _mended(rows: Iterable[Row]) -> Iterator[Line]:

@@ -97,7 +97,8 @@ def read_calls(path: str | Path) -> CallList:
 
 
 def parse_calls(text: str) -> CallList:
-    imports, calls = [], {}
+    imports: list[str] = []
+    calls: dict[str, Call] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
             # `float32[]` is the natural way to write no axes, but it is not Python.

@@ -33,7 +33,8 @@ class Dialect:
     has_views: bool = True
     gradients: str = ""
     """Source that defines `gradients`, where it has them."""
-    seed: str = "np.random.seed(0)"
+    seed: str = ""
+    """Seeds its own generator."""
     to_host: str = ""
     """Where it has no CPU of its own: the statement that turns the listed calls to NumPy."""
     lazy_modules: Sequence[str] = ()
@@ -62,7 +63,7 @@ DIALECTS = {
         gradients=BY_BACKWARD.format(
             module="paddle", track="x.stop_gradient = False", untracked="result.stop_gradient"
         ),
-        seed="paddle.seed(0); np.random.seed(0)",
+        seed="paddle.seed(0)",
         # Its own pool hands out old memory, which M_PERTURB does not reach.
         environment={"FLAGS_use_system_allocator": "1"},
         differences=differences.PADDLE,
@@ -73,7 +74,7 @@ DIALECTS = {
         gradients=BY_BACKWARD.format(
             module="torch", track="x.requires_grad_()", untracked="not result.requires_grad"
         ),
-        seed="torch.manual_seed(0); np.random.seed(0)",
+        seed="torch.manual_seed(0)",
         lazy_modules=["torch.fx.experimental.symbolic_shapes"],
         differences=differences.TORCH,
     ),

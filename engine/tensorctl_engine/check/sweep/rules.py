@@ -29,6 +29,7 @@ SAME_DTYPES = (
     "        np.testing.assert_equal(got, expected)",
 )
 REPEATABLE = "Does it run, and give the same twice, whatever new memory holds?"
+SEED = "import random; random.seed(0); np.random.seed(0)"
 VARIES = "its results vary from run to run, so they cannot be compared"
 
 
@@ -65,7 +66,7 @@ class Cases:
 
     def twice(self, form: Form) -> list[str]:
         """The same call over two kinds of stray memory."""
-        seed = [self.writer.dialect.seed] if self.subject.varies else []
+        seed = [self.writer.dialect.seed, SEED] if self.subject.varies else []
         first, second = (f"{name} = {self.run(form)}" for name in ("wanted", "found"))
         return [*seed, first, fill_new_memory(0x38), *seed, second]
 
@@ -110,12 +111,10 @@ class Cases:
 def strided(cases: Cases) -> Iterator[Case]:
     subject, form = cases.subject, cases.subject.form
     asks = "Does a view give what its dense copy gives?"
-    dense = cases.case(REPEATABLE, ["dense"], form, cases.twice(form))
+    yield cases.case(REPEATABLE, ["dense"], form, cases.twice(form))
     if subject.varies:
-        yield replace(dense, left_open="two seeded runs differ: a race, or a generator of its own")
         yield replace(cases.case(asks, ["views"], form, ()), skip=VARIES)
     else:
-        yield dense
         yield from cases.on_views(asks, form, READ_LAYOUTS if subject.runs else ())
 
 

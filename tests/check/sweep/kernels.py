@@ -1,0 +1,132 @@
+"""Kernels for a sweep to find fault with, one fault each, and some that are right."""
+
+import os
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+
+def right(x, y, out=None):
+    return np.add(x * 2, y, out=out)
+
+
+def right_(x, y):
+    return right(x, y, out=x)
+
+
+def right_into(result, x):
+    result[...] = x * 2
+
+
+def scaled_by_length(x, **options):
+    return x / np.float32(x.shape[-1])
+
+
+def noisy(x):
+    return x + np.random.normal(size=x.shape).astype(x.dtype)
+
+
+def races(x):
+    return x + np.random.default_rng().normal(size=x.shape)
+
+
+def opaque(x):
+    return object()
+
+
+def as_if_dense(x):
+    """Within the base's memory, so that a broadcast view is read wrongly but safely."""
+    return x if 0 in x.strides else as_strided(x, x.shape, np.empty(x.shape, x.dtype).strides)
+
+
+def ignores_strides(x, y):
+    return x + as_if_dense(y)
+
+
+def refuses_views(x):
+    if not x.flags.c_contiguous:
+        raise ValueError("x must be contiguous")
+    return x * 2
+
+
+def small_and_wrong(x):
+    return as_if_dense(x) * np.float32(1e-5)
+
+
+def ignores_out(x, out=None):
+    return x * 2
+
+
+def out_as_if_dense(x, out=None):
+    return np.multiply(x, 2, out=None if out is None else as_if_dense(out))
+
+
+def double(x):
+    return x * 2
+
+
+def double_(x):
+    x += 2
+    return x
+
+
+def halve_(x):
+    as_if_dense(x)[...] /= 2
+    return x
+
+
+def spoils_input(x):
+    x *= 2
+    return x
+
+
+def dies_of_empty(x):
+    if not x.size:
+        os.abort()
+    return x * 2
+
+
+def leaves_sums_unwritten(x):
+    # More than NumPy keeps in a cache of its own.
+    return x.sum(0) if len(x) else np.empty(1024, x.dtype)[: x.shape[1]]
+
+
+def empty_in_float64(x):
+    return x * 2 if x.size else np.zeros(x.shape)
+
+
+def vector_sqrt(x):
+    return x * (1 / np.sqrt(x)) if x.size >= 16 else np.sqrt(x)
+
+
+class OnCard(np.ndarray):
+    pass
+
+
+def on(data, place):
+    return np.array(data).view(OnCard if place == "gpu" else np.ndarray)
+
+
+def wrong_on_card(x):
+    return x * (3 if isinstance(x, OnCard) else 2)
+
+
+tape = []
+
+
+def product(x, y, fault=None):
+    tape[:] = x, y, fault
+    return x * y
+
+
+def gradients(function, inputs, upstream=None):
+    result = function(*inputs)
+    x, y, fault = tape
+    upstream = np.ones_like(result) if upstream is None else upstream
+    if fault == "raises":
+        raise RuntimeError("no backward")
+    if fault == "upstream":
+        upstream = as_if_dense(upstream)
+    if fault == "frozen" and len(inputs) == 1:
+        return [upstream]
+    return [upstream * (y if each is x else x) for each in inputs]

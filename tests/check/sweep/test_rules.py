@@ -1,0 +1,163 @@
+"""Each rule finds its planted fault, in just the cases that reach it, and passes what is right."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tensorctl_engine.check.case import ID_PATTERN
+from tensorctl_engine.check.frameworks.numpy import NUMPY
+from tensorctl_engine.check.sweep.calls import parse_calls
+from tensorctl_engine.check.sweep.dialects import DIALECTS
+from tensorctl_engine.check.sweep.rules import RULES
+from tensorctl_engine.check.sweep.scripts import ON_GLIBC
+from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.place import CPU
+from tests.check.running import run, run_alone
+
+MOVED = ("transposed", "stepped", "padded", "reversed")
+WRITTEN = ("transposed", "stepped")
+RIGHT = [
+    "right(float32[3,5], float32[3,5])",
+    "right(float16[3,5], float16[5], out=float16[3,5])",
+    "right_(float32[3,5], float32[3,5])",
+    "right_into(float32[3,5], float32[3,5])",
+    "scaled_by_length(float32[3,5])",
+    "noisy(float32[3,5])",
+]
+# A call, and its cases that are not to pass.
+FAULTS = {
+    "ignores_strides(float32[3,5], float32[3,5])": {f"strided/{each}-x1" for each in MOVED},
+    "refuses_views(float32[3,5])": {f"strided/{each}-x0" for each in (*MOVED, "broadcast")},
+    "small_and_wrong(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
+    "ignores_out(float32[3,5])": {"out/dense"},
+    "out_as_if_dense(float32[3,5])": {f"out/{each}-x1" for each in WRITTEN},
+    "out_as_if_dense(float32[3,5], out=float32[3,5])": {f"out/{each}-x1" for each in WRITTEN},
+    "double_(float32[3,5])": {"inplace/dense"},
+    "halve_(float32[3,5])": {"inplace/stepped-x0"},
+    "spoils_input(float32[3,5])": {"inplace/inputs_kept", "strided/broadcast-x0"},
+    "races(float32[7])": {"strided/dense", "degenerate/0d"},
+    "dies_of_empty(float32[7])": {"degenerate/empty-x0_axis0"},
+    "empty_in_float64(float32[7])": {"degenerate/empty-x0_axis0"},
+    "leaves_sums_unwritten(float32[3,5])": {"degenerate/empty-x0_axis0"} if ON_GLIBC else set(),
+    "vector_sqrt(float32[7](1, 2))": {"position/infinity-x0"},
+}
+# NumPy, with a second place and with gradients.
+TOY = replace(
+    NUMPY,
+    places={"cpu": '"cpu"', "gpu": '"gpu"'},
+    calls={**NUMPY.calls, "cards": "1", "tensor": "kernels.on({data}, {place})"},
+)
+
+
+def sweep(lines, *only, framework=NUMPY, **options):
+    calls = parse_calls("\n".join(["import kernels", *(f"kernels.{line}" for line in lines)]))
+    return run(framework, *only, calls=replace(calls, folder=str(Path(__file__).parent)), **options)
+
+
+def statuses(checks, line):
+    """Of one call's cases, by their ids without the operation and the digest."""
+    return {
+        re.sub(r"/\w+-(.*)-\w+", r"/\1", name): check.status
+        for name, check in checks.items()
+        if check.call == f"kernels.{line}"
+    }
+
+
+def defects(checks, line):
+    return {name for name, status in statuses(checks, line).items() if status in ("fail", "crash")}
+
+
+@pytest.fixture(scope="module")
+def checks():
+    return sweep([*RIGHT, *FAULTS])
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    dialect = replace(DIALECTS["numpy"], gradients="from kernels import gradients\n")
+    monkeypatch.setitem(DIALECTS, "numpy", dialect)
+
+
+@pytest.mark.parametrize("line", FAULTS)
+def test_a_planted_fault_fails_its_cases_and_no_others(checks, line):
+    assert defects(checks, line) == FAULTS[line]
+
+
+@pytest.mark.parametrize("line", RIGHT)
+def test_a_right_kernel_raises_no_alarm(checks, line):
+    assert set(statuses(checks, line).values()) & {"pass", "fail", "crash", "warn"} == {"pass"}
+
+
+def test_a_right_kernel_is_put_to_each_rule_that_fits_it(checks):
+    passed = [
+        {
+            name.partition("/")[0]
+            for name, status in statuses(checks, line).items()
+            if status == "pass"
+        }
+        for line in RIGHT
+    ]
+    always = {"strided", "inplace", "degenerate"}
+    assert passed[0] == always | {"out", "position"}
+    assert passed[1] == always | {"out"}
+    assert passed[4] == passed[5] == always
+    assert statuses(checks, RIGHT[2])["inplace/dense"] == "pass"
+    assert statuses(checks, RIGHT[3])["inplace/stepped-x0"] == "pass"
+    assert statuses(checks, RIGHT[5])["strided/views"] == "skipped"
+
+
+def test_gradient(gradients):
+    faults = (None, "upstream", "frozen", "raises")
+    lines = [f"product(float32[3,5], float32[3,5], {fault!r})" for fault in faults]
+    checks = sweep(lines, "gradient")
+    assert set(statuses(checks, lines[0]).values()) == {"pass"}
+    assert defects(checks, lines[1]) == {f"gradient/{each}-upstream" for each in WRITTEN}
+    assert defects(checks, lines[2]) == {"gradient/alone-x0", "gradient/alone-x1"}
+    assert statuses(checks, lines[3]) == {"gradient/dense": "warn"}
+
+
+def test_across():
+    lines = ["double(float32[3,5])", "wrong_on_card(float32[3,5])"]
+    checks = sweep(lines, "across", framework=TOY)
+    assert [(check.place, check.status) for check in checks.values()] == [
+        ("gpu:0", "pass"),
+        ("gpu:0", "fail"),
+    ]
+
+
+def test_across_is_skipped_without_a_card():
+    no_card = replace(TOY, calls={**TOY.calls, "cards": "0"})
+    checks = sweep(["double(float32[3,5])"], "across", "inplace", framework=no_card)
+    assert [check.status for check in checks.values()] == ["pass", "skipped"]
+
+
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule not in ("gradient", "across")])
+def test_a_repro_fails_alone(checks, rule, tmp_path):
+    check = next(each for each in checks.values() if each.family == rule and each.status == "fail")
+    alone = run_alone(check.repro, tmp_path)
+    assert alone.returncode == 1
+    assert "AssertionError" in alone.stderr
+    assert "tensorctl_engine" not in check.repro
+
+
+def test_an_id_does_not_depend_on_the_rest_of_the_list(checks):
+    alone = sweep(["halve_( float32[3, 5] )  # respelled"], "*/halve_-stepped-*", places=[CPU])
+    assert list(alone) == ["inplace/halve_-stepped-x0-adc57abf"]
+    assert alone.keys() <= checks.keys()
+    assert all(re.fullmatch(ID_PATTERN, name) for name in checks)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("missing(float32[3])", "no attribute 'missing'"),
+        ("right(float32[3], float32[4])", "could not be broadcast"),
+        ("tape.append(float32[3])", "returns nothing"),
+        ("opaque(float32[3])", "not tensors or numbers"),
+    ],
+)
+def test_a_call_that_cannot_be_checked_stops_the_run(line, cause):
+    with pytest.raises(UsageError, match=f"line 3 .*{cause}"):
+        sweep([RIGHT[0], line])
