@@ -1,6 +1,7 @@
 """`inspect` and `diff` on 3 GiB of bfloat16, warm and cold, against a plain read of the files."""
 
 import os
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks.data import noise, saved
-from benchmarks.harness import Row, Timing, peer, tensorctl, time_process, versus
+from benchmarks.harness import Row, Timing, tensorctl, time_process, versus
 
+PLAIN_READ = Path(__file__).with_name("plain_read.py")
 LAYER = {"q": (2048, 2048), "kv": (1024, 2048), "up": (16384, 2048), "down": (2048, 8192)}
 
 
@@ -32,7 +34,7 @@ def run(folder: Path) -> Iterator[Row]:
     del model, nudged
     os.sync()
     for job, paths in (("inspect", [expected]), ("diff", [actual, expected])):
-        ours, read = tensorctl(job, *paths), peer("read_plainly", *paths)
+        ours, read = tensorctl(job, *paths), [sys.executable, PLAIN_READ, *paths]
         warm = time_process(ours)
         if ("all finite" if job == "inspect" else f"{len(shapes)} close") not in warm.output:
             raise RuntimeError(f"{job}: our answer is wrong")

@@ -4,7 +4,6 @@ Each imports only what it needs, and maps its files where that helps.
 """
 
 import json
-import os
 import sys
 import warnings
 
@@ -82,24 +81,6 @@ def create_numpy(fill, count, out):
         "random": lambda n: np.random.default_rng(0).standard_normal(n, np.float32),
     }
     np.save(out, make[fill](int(count)))
-
-
-def read_plainly(*paths):
-    """Every byte once, in long runs on all cores, and nothing done with it."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    run, piece = 16 << 20, 1 << 20
-
-    def read(job):
-        descriptor, start = job
-        buffer = bytearray(piece)
-        for offset in range(start, start + run, piece):
-            os.preadv(descriptor, [buffer], offset)
-
-    descriptors = [os.open(path, os.O_RDONLY) for path in paths]
-    jobs = [(each, at) for each in descriptors for at in range(0, os.fstat(each).st_size, run)]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(read, jobs))
 
 
 def arrays_of(path):

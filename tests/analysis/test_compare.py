@@ -15,8 +15,11 @@ from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.fits import fits_of_each
+from tensorctl_engine.analysis.statistics import statistics_of_each
 from tensorctl_engine.backends.host.numerics import is_rounding
 from tensorctl_engine.core.workspace import FRESH
+from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.sources import SourceFile
 from tests import oracles
 from tests.oracles import DTYPES, WRITABLE, seeds, shapes
 
@@ -373,3 +376,15 @@ def test_the_quick_proof_of_a_rounding_accepts_only_the_nearest_value(dtype):
                     assert oracles.nearest(float(fine), dtype) == near
                     proved += 1
     assert proved > len(line) / 2 or dtype == "float8_e8m0fnu"
+
+
+def test_small_tensors_are_stacked_alike_whether_or_not_their_storage_decodes(tmp_path):
+    values = oracles.ordinary((40,), "bfloat16", 0)
+    values.view("u2").byteswap().tofile(tmp_path / "swapped")
+    storage = FileStorage(SourceFile(str(tmp_path / "swapped")), 0, 80, swapped=True)
+    plain, other = engine.new_tensor(values), engine.new_tensor(-values)
+    decoding = engine.Tensor(storage, plain.layout, plain.dtype)
+    pairs = [(decoding, plain), (plain, decoding), (other, decoding)]
+    verdicts = [each.verdict for each in compare_pairs([(*pair, Criteria()) for pair in pairs])]
+    assert verdicts == ["identical", "identical", "different"]
+    assert statistics_of_each([plain, decoding]) == [engine.statistics(plain)] * 2

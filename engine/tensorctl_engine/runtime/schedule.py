@@ -104,9 +104,9 @@ def run_stacked(
 
 
 def read_stack(tensors: Sequence[Tensor], workspace: Workspace) -> Array:
-    """The tensors along a new first axis."""
+    """The tensors along a new first axis, as bits of the first one's dtype."""
     stack = workspace.take((len(tensors), *tensors[0].shape), tensors[0].dtype.numpy)
     for at, tensor in enumerate(tensors):
         with workspace:
-            stack[at] = tensor.read(None, workspace)
+            stack[at] = tensor.read(None, workspace).view(stack.dtype)
     return stack
