@@ -97,7 +97,14 @@ def test_tensors_are_found_wherever_objects_keep_them(tmp_path, protocol):
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize(
-    "wrap", [lambda a: a, lambda a: (1, "a", a), lambda a: [a], lambda a: (a,)]
+    "wrap",
+    [
+        *(lambda a: a, lambda a: (1, "a", a), lambda a: [a], lambda a: (a,)),
+        *(
+            lambda a, first=first: (first, a)
+            for first in (True, -1, 1 << 40, (), (1, 2), "x" * 600)
+        ),
+    ],
 )
 def test_any_root_is_recognised(tmp_path, protocol, wrap):
     assert list(values(dumped(tmp_path, wrap(TWO), protocol)).values()) == [2]

@@ -242,7 +242,7 @@ class _FolderReader:
             self.faults.append(str(error))
             self.could_skip |= not is_model
         elif is_fault or may_hold_weights(path):
-            self._leave(path, str(error).replace(f"{path} ", "it ", 1))
+            self._leave(path, re.sub(f"^{re.escape(path)} ", "it ", str(error)))
 
 
 def _named(read: dict[str, Checkpoint], prefix: str) -> Iterator[Checkpoint]:

@@ -91,7 +91,8 @@ FORMATS = (
         ".pdparams .pdopt .pdtensor .pkl",
         # A frame, or before protocol 4 some numbers and then a dict, list, class or string.
         rb"\x80[\4\5](\x95.{4}\0{4}|.\x94?\.\Z)|"
-        rb"\x80[\2\3]([(N]|K.|M..|G.{8})*([]}]q[\0\1]|c[\w.]+\n\w|X..\0\0.*q[\0\1])",
+        rb"\x80[\2\3]([()N\x85-\x89]|K.|M..|J.{4}|G.{8}|\x8a(\x05.{5}|\x06.{6}|\x07.{7}|\x08.{8}))*"
+        rb"([]}\x85-\x87t]q[\0\1]|c[\w.]+\n\w|(C.|[BX]..\0\0).*q[\0\1]|X..\0\0[\t\n -~]{200})",
         must_read=True,
     ),
     Format("raw", ".raw", must_read=True),
