@@ -14,13 +14,14 @@ import numpy as np
 
 from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.views import ReshapedStorage, reshaped
+from tensorctl_engine.backends.host.distances import same_bits
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
 from tensorctl_engine.backends.host.numerics import widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.host.tally import Region, tally, tally_rows
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import block_shape, boxes
-from tensorctl_engine.core.dtypes import BFLOAT16
+from tensorctl_engine.core.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from tensorctl_engine.core.errors import option
 from tensorctl_engine.core.layout import Box, Index, Layout, inverse, ravel, unravel
 from tensorctl_engine.core.storage import view_of
@@ -33,7 +34,9 @@ from tensorctl_engine.formats.encodings.storage import DecodingStorage, encoding
 from tensorctl_engine.runtime import parallel, progress
 from tensorctl_engine.runtime.sweep import TASK_ELEMENTS
 
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS = 3 << 17
+# For blocks that are widened already. Between two dtypes it counts no ulps, which mean nothing here.
+_MEASURE = Judge((FLOAT32, FLOAT64))
 # A model is often loaded as bfloat16 before it is quantised.
 _BFLOAT16_ROUNDING = 2.0**-BFLOAT16.precision
 
@@ -209,9 +212,10 @@ class _Survey:
     ) -> _Found:
         layout = self.quantized.layout
         order = layout.memory_order
-        patch, inside = self.storage.patch(layout.window(box), workspace, with_grid=True)
+        patch, inside = self.storage.patch(layout.window(box), workspace)
         stored = packed(self.original.read(box, workspace), workspace, order)
-        wide = widen(stored, self.original.dtype, workspace).astype(np.float32, copy=False)
+        widened = widen(stored, self.original.dtype, workspace)
+        wide = widened.astype(np.float32, copy=False)
         inside = inside.permuted(order)
         if inside.contiguous and inside.size == patch.values.size:
             original = wide.reshape(patch.values.shape)
@@ -228,12 +232,12 @@ class _Survey:
             faults = _Faults.of(patch, original, flags)
             in_view.reshape(inside.shape)[...] = view_of(flags, inside, flags.dtype)
         decoded = packed(view_of(patch.values, inside, patch.values.dtype), workspace)
-        rows = decoded.reshape(1, -1), stored.reshape(1, -1)
+        rows = decoded.reshape(1, -1), widened.reshape(1, -1)
         actual, expected = rows[self.side], rows[1 - self.side]
         region = Region(box, order)
-        (found,) = tally_rows(
-            actual, expected, self.judge, region, workspace, so_far, flags=in_view
-        )
+        (found,) = tally_rows(actual, expected, _MEASURE, region, workspace, so_far, flags=in_view)
+        if not found.max_abs and self.original.dtype == FLOAT32:
+            found = found._replace(identical=same_bits(actual, expected, workspace))
         step = float(np.fmax.reduce(np.abs(patch.grid.scale), None)) if patch.grid else 0.0
         return _Found(found, faults, step)
 

@@ -132,5 +132,5 @@ class Encoding(ABC):
         return not (self.rounding or self.noise)
 
     @abstractmethod
-    def decode(self, rows: slice, columns: slice, workspace: Workspace, with_grid: bool) -> Patch:
-        """The grid is given where it is asked for and `rounding` is promised."""
+    def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:
+        """It has a grid at least where `rounding` is promised."""

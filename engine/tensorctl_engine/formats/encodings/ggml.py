@@ -1,4 +1,4 @@
-"""The block types of GGUF. gguf-py decodes them; this adds what their encoders promise."""
+"""The block types of GGUF, and what llama.cpp's encoder promises for each."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tensorctl_engine.core.dtypes import DTYPES, UINT8
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.storage import Storage
 from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.formats.encodings import ggml_layouts as layouts
 from tensorctl_engine.formats.encodings.encoding import (
     Encoding,
     FloatLevels,
@@ -24,67 +25,11 @@ from tensorctl_engine.formats.encodings.encoding import (
     TableLevels,
 )
 
-# From blocks of bytes to the scale, and perhaps the offset, of each of their sub-blocks.
-Scales = Callable[[Array], tuple[Array, Array | None]]
-
 # gguf-py makes several temporary arrays, which at this size stay in cache.
 _DECODED_AT_ONCE = 1 << 16
 # A scale is stored as float16, and so may the model have been on its way to llama-quantize.
 _SLACK = 2.0**-10
 _HALF_SMALLEST_FLOAT16 = 2.0**-25
-
-
-def _half(blocks: Array, at: int) -> Array:
-    return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
-
-
-def _fields(packed: Array, bits: int, axis: int) -> Array:
-    """The bytes' fields of `bits`: for axis 1 all the lowest come first, for 2 a byte's own."""
-    shifted = [(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return np.stack(shifted, axis).reshape(len(packed), -1)
-
-
-def _first_half(blocks: Array) -> tuple[Array, None]:
-    return _half(blocks, 0), None
-
-
-def _last_half(blocks: Array) -> tuple[Array, None]:
-    return _half(blocks, blocks.shape[1] - 2), None
-
-
-def _half_and_minimum(blocks: Array) -> tuple[Array, Array]:
-    return _half(blocks, 0), _half(blocks, 2)
-
-
-def _q2_k(blocks: Array) -> tuple[Array, Array]:
-    return _half(blocks, 80) * (blocks[:, :16] & 15), -_half(blocks, 82) * (blocks[:, :16] >> 4)
-
-
-def _q3_k(blocks: Array) -> tuple[Array, None]:
-    scales = _fields(blocks[:, 96:104], 4, 1) | _fields(blocks[:, 104:108], 2, 1) << 4
-    return _half(blocks, 108) * (scales.view(np.int8) - 32), None
-
-
-def _q4_k(blocks: Array) -> tuple[Array, Array]:
-    scales, minima = quants.Q4_K.get_scale_min(blocks[:, 4:16])
-    return _half(blocks, 0) * scales, -_half(blocks, 2) * minima
-
-
-def _q6_k(blocks: Array) -> tuple[Array, None]:
-    return _half(blocks, 208) * blocks[:, 192:208].view(np.int8), None
-
-
-def _iq4_xs(blocks: Array) -> tuple[Array, None]:
-    scales = _fields(blocks[:, 4:8], 4, 2) | _fields(blocks[:, 2:4], 2, 2) << 4
-    return _half(blocks, 0) * (scales.view(np.int8) - 32), None
-
-
-def _mxfp4(blocks: Array) -> tuple[Array, None]:
-    return 2 * quants.MXFP4.e8m0_to_fp32_half(blocks[:, :1]), None
-
-
-def _nvfp4(blocks: Array) -> tuple[Array, None]:
-    return 2 * quants.NVFP4.ue4m3_to_fp32(blocks[:, :4]).astype(np.float32), None
 
 
 class _BlockType(NamedTuple):
@@ -93,7 +38,7 @@ class _BlockType(NamedTuple):
     noise: Noise
     weighted: Noise | None = None  # with an importance matrix, where that makes a difference
     levels: Levels | None = None  # None where several values at a time come from a codebook
-    scales: Scales = _first_half
+    unpack: Callable[[Array], layouts.Unpacked] | None = None
     overshoot: float | None = None
 
 
@@ -103,31 +48,34 @@ _FP4 = FloatLevels(DTYPES["float4_e2m1fn"])
 # three real models and on heavy-tailed noise. An importance matrix lets them give up on a block.
 # fmt: off
 BLOCK_TYPES = {
-    "Q8_0": _BlockType(127, Noise(0.016, 0.02, 0.026), None, Levels(-127, 127), overshoot=0),
+    "Q8_0": _BlockType(127, Noise(0.016, 0.02, 0.026), None, Levels(-127, 127),
+                       layouts.q8_0, overshoot=0),
     "Q5_0": _BlockType(16, Noise(0.09, 0.14, 0.18), Noise(0.09, 0.2, 0.85, (0.985, 1.008)),
-                       Levels(-16, 15), overshoot=1),
+                       Levels(-16, 15), layouts.q5_0, overshoot=1),
     "Q5_1": _BlockType(32, Noise(0.08, 0.12, 0.19), Noise(0.08, 0.15, 0.85, (0.99, 1.008)),
-                       Levels(0, 31), _half_and_minimum, overshoot=0),
+                       Levels(0, 31), layouts.q5_1, overshoot=0),
     "Q4_0": _BlockType(8, Noise(0.17, 0.24, 0.36), Noise(0.17, 0.3, 0.85, (0.98, 1.007)),
-                       Levels(-8, 7), overshoot=1),
+                       Levels(-8, 7), layouts.q4_0, overshoot=1),
     "Q4_1": _BlockType(16, Noise(0.16, 0.23, 0.38), Noise(0.16, 0.25, 0.85, (0.985, 1.008)),
-                       Levels(0, 15), _half_and_minimum, overshoot=0),
+                       Levels(0, 15), layouts.q4_1, overshoot=0),
     "Q6_K": _BlockType(128 * 32, Noise(0.036, 0.05, 0.08), Noise(0.05, 0.15, 0.8),
-                       Levels(-32, 31), _q6_k),
+                       Levels(-32, 31), layouts.q6_k),
     "Q5_K": _BlockType(63 * 32, Noise(0.065, 0.09, 0.14), Noise(0.08, 0.16, 0.8),
-                       Levels(0, 31), _q4_k),
+                       Levels(0, 31), layouts.q5_k),
     "Q4_K": _BlockType(63 * 16, Noise(0.125, 0.17, 0.24), Noise(0.14, 0.25, 0.8),
-                       Levels(0, 15), _q4_k),
+                       Levels(0, 15), layouts.q4_k),
     "Q3_K": _BlockType(32 * 4, Noise(0.25, 0.33, 0.45), Noise(0.27, 0.4, 0.85),
-                       Levels(-4, 3), _q3_k),
-    "Q2_K": _BlockType(15 * 4, Noise(0.46, 0.7, 0.97), None, Levels(0, 3), _q2_k),
-    "IQ4_NL": _BlockType(127, Noise(0.14, 0.19, 0.3), Noise(0.15, 0.28, 0.99), _IQ4),
-    "IQ4_XS": _BlockType(32 * 127, Noise(0.14, 0.19, 0.26), Noise(0.15, 0.28, 0.85), _IQ4, _iq4_xs),
-    "MXFP4": _BlockType(0, Noise(0.19, 0.3, 0.4), None, _FP4, _mxfp4, overshoot=2),
+                       Levels(-4, 3), layouts.q3_k),
+    "Q2_K": _BlockType(15 * 4, Noise(0.46, 0.7, 0.97), None, Levels(0, 3), layouts.q2_k),
+    "IQ4_NL": _BlockType(127, Noise(0.14, 0.19, 0.3), Noise(0.15, 0.28, 0.99),
+                         _IQ4, layouts.iq4_nl),
+    "IQ4_XS": _BlockType(32 * 127, Noise(0.14, 0.19, 0.26), Noise(0.15, 0.28, 0.85),
+                         _IQ4, layouts.iq4_xs),
+    "MXFP4": _BlockType(0, Noise(0.19, 0.3, 0.4), None, _FP4, layouts.mxfp4, overshoot=2),
     # Its scale is a float8, which underflows 2^15 times sooner.
-    "NVFP4": _BlockType(6 << 15, Noise(0.18, 0.25, 0.4), None, _FP4, _nvfp4, overshoot=0.4),
-    "TQ2_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), _last_half, overshoot=0),
-    "TQ1_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), _last_half, overshoot=0),
+    "NVFP4": _BlockType(6 << 15, Noise(0.18, 0.25, 0.4), None, _FP4, layouts.nvfp4, overshoot=0.4),
+    "TQ2_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), layouts.ternary, 0),
+    "TQ1_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), layouts.ternary, 0),
     "IQ3_S": _BlockType(31 * 15, Noise(0.4, 0.55, 0.7, (1.013, 1.038), lean=0.16),
                         Noise(0.4, 0.55, 0.9, (0.97, 1.035), lean=0.16)),
     "IQ3_XXS": _BlockType(8 * 62, Noise(0.47, 0.63, 0.8, (0.975, 1.009), lean=0.4),
@@ -155,25 +103,33 @@ class GgmlBlocks(Encoding):
         self.alignment = self._decoder.block_size
         super().__init__(name, shape, (1, self.alignment), [blocks])
         kind = BLOCK_TYPES[name]
-        self._scales = kind.scales
+        self._unpack = kind.unpack
         self.floor = kind.reach * _HALF_SMALLEST_FLOAT16
         self.noise = kind.weighted if weighted and kind.weighted else kind.noise
         if kind.levels and not self.noise.slope:
             self.rounding = Rounding(kind.levels, kind.overshoot, _SLACK)
 
-    def decode(self, rows: slice, columns: slice, workspace: Workspace, with_grid: bool) -> Patch:
+    def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:
         size, nbytes = self._decoder.block_size, self._decoder.type_size
         stored = Layout.dense((self.rows, self.columns // size, nbytes))
         box = rows, slice(columns.start // size, columns.stop // size), slice(0, nbytes)
         blocks = self.parts[0].read(stored.window(box), UINT8, workspace).reshape(-1, nbytes)
-        values = workspace.take((len(blocks), size), np.float32)
-        for start in range(0, len(blocks), step := _DECODED_AT_ONCE // size):
-            some = slice(start, start + step)
-            values[some] = self._decoder.dequantize_blocks(blocks[some])
-        grid = None
-        if with_grid and self.rounding:
-            scale, offset = self._scales(blocks)
-            shape = scale.size, values.size // scale.size
-            offset = None if offset is None else offset.reshape(-1, 1)
-            grid = Grid(shape, scale.reshape(-1, 1), offset)
-        return Patch(rows, columns, values.reshape(rows.stop - rows.start, -1), grid)
+        values = workspace.take((rows.stop - rows.start, columns.stop - columns.start), np.float32)
+        levels, grid = None, None
+        if self._unpack:
+            levels, scales, offsets = self._unpack(blocks)
+            shape = scales.size, values.size // scales.size
+            grid = Grid(
+                shape, scales.reshape(-1, 1), None if offsets is None else offsets.reshape(-1, 1)
+            )
+        if grid and levels is not None:
+            np.copyto(values.reshape(levels.shape), levels)
+            sub_blocks = values.reshape(grid.shape)
+            sub_blocks *= grid.scale
+            if grid.offset is not None:
+                sub_blocks += grid.offset
+        else:
+            for start in range(0, len(blocks), step := _DECODED_AT_ONCE // size):
+                some = slice(start, start + step)
+                values.reshape(-1, size)[some] = self._decoder.dequantize_blocks(blocks[some])
+        return Patch(rows, columns, values, grid)

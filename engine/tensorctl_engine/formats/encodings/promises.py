@@ -111,7 +111,7 @@ def too_noisy(encoding: Encoding, noise: Noise, pair: Compared) -> Array | None:
 
 
 def _dots(first: Array, second: Array) -> Array:
-    dots: Array = np.einsum("ijk,ijk->ij", first, second)
+    dots: Array = np.vecdot(first, second)
     return dots
 
 

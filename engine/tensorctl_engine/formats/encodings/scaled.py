@@ -94,7 +94,7 @@ class Scaled(Encoding):
         self._column_groups = column_groups
         self._divisor = divisor
 
-    def decode(self, rows: slice, columns: slice, workspace: Workspace, with_grid: bool) -> Patch:
+    def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:
         height, width = self.group
         down = np.arange(rows.start, rows.stop) // height
         across = np.arange(columns.start, columns.stop) // width
@@ -108,10 +108,7 @@ class Scaled(Encoding):
         if zero is not None:
             values -= zero
         values *= scale
-        grid = None
-        if with_grid and self.rounding:
-            offset = None if zero is None else -zero * scale
-            grid = Grid((down.size, across.size), scale, offset)
+        grid = Grid((down.size, across.size), scale, None if zero is None else -zero * scale)
         return Patch(rows, columns, values, grid)
 
 

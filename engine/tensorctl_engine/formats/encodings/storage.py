@@ -60,13 +60,11 @@ class DecodingStorage(Storage):
             part = tuple([slice(a.start + b.start, a.start + b.stop) for a, b in cuts])
             yield from self.patch_boxes(layout, part)
 
-    def patch(
-        self, layout: Layout, workspace: Workspace, *, with_grid: bool = False
-    ) -> tuple[Patch, Layout]:
+    def patch(self, layout: Layout, workspace: Workspace) -> tuple[Patch, Layout]:
         """The patch around a view, and the view's layout in the patch's values."""
         rows, columns, inside = self._rectangle(layout)
         with np.errstate(all="ignore"):  # a damaged scale gives NaN, which is a finding
-            return self.encoding.decode(rows, columns, workspace, with_grid), inside
+            return self.encoding.decode(rows, columns, workspace), inside
 
     def _fits_a_patch(self, layout: Layout) -> bool:
         rows, columns, _ = self._rectangle(layout)
