@@ -1,0 +1,266 @@
+import gguf
+import numpy as np
+import pytest
+
+from tensorctl_engine.analysis.diff import quantized
+from tensorctl_engine.analysis.diff.compare import compare
+from tensorctl_engine.analysis.rules.views import rearranged
+from tensorctl_engine.core.storage import HostStorage
+from tensorctl_engine.core.tensor import share_array
+from tensorctl_engine.formats.encodings.ggml import GgmlBlocks
+from tensorctl_engine.formats.encodings.storage import decoded_tensor
+from tests.formats.encodings.exports import (
+    DECODED,
+    FOLDER,
+    ORIGINALS,
+    block_fp8,
+    config_of,
+    joined,
+    opened,
+    parts_of,
+)
+from tests.formats.samples import by_name
+
+WEIGHT, WIDE = ORIGINALS["layer.weight"], ORIGINALS["wide.weight"].astype("float32")
+BLOCKS = {
+    (tensor.name, weighted): np.array(tensor.data)
+    for weighted, file in ((False, "ggml.gguf"), (True, "ggml_weighted.gguf"))
+    for tensor in gguf.GGUFReader(FOLDER / file).tensors
+}
+CODEBOOKS = [key for key in BLOCKS if key[0].startswith(("IQ1", "IQ2", "IQ3"))]
+SEARCHED = [(kind, True) for kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1")]
+NEAREST = [key for key in BLOCKS if key not in CODEBOOKS + SEARCHED]
+CALIBRATED = ["awq", "gptq3", "gptq4", "gptq8"]
+ROUNDED = [name for name in DECODED if name not in (*CALIBRATED, "gpt_oss")]
+
+
+def ggml(kind, weighted=False, blocks=None):
+    blocks = BLOCKS[kind, weighted] if blocks is None else blocks
+    shape = gguf.quant_shape_from_byte_shape(blocks.shape, gguf.GGMLQuantizationType[kind])
+    return decoded_tensor(GgmlBlocks(kind, HostStorage(blocks.ravel()), shape, weighted))
+
+
+def q8_0(values):
+    return ggml("Q8_0", blocks=gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0))
+
+
+def judged(tensor, original, **options):
+    return compare(tensor, share_array(original), cast=True, **options)
+
+
+def failure(tensor, original):
+    result = judged(tensor, original)
+    assert (result.verdict, result.tally.mismatches > 0) == ("different", True)
+    return f"{result.why.kind}: {result.why.detail}" if result.why else None
+
+
+@pytest.fixture(params=[3 << 17, 384], ids=["whole", "in blocks"])
+def _any_blocks(request, monkeypatch):
+    monkeypatch.setattr(quantized, "_BLOCK_ELEMENTS", request.param)
+
+
+@pytest.mark.parametrize("file", ["ggml.gguf", "ggml_weighted.gguf"])
+def test_every_block_type_passes_on_either_side(file):
+    for saved in by_name(FOLDER / file).values():
+        result = judged(saved.tensor, ORIGINALS["wide.weight"])
+        truth = np.linalg.norm(saved.tensor.numpy() - WIDE) / np.linalg.norm(WIDE)
+        assert (result.verdict, result.tally.rel_l2) == ("quantized", pytest.approx(truth, 1e-5))
+        assert compare(share_array(WIDE), saved.tensor).verdict == "quantized"
+
+
+@pytest.mark.parametrize("key", BLOCKS, ids=str)
+def test_a_zeroed_row_or_block_is_found(key):
+    size, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[key[0]]]
+    blocks = BLOCKS[key].copy()
+    blocks[5, nbytes : 2 * nbytes] = 0
+    where = f"row 5, columns {size} to {2 * size - 1} of ACTUAL, where it is zero"
+    assert failure(ggml(*key, blocks), WIDE).endswith(where)
+    blocks[5] = 0
+    assert failure(ggml(*key, blocks), WIDE).endswith("but row 5 of ACTUAL, where it is zero")
+
+
+@pytest.mark.parametrize("key", BLOCKS, ids=str)
+def test_a_row_twice_too_large_or_out_of_place_is_found(key):
+    halved = WIDE.copy()
+    halved[2] /= 2
+    assert "row 2" in failure(ggml(*key), halved)
+    assert "rows 3 to 4" in failure(ggml(*key), WIDE[[0, 1, 2, 4, 3, 5, 6, 7]])
+
+
+@pytest.mark.parametrize("factor", [1.03, 1 / 1.03])
+@pytest.mark.parametrize("key", [*NEAREST, *SEARCHED, ("IQ3_S", False), ("IQ3_XXS", False)], ids=str)
+def test_three_percent_is_found(key, factor):
+    # Repeated, since chance moves the slope of a tensor as small as the sample.
+    tensor = ggml(*key, np.tile(BLOCKS[key], (16, 1)))
+    why = failure(tensor, np.tile(WIDE, (16, 1)) / factor)
+    if key[0] in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS", "IQ3_S"):
+        assert why.startswith("scaled: ACTUAL is about ")
+        assert float(why.split()[4]) == pytest.approx(factor, abs=0.011)
+
+
+@pytest.mark.parametrize("key", NEAREST, ids=str)
+def test_a_fine_tune_under_the_noise_is_found(key):
+    tuned = WIDE + np.random.default_rng(0).normal(0, 0.01 * WIDE.std(), WIDE.shape)
+    assert failure(ggml(*key), tuned.astype("float32"))
+
+
+def test_one_wrong_code_is_found():
+    blocks = BLOCKS["Q4_K", False].copy()
+    blocks[6, 16 + 7] ^= 1
+    result = judged(ggml("Q4_K", blocks=blocks), WIDE)
+    assert (result.tally.mismatches, result.tally.first_at) == (1, (6, 7))
+
+
+def test_a_zeroed_sub_block_is_found_where_a_block_may_be_given_up():
+    blocks = BLOCKS["Q6_K", True].copy()
+    blocks[1, 192 + 3] = 0
+    assert "row 1, columns 0 to 255" in failure(ggml("Q6_K", True, blocks), WIDE)
+
+
+def test_a_scale_so_large_that_every_code_is_zero_explains_nothing():
+    blocks = BLOCKS["Q8_0", False].copy()
+    blocks[3, :34] = 0
+    blocks[3, :2] = np.float16([100]).view("uint8")
+    assert "row 3, columns 0 to 31" in failure(ggml("Q8_0", blocks=blocks), WIDE)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "IQ3_S"])
+@pytest.mark.parametrize("special", [np.nan, np.inf, 1e30])
+def test_values_out_of_all_range_fail(kind, special):
+    original = WIDE.copy()
+    original[1, 2] = special
+    assert not judged(ggml(kind), original).passed
+    blocks = BLOCKS[kind, False].copy()
+    blocks[4, :2] = np.float16([min(special, 6e4) if np.isfinite(special) else special]).view("u1")
+    result = judged(ggml(kind, blocks=blocks), WIDE)
+    assert (result.passed, result.finite) == (False, np.isfinite(special))
+
+
+@pytest.mark.parametrize("size", [0, 1e-12, 1e-6, 1e-4, 1e3])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "MXFP4", "TQ2_0"])
+def test_scales_that_underflow_are_explained(kind, size):
+    original = WIDE * np.float32(size)
+    blocks = gguf.quantize(original, gguf.GGMLQuantizationType[kind])
+    assert judged(ggml(kind, blocks=blocks), original).passed
+
+
+@pytest.mark.parametrize("by_way_of", ["float16", "bfloat16"])
+def test_a_float32_model_may_have_been_rounded_first(by_way_of):
+    original = np.random.default_rng(0).normal(0, 0.02, (64, 256)).astype("float32")
+    tensor = q8_0(original.astype(by_way_of).astype("float32"))
+    assert judged(tensor, original).verdict == "quantized"
+    assert not judged(tensor, original * 1.01).passed
+
+
+def test_a_tensor_against_its_own_decoding():
+    for kind in ("Q4_K", "IQ3_S"):
+        values = ggml(kind).numpy()
+        assert compare(ggml(kind), ggml(kind)).verdict == "identical"
+        assert judged(ggml(kind), values).verdict == "identical"
+        assert judged(ggml(kind), values.astype("bfloat16")).verdict == "quantized"
+    for export, saved in DECODED.items():
+        assert compare(opened(export).tensor, saved.tensor, cast=True).passed
+
+
+def test_of_two_quantised_sides_the_finer_must_be_the_original():
+    fine = ggml("Q8_0")
+    coarse = ggml("Q4_0", blocks=gguf.quantize(fine.numpy(), gguf.GGMLQuantizationType.Q4_0))
+    assert compare(coarse, fine).verdict == compare(fine, coarse).verdict == "quantized"
+    result = compare(ggml("Q4_K"), ggml("Q5_K"))
+    assert result.why.detail.startswith("both sides are quantised")
+    assert compare(ggml("Q4_K"), ggml("Q5_K"), max_rel_l2=0.1).verdict == "close"
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "IQ3_S"])
+@pytest.mark.parametrize("key", [np.s_[2:5], np.s_[:, 100:300], np.s_[::-2, 7::3], np.s_[3, 200:]])
+def test_a_slice_is_judged_by_what_is_in_it(kind, key):
+    assert judged(ggml(kind)[key], WIDE[key]).verdict == "quantized"
+    wrong = WIDE[key].copy()
+    wrong[..., -20] += 1
+    assert not judged(ggml(kind)[key], wrong).passed
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize("pattern", ["r c -> c r", "(h two d) c -> (h d two) c", "r (a c) -> (c a) r"])
+def test_a_rearranged_side_is_judged_in_its_own_blocks(pattern):
+    sizes = [(name, 2) for name in ("h", "two", "a") if name in pattern]
+    original = rearranged(share_array(WIDE), pattern, sizes).numpy()
+    view = rearranged(ggml("Q4_K"), pattern, sizes)
+    assert compare(share_array(original), view).verdict == "quantized"
+    original[1, 5] += 0.02
+    found = compare(share_array(original), view).tally
+    assert (found.mismatches, found.first_at, found.worst[0].at) == (1, (1, 5), (1, 5))
+
+
+def test_an_order_is_named_through_the_noise():
+    original = np.random.default_rng(0).normal(size=(64, 64)).astype("float32")
+    assert failure(q8_0(original.T.copy()), original).startswith("transposed")
+    assert failure(q8_0(original[::-1].copy()), original).startswith("permuted")
+    assert judged(ggml("Q4_K"), WIDE.T).why.kind == "transposed"
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize("export", ROUNDED)
+def test_exports_pass_and_fail_when_three_percent_too_large(export):
+    tensor = opened(export).tensor
+    assert judged(tensor, WEIGHT).verdict == "quantized"
+    assert judged(tensor[3:9, 10:20], WEIGHT[3:9, 10:20]).verdict == "quantized"
+    assert not judged(tensor, WEIGHT.astype("float32") / 1.03).passed
+
+
+@pytest.mark.parametrize(
+    ("export", "scales", "where"),
+    [
+        ("int4", "weight_scale", "row 1, columns 32 to 63"),
+        ("int4_asymmetric", "weight_scale", "row 1, columns 32 to 63"),
+        ("fp8_ragged", "weight_scale", "rows 24 to 31, columns 24 to 47"),
+        ("block_fp8", "weight_scale_inv", "rows 16 to 31, columns 16 to 31"),
+    ],
+)
+def test_one_doubled_scale_is_found(tmp_path, export, scales, where):
+    parts = parts_of(export)
+    parts[scales][1, 1] *= 2
+    why = failure(joined(parts, tmp_path, config_of(export)).tensor, WEIGHT)
+    assert why.startswith("confined")
+    assert f"{where} of ACTUAL, where it is 2" in why
+
+
+@pytest.mark.usefixtures("_any_blocks")
+@pytest.mark.parametrize("groups", [(1, 1), (32, 1), (32, 2), (2, 4)])
+@pytest.mark.parametrize("factor", [1, 2, 1000])
+def test_rounding_well_under_too_large_a_scale_fails(tmp_path, groups, factor):
+    weight = WEIGHT.astype("float32").reshape(groups[0], 32 // groups[0], groups[1], -1)
+    scales = abs(weight).max(axis=(1, 3), keepdims=True) / 127
+    scales[-1, 0, -1] *= factor
+    codes = (weight / scales).round().astype("int8").reshape(32, 64)
+    tensor = joined({"weight": codes, "weight_scale": scales.reshape(groups)}, tmp_path).tensor
+    assert judged(tensor, WEIGHT).passed == judged(tensor[-2:, -9:], WEIGHT[-2:, -9:]).passed
+    assert judged(tensor, WEIGHT).passed == (factor == 1)
+
+
+def test_clipping_is_explained_only_where_the_config_says_that_scales_were_searched(tmp_path):
+    scales = abs(WEIGHT.astype("float32")).max(axis=1, keepdims=True) / 127 * 0.85
+    parts = {"weight": (WEIGHT / scales).round().clip(-128, 127).astype("int8")}
+    parts["weight_scale"], config = scales, config_of("int8_row")
+    assert "max_rel_l2" in failure(joined(parts, tmp_path, config).tensor, WEIGHT)
+    config["config_groups"]["group_0"]["weights"]["observer"] = "mse"
+    assert judged(joined(parts, tmp_path, config).tensor, WEIGHT).verdict == "quantized"
+
+
+def test_a_nan_matches_only_a_nan(tmp_path):
+    weight = WEIGHT.astype("float32")
+    parts, _ = block_fp8(weight, 16)
+    parts["weight"][2, 3] = np.nan
+    assert failure(joined(parts, tmp_path).tensor, weight).startswith("nonfinite")
+    weight[2, 3] = np.nan
+    result = judged(joined(parts, tmp_path).tensor, weight)
+    assert (result.verdict, result.finite) == ("quantized", False)
+
+
+@pytest.mark.parametrize("export", CALIBRATED)
+def test_calibrated_methods_ask_for_a_limit(export):
+    assert "is calibrated, so no step bounds its error; give `max_rel_l2`" in failure(
+        opened(export).tensor, WEIGHT
+    )
+    assert judged(opened(export).tensor, WEIGHT, max_rel_l2=0.25).verdict == "close"
