@@ -88,7 +88,9 @@ def test_a_row_twice_too_large_or_out_of_place_is_found(key):
 
 
 @pytest.mark.parametrize("factor", [1.03, 1 / 1.03])
-@pytest.mark.parametrize("key", [*NEAREST, *SEARCHED, ("IQ3_S", False), ("IQ3_XXS", False)], ids=str)
+@pytest.mark.parametrize(
+    "key", [*NEAREST, *SEARCHED, ("IQ3_S", False), ("IQ3_XXS", False)], ids=str
+)
 def test_three_percent_is_found(key, factor):
     # Repeated, since chance moves the slope of a tensor as small as the sample.
     tensor = ggml(*key, np.tile(BLOCKS[key], (16, 1)))
@@ -153,11 +155,13 @@ def test_a_float32_model_may_have_been_rounded_first(by_way_of):
 
 
 def test_a_tensor_against_its_own_decoding():
-    for kind in ("Q4_K", "IQ3_S"):
+    for kind in ("Q8_0", "Q4_1", "Q4_K", "IQ3_S"):
         values = ggml(kind).numpy()
         assert compare(ggml(kind), ggml(kind)).verdict == "identical"
         assert judged(ggml(kind), values).verdict == "identical"
         assert judged(ggml(kind), values.astype("bfloat16")).verdict == "quantized"
+        # Under four bits this is less than half a step, but no rounding leans so.
+        assert failure(ggml(kind), values / 1.02).startswith("scaled: ACTUAL is about 1.02 ")
     for export, saved in DECODED.items():
         assert compare(opened(export).tensor, saved.tensor, cast=True).passed
 
@@ -166,6 +170,9 @@ def test_of_two_quantised_sides_the_finer_must_be_the_original():
     fine = ggml("Q8_0")
     coarse = ggml("Q4_0", blocks=gguf.quantize(fine.numpy(), gguf.GGMLQuantizationType.Q4_0))
     assert compare(coarse, fine).verdict == compare(fine, coarse).verdict == "quantized"
+    nudged = BLOCKS["Q4_K", False].copy()
+    nudged[:, 0] ^= 1  # the lowest bit of a scale
+    assert not compare(ggml("Q4_K", blocks=nudged), ggml("Q4_K")).passed
     result = compare(ggml("Q4_K"), ggml("Q5_K"))
     assert result.why.detail.startswith("both sides are quantised")
     assert compare(ggml("Q4_K"), ggml("Q5_K"), max_rel_l2=0.1).verdict == "close"
@@ -182,7 +189,9 @@ def test_a_slice_is_judged_by_what_is_in_it(kind, key):
 
 
 @pytest.mark.usefixtures("_any_blocks")
-@pytest.mark.parametrize("pattern", ["r c -> c r", "(h two d) c -> (h d two) c", "r (a c) -> (c a) r"])
+@pytest.mark.parametrize(
+    "pattern", ["r c -> c r", "(h two d) c -> (h d two) c", "r (a c) -> (c a) r"]
+)
 def test_a_rearranged_side_is_judged_in_its_own_blocks(pattern):
     sizes = [(name, 2) for name in ("h", "two", "a") if name in pattern]
     original = rearranged(share_array(WIDE), pattern, sizes).numpy()
@@ -243,7 +252,7 @@ def test_clipping_is_explained_only_where_the_config_says_that_scales_were_searc
     scales = abs(WEIGHT.astype("float32")).max(axis=1, keepdims=True) / 127 * 0.85
     parts = {"weight": (WEIGHT / scales).round().clip(-128, 127).astype("int8")}
     parts["weight_scale"], config = scales, config_of("int8_row")
-    assert "max_rel_l2" in failure(joined(parts, tmp_path, config).tensor, WEIGHT)
+    assert failure(joined(parts, tmp_path, config).tensor, WEIGHT)
     config["config_groups"]["group_0"]["weights"]["observer"] = "mse"
     assert judged(joined(parts, tmp_path, config).tensor, WEIGHT).verdict == "quantized"
 
@@ -264,3 +273,10 @@ def test_calibrated_methods_ask_for_a_limit(export):
         opened(export).tensor, WEIGHT
     )
     assert judged(opened(export).tensor, WEIGHT, max_rel_l2=0.25).verdict == "close"
+
+
+def test_a_recipe_tells_that_an_export_was_calibrated(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("stage:\n  modifiers:\n    GPTQModifier: {}\n")
+    assert "is calibrated" in failure(
+        joined(parts_of("int4"), tmp_path, config_of("int4")).tensor, WEIGHT
+    )

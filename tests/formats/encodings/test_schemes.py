@@ -80,6 +80,15 @@ def test_a_stack_of_experts(tmp_path):
     assert np.array_equal(joined(stacked, tmp_path).tensor.numpy(), truth.reshape(3, 16, 40))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_axis_of_a_square_onnx_matrix_shows_in_its_codes(tmp_path, axis):
+    weight = np.random.default_rng(0).normal(size=(48, 48)).astype("float32")
+    scales = abs(weight).max(axis, keepdims=True) / 127
+    codes = (weight / scales).round().astype("int8")
+    parts = {"w_quantized": codes, "w_scale": scales.ravel(), "w_zero_point": 0 * codes[0]}
+    np.testing.assert_array_equal(joined(parts, tmp_path).tensor.numpy(), codes * scales)
+
+
 def test_gptq_version_2_stores_zero_points_as_they_are(tmp_path):
     parts = parts_of("gptq4")
     parts["qzeros"] += 0x11111111

@@ -73,6 +73,7 @@ class CompressedTensors(Scheme):
             column_groups = self.take_column_groups(index, shape[-1], self.matrix(scales).shape[1])
         # Only GPTQ orders columns by their activations.
         calibrated = column_groups is not None or any(args.get("actorder") for args in stated)
+        calibrated |= self.config.get("calibrated", False)
         parts = field, Field(self.matrix(scales)), zeros
         promise = None if calibrated else rounding
         return decoded_tensor(Scaled(name, shape, group, *parts, promise, column_groups, divisor))

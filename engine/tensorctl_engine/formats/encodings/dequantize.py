@@ -25,6 +25,7 @@ _PART = re.compile(
     r"(weight_(packed|qdata|zero_point|global_scale|scale(_2|_inv)?)|qweight|qzeros|_Q[48]"
     r"|\.(absmax|quant_map|quant_state\.\w+|SCB|W_q|weight\._data))$"
 )
+_CALIBRATION = re.compile(rb"(GPTQ|AWQ|SmoothQuant|AutoRound|SparseGPT|QuIP|SpinQuant)Modifier")
 _ACTIVATION_SCALE = re.compile(r"(input|output|activation|\b[kqv])_(global_)?(scale|zero_point)$")
 
 
@@ -96,15 +97,22 @@ def _read_config(folder: str) -> Config:
     if method not in known:
         cause = f"its quant_method is {method!r}, and those known are {', '.join(known)}"
         raise cannot_dequantize(f"the model of {path}", cause)
-    return dict(config)
+    # Only llm-compressor's recipe says how the weights were changed before they were rounded.
+    recipe = _read_whole(os.path.join(folder, "recipe.yaml")) or b""
+    return {**config, "calibrated": bool(_CALIBRATION.search(recipe.replace(b"\0", b"")))}
 
 
 def _read_json(path: str) -> Config:
+    data = _read_whole(path)
+    if not isinstance(fields := {} if data is None else parse_json(data, path, "its text"), dict):
+        raise damaged(path, "it is not a JSON object")
+    return fields
+
+
+def _read_whole(path: str) -> bytes | None:
     if not os.path.isfile(path):
-        return {}
+        return None
     source = SourceFile(path)
     if source.size > MAX_JSON_BYTES:
         raise LimitError(f"{path} is past the limit of 100 MB")
-    if not isinstance(fields := parse_json(source.read(0, source.size), path, "its text"), dict):
-        raise damaged(path, "it is not a JSON object")
-    return fields
+    return source.read(0, source.size)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.storage import Storage
 from tensorctl_engine.core.workspace import FRESH, Array, Workspace
@@ -47,13 +46,10 @@ class TableLevels(Levels):
 class FloatLevels(Levels):
     floating = True
 
-    def __init__(self, dtype: DType) -> None:
-        import ml_dtypes
-
-        limits = ml_dtypes.finfo(dtype.numpy)
-        super().__init__(-float(limits.max), float(limits.max))
-        self.smallest_normal = float(limits.smallest_normal)
-        self._half_epsilon = 2.0**-dtype.precision
+    def __init__(self, largest: float, smallest_normal: float, precision: int) -> None:
+        super().__init__(-largest, largest)
+        self.smallest_normal = smallest_normal
+        self._half_epsilon = 2.0**-precision
         self.least_half_gap = self.smallest_normal * self._half_epsilon
 
     def half_gap(self, at: Array, workspace: Workspace = FRESH) -> Array:
@@ -130,6 +126,16 @@ class Encoding(ABC):
     def calibrated(self) -> bool:
         """Whether its codes were chosen to suit some inputs, so that nothing bounds their error."""
         return not (self.rounding or self.noise)
+
+    @property
+    def has_wide_groups(self) -> bool:
+        """Whether a patch may hold only a part of a group."""
+        return self.group != (1, self.alignment)
+
+    @property
+    def usual_noise(self) -> float:
+        """A generous rel_l2, which guides the search for a cause and decides no verdict."""
+        return self.noise.tensor if self.noise else 0.2
 
     @abstractmethod
     def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import quants
 
-from tensorctl_engine.core.dtypes import DTYPES, UINT8
+from tensorctl_engine.core.dtypes import UINT8
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.storage import Storage
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -43,7 +43,7 @@ class _BlockType(NamedTuple):
 
 
 _IQ4 = TableLevels(quants.IQ4_NL.kvalues)
-_FP4 = FloatLevels(DTYPES["float4_e2m1fn"])
+_FP4 = FloatLevels(6, 1, 2)
 # The limits lie about a third above the worst that ggml's own encoders gave on the matrices of
 # three real models and on heavy-tailed noise. An importance matrix lets them give up on a block.
 # fmt: off

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from math import prod
 
+import numpy as np
+
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
 from tensorctl_engine.formats.encodings.scaled import Field, Scaled, integer_rounding
@@ -33,7 +35,9 @@ class OnnxRuntime(Scheme):
         rows, columns = prod(shape[:-1]), prod(shape[-1:])
         if count == 1:
             group, counts = (rows, columns), (1, 1)
-        elif len(scales.shape) == 1 and len(shape) <= 2 and count == columns:
+        elif (
+            len(scales.shape) == 1 and len(shape) <= 2 and count == columns and not _by_rows(codes)
+        ):
             group, counts = (rows, 1), (1, count)
         elif len(scales.shape) == 1 and count == shape[0]:
             group, counts = (rows // count, columns), (count, 1)
@@ -43,9 +47,22 @@ class OnnxRuntime(Scheme):
         # With reduce_range only half of the levels are used, and a bias takes its input's scale.
         rounding = rounding._replace(least_peak=rounding.least_peak / 2 * (len(shape) > 1))
         name = encoding_name(codes.dtype.name, scales.dtype, group, shape)
-        parts = (Field(self.reshaped(part, counts)) for part in (scales, zeros))
+        scale, zero = (Field(self.reshaped(part, counts)) for part in (scales, zeros))
         return decoded_tensor(
-            Scaled(
-                name, shape, group, Field(self.matrix(codes)), next(parts), next(parts), rounding
-            )
+            Scaled(name, shape, group, Field(self.matrix(codes)), scale, zero, rounding)
         )
+
+
+def _by_rows(codes: Tensor) -> bool:
+    """Whether a square matrix has a scale for each row, as under Gemm, and not for each column.
+
+    Its shape cannot tell, but the lines that have a scale each all reach the end of the range.
+    """
+    if len(codes.shape) != 2 or codes.shape[0] != codes.shape[1]:
+        return False
+
+    def all_reach_the_end(lines: Tensor) -> bool:
+        peaks = np.abs(lines[:32].numpy().astype(np.int64)).max(axis=1)
+        return bool(((peaks == peaks.max()) | (peaks == 0)).all())
+
+    return all_reach_the_end(codes) and not all_reach_the_end(codes.permuted((1, 0)))

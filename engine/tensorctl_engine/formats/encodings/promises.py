@@ -6,28 +6,73 @@ Call everything here with NumPy's warnings off. Each test is written so that NaN
 from __future__ import annotations
 
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorctl_engine.core.dtypes import BFLOAT16, DType
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.formats.encodings.encoding import Encoding, Grid, Noise, Patch, Rounding
 
+# The encoder may have seen the original as bfloat16, or what the original is a bfloat16 of.
+BFLOAT16_ROUNDING = 2.0**-BFLOAT16.precision
 # Encoders keep scales above about this, whatever the values.
 _SMALLEST_SCALE = 2.0**-23
 # No encoder leaves a block with less than this much of its original's direction.
 _LEAST_BLOCK_SLOPE = 0.1
 
 
-class Compared(NamedTuple):
+class _Compared(NamedTuple):
     patch: Patch
     original: Array  # float32, in the shape of the patch's values
     error: Array  # the values less the originals
-    slack: float  # how far the originals may have been rounded before they were encoded
 
 
-def misrounded(
-    encoding: Encoding, rounding: Rounding, grid: Grid, pair: Compared, workspace: Workspace
+def breaches(
+    encoding: Encoding, patch: Patch, original: Array, dtype: DType | None, workspace: Workspace
+) -> tuple[Array | None, Array | None]:
+    """Flags for the values that the encoding does not explain, or None if it explains them all.
+
+    `original` is float32, widened from `dtype`; None says that it is no original, and must be
+    equal. Wide groups cannot be judged by one patch, so their `_peaks` are returned too.
+    """
+    shape = patch.values.shape
+    error = np.subtract(patch.values, original, out=workspace.take(shape, np.float32))
+    flags, nonfinite, peaks = np.zeros(shape, np.bool_), None, None
+    if not math.isfinite(np.vdot(error, error)):
+        nonfinite = ~np.isfinite(error)
+        both_nan = np.isnan(patch.values) & np.isnan(original)
+        flags = nonfinite & (patch.values != original) & ~both_nan
+        original, error = (np.where(nonfinite, 0, side) for side in (original, error))
+    pair = _Compared(patch, original, error)
+    if dtype is None:
+        flags |= error != 0
+    elif encoding.calibrated:  # only its own decoding passes, rounded to bfloat16 or float16
+        flags |= np.abs(error) > BFLOAT16_ROUNDING * 1.01 * np.abs(original) + 2.0**-24
+    elif (rounding := encoding.rounding) and patch.grid:
+        # A bfloat16 original was not rounded again on its way to an encoder that works in bfloat16.
+        slack = max if dtype == BFLOAT16 else operator.add
+        rounding = rounding._replace(slack=slack(rounding.slack, BFLOAT16_ROUNDING))
+        wrong = _misrounded(encoding, rounding, patch.grid, pair, workspace)
+        flags.put(wrong if nonfinite is None else wrong[~nonfinite.take(wrong)], True)
+        if rounding.least_peak:
+            peaks = _peaks(encoding, patch.grid, pair, workspace)
+        if peaks is not None and not encoding.has_wide_groups:
+            _flag_blocks(flags, (peaks > 0) & (peaks < rounding.least_peak), encoding, error)
+            peaks = None
+    if dtype and encoding.noise:
+        _flag_blocks(flags, _too_noisy(encoding, encoding.noise, pair), encoding, error)
+    return flags if flags.any() else None, peaks
+
+
+def _flag_blocks(flags: Array, blocks: Array, encoding: Encoding, error: Array) -> None:
+    if blocks.any():
+        flags |= blocks.repeat(encoding.alignment, axis=1)[:, : flags.shape[1]] & (error != 0)
+
+
+def _misrounded(
+    encoding: Encoding, rounding: Rounding, grid: Grid, pair: _Compared, workspace: Workspace
 ) -> Array:
     """The flat positions of the values that are not the level nearest to their original."""
     levels, scale = rounding.levels, np.abs(grid.scale)
@@ -44,7 +89,7 @@ def misrounded(
         where = np.flatnonzero(np.logical_not(plain, out=plain))
     scale, offset = (_picked(each, grid, where) for each in (grid.scale, grid.offset))
     original, error = pair.original.take(where), pair.error.take(where)
-    spare = (rounding.slack + pair.slack) * (np.abs(original) + np.abs(offset))
+    spare = rounding.slack * (np.abs(original) + np.abs(offset))
     if not levels.floating:  # floats are rounded under the scale as it is stored
         spare += encoding.floor
     level = np.fmin(np.fmax((original - offset) / scale, levels.low), levels.high)
@@ -73,7 +118,7 @@ def _picked(numbers: Array | None, grid: Grid, where: Array) -> Array:
     )
 
 
-def peaks(encoding: Encoding, grid: Grid, pair: Compared, workspace: Workspace) -> Array:
+def _peaks(encoding: Encoding, grid: Grid, pair: _Compared, workspace: Workspace) -> Array:
     """The largest original of each group that the patch touches, in units of the group's scale."""
     sizes = np.abs(pair.original, out=workspace.take(grid.shape, np.float32))
     scales = np.broadcast_to(grid.scale, grid.shape)
@@ -85,12 +130,12 @@ def peaks(encoding: Encoding, grid: Grid, pair: Compared, workspace: Workspace) 
     return np.where(np.abs(scales) > _SMALLEST_SCALE, sizes / np.abs(scales), math.inf)
 
 
-def too_noisy(encoding: Encoding, noise: Noise, pair: Compared) -> Array | None:
+def _too_noisy(encoding: Encoding, noise: Noise, pair: _Compared) -> Array:
     """Where a block or a row has lost more than its encoder ever does, as flags for the blocks."""
     rows, columns = pair.error.shape
     size = encoding.alignment
     error, original = (side.reshape(rows, -1, size) for side in (pair.error, pair.original))
-    lost, held = _dots(error, error), _dots(original, original)
+    lost, held = np.vecdot(error, error), np.vecdot(original, original)
     spare = encoding.floor * size**0.5
     fine = (np.sqrt(lost) <= noise.block * np.sqrt(held) + spare) & (held < math.inf)
     row_held = held.sum(axis=1)
@@ -98,21 +143,14 @@ def too_noisy(encoding: Encoding, noise: Noise, pair: Compared) -> Array | None:
     limit = noise_limit(noise.row, noise, size / columns)
     fine_rows = np.sqrt(lost.sum(axis=1)) <= limit * np.sqrt(row_held) + row_spare
     if noise.slope:
-        gained = _dots(error, original)
+        gained = np.vecdot(error, original)
         fine &= held + gained >= _LEAST_BLOCK_SLOPE * held - spare * np.sqrt(held)
         low, high = noise.slope
-        reach = ((high - low) / 2 + limit / 2) * row_held + row_spare * np.sqrt(row_held)
+        reach = ((high - low) / 2 + min(limit / 2, 0.45)) * row_held + row_spare * np.sqrt(row_held)
         fine_rows &= np.abs(gained.sum(axis=1) - ((low + high) / 2 - 1) * row_held) <= reach
-    if fine.all() and fine_rows.all():
-        return None
     # A row whose fault shows in some of its blocks is not blamed as a whole.
     flags: Array = ~fine | (~fine_rows & fine.all(axis=1))[:, np.newaxis]
     return flags
-
-
-def _dots(first: Array, second: Array) -> Array:
-    dots: Array = np.vecdot(first, second)
-    return dots
 
 
 def noise_limit(limit: float, noise: Noise, block_share: float) -> float:

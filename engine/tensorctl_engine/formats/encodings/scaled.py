@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.backends.host.numerics import float32_table, widen
+from tensorctl_engine.backends.host.numerics import float32_table, for_widening, widen
 from tensorctl_engine.core.dtypes import DTYPES, DType
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
@@ -41,7 +41,11 @@ class Field(NamedTuple):
         if self.transposed:
             return self._replace(transposed=False).read(columns, rows, workspace).T
         if not self.bits:
-            return widen(self.tensor.read((rows, columns), workspace), self.tensor.dtype, workspace)
+            return widen(
+                for_widening(self.tensor).read((rows, columns), workspace),
+                self.tensor.dtype,
+                workspace,
+            )
         numbers = self._unpacked(rows, columns, workspace)
         if self.dtype:
             values = workspace.take(numbers.shape, np.float32)
@@ -131,7 +135,10 @@ def integer_rounding(levels: range, scales: DType, *, searched: bool = False) ->
 
 
 def float_rounding(codes: DType, scales: DType, *, searched: bool = False) -> Rounding:
-    levels = FloatLevels(codes)
+    import ml_dtypes
+
+    limits = ml_dtypes.finfo(codes.numpy)  # type: ignore[no-untyped-call]
+    levels = FloatLevels(float(limits.max), float(limits.smallest_normal), codes.precision)
     # The MX standard rounds its scale down to a power of two, which clips up to a quarter.
     overshoot = levels.high / 3 if searched or scales == E8M0 else levels.high / 100
     # A scale that is too large does floats no harm, until the largest value is nearly subnormal.
