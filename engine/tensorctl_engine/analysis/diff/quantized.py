@@ -35,13 +35,13 @@ from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.core.workspace import Array, Workspace, borrowed_workspace
 from tensorctl_engine.formats.encodings import promises
-from tensorctl_engine.formats.encodings.encoding import Encoding
+from tensorctl_engine.formats.encodings.encoding import Encoding, FloatLevels
 from tensorctl_engine.formats.encodings.storage import DecodingStorage, encoding_of
 from tensorctl_engine.runtime import parallel, progress
 from tensorctl_engine.runtime.sweep import TASK_ELEMENTS
 
 _BLOCK_ELEMENTS = 3 << 17
-# For blocks that are widened already. Between two dtypes it counts no ulps, which mean nothing here.
+# For blocks that are widened already. With two dtypes it counts no ulps, which mean nothing here.
 _MEASURE = Judge((FLOAT32, FLOAT64))
 
 
@@ -57,7 +57,9 @@ def compare_quantized(actual: Tensor, expected: Tensor) -> Comparison:
     side = min((ACTUAL, EXPECTED), key=lambda side: _bits_per_element(pair[side]))
     if isinstance(storage := pair[side].storage, ReshapedStorage):
         return _compare_unshaped(pair, side, storage.inner)
-    survey = _Survey(pair, side)
+    # A tensor that is quantised about as coarsely is no original, so only equal values pass.
+    peers = _bits_per_element(pair[1 - side]) < _bits_per_element(pair[side]) + 1
+    survey = _Survey(pair, side, peers=peers)
     found = survey.run()
     tallied, encoding = found.tally, survey.encoding
     if tallied.mismatches:
@@ -140,14 +142,13 @@ class _Found(NamedTuple):
 class _Survey:
     """One pass over a pair, in which each block is decoded once."""
 
-    def __init__(self, pair: tuple[Tensor, Tensor], side: int) -> None:
+    def __init__(self, pair: tuple[Tensor, Tensor], side: int, *, peers: bool = False) -> None:
         self.quantized, self.original, self.side = pair[side], pair[1 - side], side
         assert isinstance(self.quantized.storage, DecodingStorage)
         self.storage = self.quantized.storage
         self.encoding = encoding = self.storage.encoding
         self.judge = Judge((pair[ACTUAL].dtype, pair[EXPECTED].dtype))
-        # A tensor that is quantised as coarsely is no original, so only equal values pass.
-        self.peers = _bits_per_element(self.original) < _bits_per_element(self.quantized) + 1
+        self.peers = peers
         # Of each group that no one patch need hold whole: see `promises.breaches`.
         self.peaks = None
         height, width = encoding.group
@@ -166,7 +167,8 @@ class _Survey:
         with progress.task("comparing", self.quantized.size * itemsize) as advance:
 
             def run_task(task: list[Box]) -> tuple[_Found, list[tuple[Box, Array]]]:
-                found, peaks = _Found(), []
+                found = _Found()
+                peaks: list[tuple[Box, Array]] = []
                 for box in self._in_patches(task):
                     with borrowed_workspace() as workspace, np.errstate(all="ignore"):
                         found = found.merged(self._visit(box, found.tally, peaks, workspace))
@@ -234,7 +236,7 @@ class _Survey:
             # The largest values of a group may lie outside the view.
             whole = self.quantized.view(Layout.dense(self.encoding.shape))
             (beyond := _Survey((whole, whole), ACTUAL)).run()
-            coarse &= beyond.peaks < least
+            coarse &= np.asarray(beyond.peaks) < least
         if not coarse.any():
             return None
         group = unravel(int(coarse.argmax()), coarse.shape)
@@ -247,6 +249,6 @@ def _noise_tolerance(encoding: Encoding, found: _Found, side: int) -> Tolerance:
     if not encoding.rounding:
         return Tolerance(encoding.usual_noise, 4 * encoding.usual_noise * spread)
     levels = encoding.rounding.levels
-    if levels.floating:
+    if isinstance(levels, FloatLevels):
         return Tolerance(4 * levels.least_half_gap / levels.smallest_normal, found.step)
     return Tolerance(0.0, 4 * levels.least_half_gap * found.step)

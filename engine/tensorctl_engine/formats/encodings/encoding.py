@@ -17,8 +17,6 @@ from tensorctl_engine.core.workspace import FRESH, Array, Workspace
 class Levels:
     """The numbers that a code can stand for, before it is scaled. These are the integers."""
 
-    # Whether the gaps between levels differ by so much that no one figure is of use.
-    floating = False
     least_half_gap = 0.5
 
     def __init__(self, low: float, high: float) -> None:
@@ -44,8 +42,6 @@ class TableLevels(Levels):
 
 
 class FloatLevels(Levels):
-    floating = True
-
     def __init__(self, largest: float, smallest_normal: float, precision: int) -> None:
         super().__init__(-largest, largest)
         self.smallest_normal = smallest_normal

@@ -14,7 +14,7 @@ _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 class Gptq(Scheme):
-    """Words hold a run of inputs in GPTQ, and of outputs in AWQ. The weight is [outputs, inputs]."""
+    """A word holds some inputs in GPTQ, and some outputs in AWQ. Both give [outputs, inputs]."""
 
     methods = ("gptq", "awq")
 

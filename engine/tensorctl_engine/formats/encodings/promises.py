@@ -13,7 +13,14 @@ import numpy as np
 
 from tensorctl_engine.core.dtypes import BFLOAT16, DType
 from tensorctl_engine.core.workspace import Array, Workspace
-from tensorctl_engine.formats.encodings.encoding import Encoding, Grid, Noise, Patch, Rounding
+from tensorctl_engine.formats.encodings.encoding import (
+    Encoding,
+    FloatLevels,
+    Grid,
+    Noise,
+    Patch,
+    Rounding,
+)
 
 # The encoder may have seen the original as bfloat16, or what the original is a bfloat16 of.
 BFLOAT16_ROUNDING = 2.0**-BFLOAT16.precision
@@ -80,7 +87,7 @@ def _misrounded(
     with workspace:
         # Most values plainly are, and only the others get the whole test.
         allowed = levels.least_half_gap * scale
-        if levels.floating:
+        if isinstance(levels, FloatLevels):
             at = np.divide(original, scale, out=workspace.take(grid.shape, np.float32))
             allowed = levels.half_gap(np.clip(at, levels.low, levels.high, out=at), workspace)
             allowed *= scale
@@ -90,7 +97,7 @@ def _misrounded(
     scale, offset = (_picked(each, grid, where) for each in (grid.scale, grid.offset))
     original, error = pair.original.take(where), pair.error.take(where)
     spare = rounding.slack * (np.abs(original) + np.abs(offset))
-    if not levels.floating:  # floats are rounded under the scale as it is stored
+    if not isinstance(levels, FloatLevels):  # floats are rounded under the scale as it is stored
         spare += encoding.floor
     level = np.fmin(np.fmax((original - offset) / scale, levels.low), levels.high)
     clipped = level * scale + offset - original

@@ -68,7 +68,7 @@ class DecodingStorage(Storage):
 
     def _fits_a_patch(self, layout: Layout) -> bool:
         rows, columns, _ = self._rectangle(layout)
-        return (rows.stop - rows.start) * (columns.stop - columns.start) <= _LARGEST_PATCH
+        return bool((rows.stop - rows.start) * (columns.stop - columns.start) <= _LARGEST_PATCH)
 
     def _rectangle(self, layout: Layout) -> tuple[slice, slice, Layout]:
         width, alignment = self.encoding.columns, self.encoding.alignment
