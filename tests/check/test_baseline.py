@@ -1,6 +1,7 @@
 """Which results fail a run, with a baseline and without."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -9,10 +10,12 @@ from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.frameworks.numpy import NUMPY
 from tensorctl_engine.check.result import Check
 from tensorctl_engine.check.selection import Selection
+from tensorctl_engine.check.sweep.calls import parse_calls
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.core.place import CPU
 
 ANCHOR, CASE = Key("numpy", "cpu", "place/a"), Key("numpy", "cpu", "view/b")
+CALLS = parse_calls("f(float32[3])")
 ROW = {**CASE._asdict(), "status": "pass"}
 STATUSES = ["pass", "fail", "crash", "warn", "unsupported", "skipped"]
 # A row for what the baseline says, a column for each status now; X where the run must fail.
@@ -112,3 +115,36 @@ def test_a_bad_baseline_names_its_cause(content, cause, tmp_path):
     (tmp_path / "b.json").write_text(content if isinstance(content, str) else json.dumps(content))
     with pytest.raises(FileError, match=cause):
         read_baseline(tmp_path / "b.json")
+
+
+def test_a_report_of_the_first_release_opens_and_excuses_what_it_lists():
+    baseline = read_baseline(str(Path(__file__).with_name("baseline_0.1.0.json")))
+    now = {
+        "place/equal-constructed": "pass",
+        "moveaxis/arguments-unchanged": "fail",
+        "empty/amax-2x0x4-axis0": "pass",
+        "empty/amax-2x0x4-axis1": "fail",  # a warning then
+        "reduce/mean-long-float32-all": "fail",  # within the tolerance then
+    }
+    checks = [check(Key("paddle", "cpu", name), status) for name, status in now.items()]
+    gate = judge_run(checks, Selection(), (), baseline)
+    assert [row.change for row in gate.rows] == [None, "excused", None, "excused", "new"]
+    assert not gate.lost
+
+
+@pytest.mark.parametrize(
+    ("selection", "lost"),
+    [
+        (Selection(), ["view/b"]),
+        (
+            Selection(sweep=True),
+            ["view/b", f"out/f-dense-{CALLS.calls[0].digest}", "out/g-dense-0"],
+        ),
+        (Selection(calls=CALLS), [f"out/f-dense-{CALLS.calls[0].digest}"]),
+    ],
+)
+def test_a_swept_case_is_lost_only_where_its_call_was_selected(selection, lost):
+    names = ["place/a", "view/b", f"out/f-dense-{CALLS.calls[0].digest}", "out/g-dense-0"]
+    baseline = {Key("numpy", "cpu", name): Status.PASS for name in names}
+    gate = judge_run([check(ANCHOR, "pass")], selection, (), baseline)
+    assert [key.id for key in gate.lost] == lost

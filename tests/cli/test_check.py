@@ -12,6 +12,7 @@ from tensorctl.commands.check import junit, repros
 from tensorctl.main import run
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.frameworks.numpy import NUMPY
+from tensorctl_engine.check.sweep.rules import RULES
 from tests.check.broken_adapter import BROKEN
 from tests.check.running import run_alone
 
@@ -239,3 +240,67 @@ def test_a_write_that_is_cut_short_leaves_the_old_file(
     (tmp_path / "out" / name).write_text("old")
     assert check(f"broken --only {FAILS} {option}")[0] == code
     assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {name: "old"}
+
+
+KERNELS = """\
+import numpy as np
+def dense(x): return np.lib.stride_tricks.as_strided(x, strides=np.empty_like(x, order="C").strides)
+def refuses(x): return x.view("u1")
+def right(x): return x.copy()
+def __getattr__(name):
+    if name.startswith("wrong"): return dense
+    raise AttributeError(name)
+"""
+
+
+def write_calls(folder, *names):
+    """In a folder of their own, beside the module that they import."""
+    (folder / "mine").mkdir(exist_ok=True)
+    (folder / "mine/mykernels.py").write_text(KERNELS)
+    lines = ["import mykernels", *(f"mykernels.{name}(float32[3,5])" for name in names)]
+    (folder / "mine/calls.txt").write_text("\n".join(lines))
+
+
+def test_one_cause_in_a_hundred_calls_is_one_entry_and_hides_no_other(check, tmp_path):
+    write_calls(tmp_path, *(f"wrong{number}" for number in range(100)), "refuses")
+    code, out = check("numpy --calls mine/calls.txt --only strided/*-stepped-*")
+    entries = [line for line in out.splitlines() if line.startswith("FAIL")]
+    assert (code, len(entries)) == (1, 2)
+    assert "call      mykernels.wrong0(float32[3,5])" in out
+    assert "and 99 more like it, in wrong0, wrong1," in out
+    assert "call      mykernels.refuses(float32[3,5])" in out
+
+
+def test_calls_run_alone_and_have_baselines_junit_and_repros(check, tmp_path):
+    write_calls(tmp_path, "right", "refuses")
+    code, out = check("numpy --calls mine/calls.txt --json --repro repros")
+    assert code == 1
+    assert {row["id"].partition("/")[0] for row in json.loads(out)["checks"]} <= set(RULES)
+    assert len(list((tmp_path / "repros").iterdir())) == 2
+    (tmp_path / "before.json").write_text(out)
+    assert check("numpy --calls mine/calls.txt --baseline before.json")[0] == 0
+    write_calls(tmp_path, "refuses", "wrong")
+    code, out = check(
+        "numpy --calls mine/calls.txt --baseline before.json --junit j.xml --only strided/*-stepped-*"
+    )
+    (failure,) = ElementTree.parse("j.xml").iterfind(".//failure")
+    assert code == 1
+    assert "mykernels.wrong(float32[3,5])" in failure.get("message")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--calls mine/calls.txt", "needs the name of the one framework"),
+        ("self --calls mine/calls.txt", "self has no sweep"),
+        ("numpy --calls mine/calls.txt --sweep", "runs nothing else"),
+        ("numpy --calls elsewhere.txt", "No module named 'mykernels'"),
+        ("numpy --only strided", "runs with --sweep"),
+    ],
+)
+def test_a_sweep_that_cannot_run_says_why(check, tmp_path, line, message):
+    write_calls(tmp_path, "right")
+    (tmp_path / "elsewhere.txt").write_text((tmp_path / "mine/calls.txt").read_text())
+    code, out = check(line, "--json")
+    assert code == 2
+    assert message in out
