@@ -72,6 +72,8 @@ def _symptom(step: Step, kind: DivergenceKind) -> str:
         return f"NaN or infinity differs in {counted(step.tally.clashes, 'element')}"
     if kind == DivergenceKind.INTEGERS:
         return f"it differs in {counted(step.tally.mismatches, 'element')}"
+    if kind == DivergenceKind.DRIFT:
+        return f"rel_l2 has grown to {number(step.rel_l2, 3)} with no jump, so the cause is earlier"
     return f"rel_l2 jumps to {number(step.rel_l2, 3)}"
 
 

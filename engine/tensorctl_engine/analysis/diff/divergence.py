@@ -27,13 +27,16 @@ _MEAN_JUMP, _L2_JUMP = 4, 8
 # Over the tensor just before, and over the same module in the last few layers.
 _LOCAL_JUMP, _LAYERS_KEPT, _RECENT_KEPT = 5, 3, 32
 # In units of rounding: what a few layers reach, and what a whole network does.
-_NEAR_NOISE, _FAR_NOISE = 6, 24
+_NEAR_NOISE, _FAR_NOISE = 4, 24
 # Fewer elements than this can be near zero by chance, which inflates a relative error.
 _FEW_ELEMENTS = 16
+# A rel_l2 that is no noise, however slowly it was reached.
+_DRIFT = 0.25
 
 
 class DivergenceKind(StrEnum):
     JUMP = "jump"
+    DRIFT = "drift"
     NONFINITE = "nonfinite"
     SHAPE = "shape"
     INTEGERS = "integers"
@@ -99,17 +102,24 @@ def course_of(
     if ordered == [False, True]:
         order = {saved.name: at for at, saved in enumerate(expected.tensors)}
         steps.sort(key=lambda step: order[step.pair.expected_name])
-    noise = _Noise()
-    kinds = ((at, noise.departure(step)) for at, step in enumerate(steps))
-    divergence = next((Divergence(at, kind) for at, kind in kinds if kind), None)
-    return Course(steps, divergence, len(pairs) - len(both), any(ordered))
+    return Course(steps, _divergence(steps), len(pairs) - len(both), any(ordered))
+
+
+def _divergence(steps: Sequence[Step]) -> Divergence | None:
+    noise, drift = _Noise(), None
+    for at, step in enumerate(steps):
+        if kind := noise.departure(step):
+            return Divergence(at, kind)
+        if drift is None and noise.largest_forward > _DRIFT:
+            drift = Divergence(at, DivergenceKind.DRIFT)
+    return drift
 
 
 class _Noise:
     """The errors of the run so far."""
 
     def __init__(self) -> None:
-        self._largest_l2 = self._largest_mean = self._largest_forward = 0.0
+        self._largest_l2 = self._largest_mean = self.largest_forward = 0.0
         self._rounding = 0.0  # of the coarsest dtype so far
         self._inexact_steps = 0
         self._recent: deque[float] = deque(maxlen=_RECENT_KEPT)
@@ -140,7 +150,7 @@ class _Noise:
         if leeway == 1:
             self._largest_l2 = max(self._largest_l2, l2)
             self._largest_mean = max(self._largest_mean, mean)
-            self._largest_forward = max(self._largest_forward, 0 if _is_gradient(name) else l2)
+            self.largest_forward = max(self.largest_forward, 0 if _is_gradient(name) else l2)
             self._inexact_steps += l2 > 0
             self._recent.append(mean)
             peers.append(mean)
@@ -156,7 +166,7 @@ class _Noise:
         far = max(_FAR_NOISE * self._rounding, 2.0 ** (1 - bits))
         if _is_gradient(name):
             # An input that noise moves across a ReLU's corner changes its gradient entirely.
-            far = near = max(far, min(0.5, 30 * math.sqrt(self._largest_forward)))
+            far = near = max(far, min(0.5, 30 * math.sqrt(self.largest_forward)))
         else:
             # With no errors yet to go by, any number of layers may lie before this tensor.
             near = _NEAR_NOISE * self._rounding if self._inexact_steps > 2 and bits >= 8 else far
