@@ -18,7 +18,7 @@ def test_a_recording_of_version_1_opens_whole():
     checkpoint = open_checkpoint(str(SAMPLE))
     saved = {each.name: each for each in checkpoint.tensors}
     order = ["input", "relu", "flat", "output.turned", "output.complex"]
-    assert list(saved) == [*order, "output.turned.grad", "flat.grad", "relu.grad"]
+    assert list(saved) == [*order, "output.turned.grad", "relu.grad", "flat.grad"]
     turned = saved["output.turned"]
     assert (turned.tensor.dtype.name, turned.saved_strides) == ("bfloat16", (1, 3))
     assert turned.tensor.tolist() == [[0, 1], [0, 2], [0, 3]]

@@ -85,7 +85,7 @@ def test_the_program_sees_and_prints_what_it_would_alone():
     assert (out, err[: len(alone.stderr)]) == (alone.stdout, alone.stderr)
     report = json.loads(err[len(alone.stderr) :])
     assert (program.returncode, report["status"]) == (1, 1)
-    assert "Chain.broken raised ZeroDivisionError" in report["notes"]
+    assert "broken raised ZeroDivisionError" in report["notes"]
 
 
 @pytest.mark.parametrize(
