@@ -5,19 +5,16 @@ A `sh` block must exit 0. A `console` block must print what it shows. A `python`
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import tensorctl_engine
 from tensorctl.app import COMMANDS
 from tensorctl.commands import functions_of, parameters_of
-from tests import oracles
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,23 +38,11 @@ def leaf_commands():
 
 @pytest.fixture
 def bash(tmp_path, path_with_tensorctl):
-    """Runs a script beside the files that the examples name."""
+    """Runs a script among the example files, which it also finds as in a clone."""
     if sys.platform == "win32":
         pytest.skip("the examples are for bash")
-    shapes = {"wte.weight": (50, 8), "h.0.attn.weight": (8, 8), "h.0.attn.bias": (8,)}
-    model = {name: oracles.ordinary(shape, "float32", 0) for name, shape in shapes.items()}
-    save_file(model, tmp_path / "model.safetensors")
-    halves = {name: array.astype(ml_dtypes.bfloat16) for name, array in model.items()}
-    save_file(halves, tmp_path / "export.safetensors")
-    transposed = model | {"h.0.attn.weight": model["h.0.attn.weight"].T.copy()}
-    save_file(transposed, tmp_path / "ported.safetensors")
-    halves["h.0.attn.weight"][3, 5] = np.nan
-    save_file(halves, tmp_path / "checkpoint.safetensors")
-    for folder in ("cpu-run", "gpu-run"):
-        (tmp_path / folder).mkdir()
-        for layer in range(12):
-            drift = 1.01 if folder == "gpu-run" and layer >= 2 else 1
-            np.save(tmp_path / folder / f"layer{layer}.npy", model["wte.weight"] * drift)
+    for folder in (tmp_path, tmp_path / "examples"):
+        shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
 
     def run(script):
         return subprocess.run(
