@@ -30,7 +30,14 @@ def sample_sides():
     return actual, expected
 
 
-@pytest.mark.parametrize("saved", [bytes, lambda b: b"\xef\xbb\xbf" + b.replace(b"\n", b"\r\n")])
+@pytest.mark.parametrize(
+    "saved",
+    [
+        bytes,
+        lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
+        lambda data: data.replace(b" -> ", "\xa0->\xa0".encode()),
+    ],
+)
 def test_the_kept_sample_of_version_1_pairs_its_port(saved, tmp_path):
     (tmp_path / "r.toml").write_bytes(saved(SAMPLE.read_bytes()))
     options = DiffOptions(rules=load_rules(tmp_path / "r.toml"))
@@ -65,9 +72,9 @@ RULE = 'version = 1\n[[rule]]\nactual = "a"\nexpected = "e"\n'
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "first line must be 'version = 1'"),
+        ("", "first line must be version = 1"),
         ("version = 2", "reads version 1"),
-        ("version = true", "reads version 1"),
+        ('version = "1"', "with no quotes"),
         ("version = 1\n[[rules]]", "did you mean 'rule'"),
         ("version = 1\n[rule]", "double brackets"),
         ('version = 1\nleave_out = "x"', "list of patterns"),

@@ -114,9 +114,7 @@ def search(
         shapes = part_names if sliced else by_size[prod(whole)]
         every_way = ((shape, way) for shape in shapes for way in ways_between(whole, shape))
         for ways in batched(every_way, _SAMPLES_AT_ONCE // 4):
-            positions = np.array(
-                [way.sources_of(sample_positions(prod(shape))) for shape, way in ways]
-            )
+            positions = np.array([way.sample_sources() for _, way in ways])
             for batch in batched(names, _SAMPLES_AT_ONCE // len(ways)):
                 values, start = gather_each([wholes[name] for name in batch], positions), 0
                 for shape, members in groupby(ways, key=lambda member: member[0]):

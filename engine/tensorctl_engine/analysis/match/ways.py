@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, permutations
 from math import gcd, prod
@@ -13,19 +14,22 @@ import numpy as np
 
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.analysis.rules.views import Run, grouped
+from tensorctl_engine.analysis.sampling import sample_positions
 from tensorctl_engine.core.blocks import simplified
 from tensorctl_engine.core.layout import Layout, Shape, inverse
 from tensorctl_engine.core.workspace import Array
 
 _MAX_PERMUTED_RANK = 7  # above it, only the same order and its reverse are tried
 _MAX_HEAD_SIZE = 1024
-_MAX_OFFSETS = 512
+_MAX_OFFSETS = 512  # of equal parts, such as experts
+_MAX_UNEQUAL_OFFSETS = 12
 _MAX_WAYS_PER_AXIS = 2048  # past this, only the slices that touch an edge are tried
 
 Axes = Sequence[Sequence[Run]]  # for each axis, its pieces from the outermost on
 
 
-class Arrangement(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Arrangement:
     """Each axis of the result, as pieces of the C order of a source of shape `source`."""
 
     source: Shape
@@ -52,13 +56,6 @@ class Arrangement(NamedTuple):
             tuple((names[run], run[0]) for run in chain(*given)),
         )
 
-    def sources_of(self, positions: Array) -> Array:
-        found = np.zeros_like(positions)
-        for length, stride in reversed(list(chain(*self.axes))):
-            positions, along = np.divmod(positions, length)
-            found += along * stride
-        return found
-
 
 class Cut(NamedTuple):
     axis: int
@@ -77,19 +74,14 @@ class Way:
         self.whole, self.cut, self.arrangement = whole, cut, arrangement
         self._rules: dict[bool, Rule] = {}
 
-    def sources_of(self, positions: Array) -> Array:
-        """Where these positions of the part lie in the whole, both in C order."""
-        positions = self.arrangement.sources_of(positions)
+    def sample_sources(self) -> Array:
+        """Where the part's sample lies in the C order of the whole."""
         if self.cut is None:
-            return positions
+            return _sample_sources(self.arrangement)
         axis, taken = self.cut
-        inner = prod(self.whole[axis + 1 :])
-        rows, within = np.divmod(positions, inner)
-        outer, along = np.divmod(rows, len(taken))
-        found: Array = (
-            outer * self.whole[axis] + taken.start + along * taken.step
-        ) * inner + within
-        return found
+        inner, from_0 = prod(self.whole[axis + 1 :]), range(0, taken.stop - taken.start, taken.step)
+        first = _in_whole(self.arrangement, inner, self.whole[axis], from_0)
+        return first + taken.start * inner
 
     def rule(self, part: str, whole: str, *, whole_is_actual: bool) -> Rule:
         if whole_is_actual not in self._rules:
@@ -99,6 +91,24 @@ class Way:
             self._rules[whole_is_actual] = Rule("", "", ours, theirs, pattern, sizes)
         actual, expected = (whole, part) if whole_is_actual else (part, whole)
         return Rule(actual, expected, *self._rules[whole_is_actual][2:])
+
+
+@lru_cache(1024)
+def _sample_sources(arrangement: Arrangement) -> Array:
+    positions = sample_positions(prod(arrangement.source))
+    found = np.zeros_like(positions)
+    for length, stride in reversed(list(chain(*arrangement.axes))):
+        positions, along = np.divmod(positions, length)
+        found += along * stride
+    return found
+
+
+@lru_cache(1024)
+def _in_whole(arrangement: Arrangement, inner: int, full: int, taken: range) -> Array:
+    rows, within = np.divmod(_sample_sources(arrangement), inner)
+    outer, along = np.divmod(rows, len(taken))
+    found: Array = (outer * full + along * taken.step) * inner + within
+    return found
 
 
 def whole_ways(whole: Shape, part: Shape, *, rotary: bool) -> list[Way]:
@@ -121,9 +131,9 @@ def sliced_ways(whole: Shape, part: Shape, edges: Collection[int], *, rotary: bo
             continue
         starts = {start for edge in (0, full, *edges) for start in (edge, edge - length)}
         most = min(_MAX_OFFSETS, _MAX_WAYS_PER_AXIS // len(arrangements))
-        for step in (gcd(length, full), length):
-            if full // step <= most:
-                starts.update(range(0, full, step))
+        step = gcd(length, full)
+        if full // step <= (most if step == length else min(most, _MAX_UNEQUAL_OFFSETS)):
+            starts.update(range(0, full, step))
         cuts = [range(at, at + length) for at in sorted(starts) if 0 <= at <= full - length]
         if full == 2 * length > 2:
             cuts += [range(0, full, 2), range(1, full, 2)]

@@ -70,9 +70,9 @@ def _quoted(text: str) -> str:
 
 def _rules(document: dict[str, Any], metadata: Mapping[str, object] | None) -> Rules:
     version = document.get("version")
-    if version is None:
-        raise UsageError(f"its first line must be 'version = {VERSION}'")
-    if type(version) is not int or version != VERSION:
+    if type(version) is not int:
+        raise UsageError(f"its first line must be version = {VERSION}, with no quotes")
+    if version != VERSION:
         raise UsageError(f"its version is {version!r}, and this tensorctl reads version {VERSION}")
     _refuse_unknown(document, ("version", "leave_out", "rule"))
     leave_out, tables = document.get("leave_out", []), document.get("rule", [])
@@ -106,7 +106,9 @@ def _rule(table: dict[str, Any], metadata: Mapping[str, object] | None) -> Rule:
     if table.get("rearrange", "->").count("->") != 1:
         raise UsageError('rearrange takes einops\' notation, as in "a b -> b a"')
     lengths = tuple((axis, _length(axis, size, metadata)) for axis, size in sizes.items())
-    rule = Rule(**{**table, "sizes": lengths})
+    # einops takes no other space than the plain one, and a pasted pattern may hold any.
+    pattern = " ".join(table.get("rearrange", "").split()) or None
+    rule = Rule(**{**table, "rearrange": pattern, "sizes": lengths})
     _check_fields(rule)
     return rule
 
