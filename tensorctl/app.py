@@ -17,7 +17,7 @@ COMMANDS = {
     "inspect": "Say what is in tensor files, and whether it is healthy.",
     "diff": "Say whether tensors differ, where, and why.",
     "match": "Find which tensor is which, and how it was rearranged.",
-    "record": "Save each layer's output while a PyTorch or Paddle program runs.",
+    "record": "Save each layer's output while a program runs.",
     "create": "Make a tensor on a place and show it.",
     "reduce": "Take the mean, sum, min, max or std over some axes.",
     "moveaxis": "Move axes, as a view or as a dense tensor.",
@@ -51,7 +51,7 @@ def dispatch(arguments: list[str]) -> int:
         raise UsageError(f"{error.format_message()} (see '{program} --help')") from None
 
 
-def _new_app(summary: str | None = None) -> typer.Typer:
+def _new_app(summary: str | None) -> typer.Typer:
     return typer.Typer(
         help=summary,
         add_completion=False,
@@ -91,7 +91,7 @@ def _for_typer(function: Command) -> Command:
 
 def _overview_app() -> typer.Typer:
     """It knows only the commands' names, so that it imports none of them."""
-    app = _new_app()
+    app = _new_app(_overview.__doc__)
     app.callback()(_overview)
     for command, summary in COMMANDS.items():
         app.command(command, help=summary)(_misplaced_command)

@@ -1,5 +1,6 @@
 """Running a command's work, judging its report, and printing it."""
 
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -74,4 +75,5 @@ def _rendered(report: Report, whole: Fields, style: str, stream: TextIO) -> str:
     )
     if style == "markdown":
         return render.as_markdown(sections)
-    return render.as_text(sections, render.terminal_width(stream))
+    coloured = stream.isatty() and not os.environ.get("NO_COLOR")
+    return render.as_text(sections, render.terminal_width(stream) or report.width, coloured)

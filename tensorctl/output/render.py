@@ -55,9 +55,8 @@ def as_markdown(sections: Iterable[Section]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def as_text(sections: Iterable[Section], width: int | None = None) -> str:
-    """Folded and coloured for a terminal of this width, or else plain."""
-    coloured = width is not None and not os.environ.get("NO_COLOR")
+def as_text(sections: Iterable[Section], width: int | None = None, coloured: bool = False) -> str:
+    """With no width, nothing is left out or wrapped."""
     paragraphs = []
     for are_lines, group in itertools.groupby(
         tables.fitted(sections, width), lambda each: isinstance(each, Line)
@@ -74,7 +73,6 @@ def as_text(sections: Iterable[Section], width: int | None = None) -> str:
 
 
 def terminal_width(stream: TextIO) -> int | None:
-    """None where the stream is no terminal, so that nothing is shortened, wrapped or coloured."""
     return (os.get_terminal_size(stream.fileno()).columns or 80) if stream.isatty() else None
 
 

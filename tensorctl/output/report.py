@@ -66,6 +66,8 @@ class Report(NamedTuple):
     finish: Callable[[bool, ExitStack], None] | None = None
     # True where standard output carries something else, such as a tensor.
     report_to_stderr: bool = False
+    # The columns that the table format must fit where it goes to no terminal.
+    width: int | None = None
 
     @property
     def rows(self) -> Sequence[Fields]:

@@ -180,8 +180,10 @@ def test_a_summary_folds_layers_and_finds_the_outlier(run):
 
 
 def test_a_summary_fits_a_screen_whatever_the_names(run):
-    save_file({chr(0x4E00 + n): W[: n % 8 + 1] for n in range(300)}, "m.safetensors")
-    assert run("inspect m.safetensors --summary").out.count("\n") < 24
+    names = [chr(0x100 + n) + "_long" * (n % 16) for n in range(300)]
+    save_file({name: W[: n % 8 + 1] for n, name in enumerate(names)}, "m.safetensors")
+    lines = run("inspect m.safetensors --summary").out.splitlines()
+    assert (len(lines) < 24, max(map(len, lines)) <= 80) == (True, True)
     assert run("inspect m.safetensors --summary --no-stats --top 40").out.count("\n") > 40
 
 
@@ -204,6 +206,27 @@ def test_fits_agrees_with_a_diff_of_the_cast(run, values, counts, code):
     assert run("inspect m.npz --fits fp16 --problems --get name").out == "w\n" * code
     for wrong in ("--fits int8", "--fits fp16 --only n", "--fits fp16 --no-stats"):
         assert run(f"inspect m.npz {wrong}").code == 2
+
+
+def test_first_lists_only_the_row_at_which_the_runs_part(run):
+    np.savez("e.npz", **{f"layer{n}": W for n in range(30)})
+    np.savez("a.npz", **{f"layer{n}": W * np.float32(1 + (n >= 12)) for n in range(30)})
+    outcome = run("diff a.npz e.npz --first")
+    assert (outcome.code, "layer12" in outcome.out.splitlines()[0]) == (1, True)
+    assert "layer13" not in outcome.out
+    assert "layer13" in run("diff a.npz e.npz --first --all").out
+    assert run("diff a.npz e.npz --first --get divergence.name").out == "layer12\n"
+    assert run("diff e.npz e.npz --first --expect divergence=null").code == 0
+    assert run("diff e.npz e.npz --expect divergence=null").code == 2
+
+
+def test_many_unpaired_names_take_a_line_and_advice_is_given_once(run):
+    np.savez("a.npz", **{f"{kind}{n}": W.astype("f2") for kind in "wx" for n in range(30)})
+    np.savez("e.npz", **{f"w{n}": W for n in range(30)})
+    text = run("diff a.npz e.npz").out
+    assert "extra: x0, x1, x2 and 27 more" in text
+    assert (text.count("--cast"), "x29" in text) == (1, False)
+    assert "x29" in run("diff a.npz e.npz --all").out
 
 
 def test_engine_errors_name_flags_and_leave_names_alone(run):

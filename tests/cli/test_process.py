@@ -95,6 +95,10 @@ def test_output_that_is_cut_short_is_no_answer(unbuffered, output):
     assert shell(line, PYTHONUNBUFFERED=unbuffered).returncode == 2
 
 
+def test_the_overview_says_what_the_tool_is_for(cli):
+    assert "Exit codes" in cli("--help").out
+
+
 def test_closed_streams_give_no_false_verdict():
     assert shell("tensorctl create >&-").returncode == 2
     assert json.loads(shell("tensorctl create --json 2>&-").stdout)["ok"]

@@ -118,7 +118,10 @@ def _unique_elements(entries: Sequence[SavedTensor], readable: Iterable[int]) ->
     storages: dict[Hashable, list[tuple[int, int, int]]] = defaultdict(list)
     for at in readable:
         entry, tensor = entries[at], entries[at].tensor
-        unique[at] = tensor.layout.unbroadcast().size if 0 in tensor.strides else tensor.size
+        layout = tensor.layout
+        unique[at] = (
+            layout.size if layout.contiguous else min(layout.unbroadcast().size, len(layout.span))
+        )
         if entry.storage_key is not None and tensor.size:
             span, width = tensor.layout.span, tensor.dtype.itemsize
             storages[entry.file, entry.storage_key].append(

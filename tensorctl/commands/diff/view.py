@@ -19,7 +19,7 @@ from tensorctl_engine.analysis.diff.run import Diff, DiffOptions, DiffRow
 from tensorctl_engine.analysis.diff.verdict import Verdict
 
 _DETAILED_UNASKED = 5
-_MOST_ULPS_SHOWN = 9999
+_MOST_ULPS_SHOWN, _MOST_LONE_ROWS = 9999, 20
 _MEASURES = ("rel_l2", "cosine", "mismatches", "max_abs", "mean_abs", "max_rel", "max_ulp")
 _LEAST_NEEDED_FIRST = (
     "mean_abs",
@@ -79,13 +79,22 @@ def _sections(
     sort_field = listing.field(ROW_TYPES)
     listed = [entry for entry in entries if listing.all or sort_field or not entry[0].passed]
     listed = listed[: listing.top]
+    plain = listing == Listing(map=listing.map)
     if course := result.course:
         yield from divergence_sections(course)
-        if listing == Listing(map=listing.map):  # hundreds of rows would scroll the answer away
+        if plain:  # hundreds of rows would scroll the answer away
             parting = course.divergence and course.steps[course.divergence.at].pair
             listed = [entry for entry in listed if entry[0].pair is parting]
+    lone = [row for row, _ in listed if not _has_details(row)]
+    if plain and len(lone) > _MOST_LONE_ROWS:
+        listed = [(row, fields) for row, fields in listed if _has_details(row)]
+    else:
+        lone = []
     if listed:
         yield _table(listed, sort_field and sort_field.path)
+    for verdict in dict.fromkeys(row.comparison.verdict for row in lone):
+        names = [_name(row) for row in lone if row.comparison.verdict == verdict]
+        yield Line(f"{verdict}: {some(names, 3)}{' (--all lists them)' * (len(names) > 3)}", "bad")
     failing = [(row, fields) for row, fields in listed if _has_details(row)]
     # After the first, only a cause or a shape adds much to the table.
     telling = failing[:1] + [

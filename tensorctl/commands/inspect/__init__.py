@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from tensorctl.commands.inspect.fields import REPORT_TYPES, ROW_TYPES, row_fields, totals_fields
-from tensorctl.commands.inspect.summary import summary_sections
+from tensorctl.commands.inspect.summary import SCREEN_COLUMNS, summary_sections
 from tensorctl.commands.inspect.view import Listed, is_problem, listing_sections
 from tensorctl.commands.shared.checkpoint_view import caveat_fields, csv_rows, metadata_field
 from tensorctl.commands.shared.listing import Order
@@ -91,6 +91,7 @@ def run(
         row_name=lambda row: row["name"] or row["file"],
         before_expecting=lambda: checkpoint.require_all_read(skip or ()),
         csv_rows=lambda: csv_rows(fields),
+        width=SCREEN_COLUMNS if summary else None,
     )
 
 

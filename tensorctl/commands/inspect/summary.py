@@ -16,7 +16,8 @@ from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import byte_size, cell, counted, drawn_with, number
 from tensorctl_engine.core.dtypes import DTYPES
 
-_SCREEN_LINES, _FEWEST_ROWS, _OUTLIERS, _BAR_CELLS = 23, 6, 3, 6
+SCREEN_COLUMNS, _SCREEN_LINES = 80, 23  # one line is left for the prompt
+_FEWEST_ROWS, _OUTLIERS, _BAR_CELLS = 6, 3, 6
 
 
 def summary_sections(listed: Listed, most_rows: int | None) -> Iterator[Section]:
@@ -27,9 +28,15 @@ def summary_sections(listed: Listed, most_rows: int | None) -> Iterator[Section]
         *closing_lines(listed, 2),
     ]
     # The table's header takes two lines, and a blank one follows it.
-    room = _SCREEN_LINES - 3 - sum(len(line.text) // 80 + 1 for line in lines)
+    room = _SCREEN_LINES - 3 - sum(len(line.text) // (SCREEN_COLUMNS - 2) + 1 for line in lines)
     if listed.shown:
-        yield _table(listed, most_rows + 1 if most_rows else max(room, _FEWEST_ROWS))
+        table = _table(listed, most_rows + 1 if most_rows else max(room, _FEWEST_ROWS))
+        # A name that leaves no room for its share gets a line of its own.
+        while not most_rows and _FEWEST_ROWS < len(table.rows) > room - sum(
+            len(row[0]) > SCREEN_COLUMNS - 9 for row in table.rows
+        ):
+            table = _table(listed, len(table.rows) - 1)
+        yield table
     yield from lines
 
 
@@ -84,7 +91,11 @@ def _table(listed: Listed, most_rows: int) -> Table:
     headers = [key for key in table[0] if not needless.get(key)]
     cells = [[row[key] for key in headers] for row in table]
     return Table(
-        headers, cells, ["absmax", "bytes", "share"], tones, ["bytes", "absmax", "", "shape"]
+        headers,
+        cells,
+        ["absmax", "bytes", "share"],
+        tones,
+        ["bytes", "absmax", "dtype", "", "shape"],
     )
 
 

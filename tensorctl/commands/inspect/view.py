@@ -58,7 +58,7 @@ def listing_sections(listed: Listed, with_values: bool) -> Iterator[Section]:
 
 
 def _tables(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Iterable[Section]:
-    """Every column for a few tensors where there is room, and else only those that tell the tensors apart."""
+    """Every column for a few tensors, if there is room; else those that tell them apart."""
     measures = [*_FIT, "nan", "inf"] if listed.fits else _MEASURES
     keys = [key for key in (*_LAYOUT, *measures, "hist") if key in rows[0]]
     if not any(row["encoding"] for row in rows):
@@ -83,9 +83,14 @@ def _tables(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Ite
         yield table._replace(dispensable=spare[:1], narrow=lambda: [shortened])
         if odd:
             yield columns(_LAYOUT[2:], odd)._replace(dispensable=["shape"])
-        if len(odd) < len(rows):
-            shared = "".join(f"{rows[0][key]}, " for key in alike if isinstance(rows[0][key], str))
-            yield Line(f"{'the others' if odd else 'all'}: {shared}contiguous, on {place}")
+        shared = " ".join(rows[0][key] for key in alike if isinstance(rows[0][key], str))
+        usual = f"contiguous and on {place}"
+        if not odd:
+            yield Line(f"all are {shared}, {usual}" if shared else f"all are {usual}")
+        elif facts := [f"all are {shared}"] * bool(shared) + [f"the others are {usual}"] * (
+            len(odd) < len(rows)
+        ):
+            yield Line("; ".join(facts))
 
     return [columns(keys)._replace(narrow=narrow)] if len(rows) <= _FEW_ROWS else narrow()
 
@@ -120,13 +125,22 @@ def _grouped(table: Table) -> Table:
 
 
 def metadata_lines(metadata: Mapping[str, MetadataValue], *, in_full: bool) -> Iterator[Line]:
-    entries = [f"{name} = {metadata_text(value)}" for name, value in metadata.items()]
+    # The outermost names first: a step or a loss says more than an optimiser's settings.
+    names = (
+        sorted(metadata, key=lambda name: name.count("."))
+        if len(metadata) > _FEW_ROWS
+        else list(metadata)
+    )
+    entries = [f"{name} = {metadata_text(metadata[name])}" for name in names[:_FEW_ROWS]]
     if len(line := f"metadata: {', '.join(entries)}") < 80:
         yield from [Line(line)] if entries else []
     elif in_full:
+        entries += [f"and {len(names) - _FEW_ROWS:,} more, which --json lists"] * (
+            len(names) > _FEW_ROWS
+        )
         yield from (Line(text) for text in ("metadata:", *(f"  {each}" for each in entries), ""))
     else:
-        yield Line(f"metadata: {some(list(metadata), 2)}")
+        yield Line(f"metadata: {some(names, 2)}")
 
 
 def tie_lines(listed: Listed, most: int) -> Iterator[Line]:
