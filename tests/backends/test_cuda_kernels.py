@@ -9,6 +9,7 @@ import tensorctl_engine as engine
 from tensorctl_engine.backends import backend_for
 from tensorctl_engine.backends.cuda import kernels
 from tensorctl_engine.core.dtypes import DTYPES
+from tensorctl_engine.core.layout import Layout
 from tests import oracles
 
 ITEM_SIZES = ["uint8", "bfloat16", "float32", "float64", "complex128"]
@@ -51,6 +52,15 @@ def test_a_batch_may_be_longer_than_a_grids_third_axis(card, transposes):
     assert len(transposes) == 1
 
 
+def test_both_kernels_reach_cells_past_2_to_the_32(card, transposes):
+    values = oracles.any_bits((33, 20), "uint8", 0)
+    far_apart = backend_for(card).empty(Layout(values.shape, (1 << 27, 1)), DTYPES["uint8"])
+    engine.copy(engine.new_tensor(values, place=card, layout="transposed"), far_apart)
+    assert engine.statistics(far_apart).mean == pytest.approx(values.mean(), rel=1e-12)
+    assert engine.contiguous(engine.moveaxis(far_apart, 0, 1)).tolist() == values.T.tolist()
+    assert len(transposes) == 3  # the upload is one
+
+
 @pytest.mark.parametrize("dtype", ["float8_e5m2", "float16", "float32", "complex64", "complex128"])
 def test_a_summary_counts_each_element_once_however_the_ends_are_aligned(card, dtype):
     values = oracles.ordinary((80,), dtype, 0)
@@ -70,8 +80,7 @@ def test_a_summary_counts_each_element_once_however_the_ends_are_aligned(card, d
 
 def test_statistics_download_no_elements(card, monkeypatch):
     tensor = engine.create((300, 400), place=card, layout="stepped")
-    monkeypatch.delattr(type(backend_for(card)), "download")
-    monkeypatch.delattr(type(backend_for(card)).__base__, "download")
+    monkeypatch.setattr(backend_for(card), "download", None)
     found = engine.statistics(tensor)
     assert (found.min, found.max, found.mean, found.zeros) == (0, 119_999, 59_999.5, 1)
 
