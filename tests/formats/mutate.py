@@ -70,7 +70,8 @@ def reading(path):
 
 def attempt(file, path, chance):
     data = fixture_bytes(file)
-    kind = chance.choice(["cut", *["mutated"] * 3, *["member"] * 4 * data.startswith(b"PK")])
+    has_checksums = data.startswith(b"PK") and "no_checksums" not in file
+    kind = chance.choice(["cut", *["mutated"] * 3, *["member"] * 4 * has_checksums])
     if kind == "cut":
         path.write_bytes(data[: chance.randrange(len(data))])
     elif kind == "mutated":
@@ -83,7 +84,7 @@ def attempt(file, path, chance):
     rows = reading(path)
     if rows is not None:
         assert kind != "cut", "a cut-off file was read"
-        if kind == "mutated" and data.startswith(b"PK") and "no_checksums" not in file:
+        if kind == "mutated" and has_checksums:
             assert rows == reading(FIXTURES / file), "damage got past the checksums"
     return "refused" if rows is None else "read"
 

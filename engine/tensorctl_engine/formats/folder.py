@@ -84,7 +84,8 @@ def read_folder(folder: str, raw: Raw | None, skip: Sequence[str]) -> Checkpoint
     reader.visit(folder, "", (), in_model=False)
     if reader.faults:
         advice = f"\n{option('skip')} can name a file to leave out" * reader.could_skip
-        raise FileError("\n".join(reader.faults[:20]) + advice)
+        more = f"\nand {len(reader.faults) - 20:,} more" * (len(reader.faults) > 20)
+        raise FileError("\n".join(reader.faults[:20]) + more + advice)
     whole = joined(reader.parts)
     unread = [u for u in reader.unread if os.path.normpath(u.file) not in reader.claimed]
     return whole._replace(unread=sorted([*whole.unread, *unread], key=lambda u: u.set_aside))
@@ -208,12 +209,8 @@ class _FolderReader:
         if not os.path.isfile(path):
             what = "no regular file" if os.path.exists(path) else "a broken link"
             raise UnknownFormatError(f"{path} is {what}; restore it")
-        raw = (
-            None
-            if _NEVER_RAW.search(os.path.basename(path)) and not _must_read(path)
-            else self._raw
-        )
-        return read_file(SourceFile(path), raw)
+        never_raw = _NEVER_RAW.search(os.path.basename(path)) and not _must_read(path)
+        return read_file(SourceFile(path), None if never_raw else self._raw)
 
     def _is_spare_index(
         self, path: str, models: dict[str, Shards], results: dict[str, Checkpoint | FileError]

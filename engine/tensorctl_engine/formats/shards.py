@@ -96,7 +96,8 @@ def numbered_shards(paths: list[str]) -> Shards:
 def read_shards(shards: Shards) -> Checkpoint:
     """What the shards hold. Of two tensors with one name, the index decides which counts."""
     homes = {name: path for path, names in shards.items() for name in names}
-    parts, faults, count = [], [], 0
+    parts: list[Checkpoint] = []
+    faults, count = [], 0
     for path, promised in shards.items():
         if parts and path in parts[0].companions:  # the first part of a GGUF reads them all
             continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterator
 
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor
@@ -44,7 +45,7 @@ def read_zip(archive: Archive) -> Checkpoint:
     parts = [read_pickle(stem) for stem in ("data", "constants") if f"{stem}.pkl" in members]
     tensors = [saved for part in parts for saved in part.tensors]
     metadata = {name: value for part in parts for name, value in part.metadata.items()}
-    viewed = set(map(_source_of, tensors))
+    viewed = {source for saved in tensors for source in _sources_of(saved)}
     for name, member in members.items():
         if not _BOOKKEEPING.fullmatch(name):
             metadata[name] = Blob.of(member.chunks(0, member.size))
@@ -65,11 +66,14 @@ def _members(archive: Archive) -> dict[str, ByteSource]:
             f"{archive.source.name} is a zip archive of a PyTorch file and more; unpack it"
         )
     # PyTorch can be told to skip checksums, and then writes 0 for each.
-    verify = archive.members[f"{folder}data.pkl"].CRC != 0
+    verify = any(info.CRC for info in archive.members.values())
     return {name[len(folder) :]: archive.open(name, verify=verify) for name in archive.members}
 
 
-def _source_of(saved: SavedTensor) -> ByteSource | None:
-    if isinstance(tensor := saved.content, Tensor) and tensor.size:
-        return getattr(tensor.storage, "source", None)
-    return None
+def _sources_of(saved: SavedTensor) -> Iterator[object]:
+    """What reading its values would read."""
+    holder: object = (
+        saved.content.storage if isinstance(saved.content, Tensor) and saved.content.size else None
+    )
+    while holder := getattr(holder, "source", None):
+        yield holder

@@ -83,7 +83,7 @@ class Pieces(Storage):
 
     place = CPU
 
-    def __init__(self, storage: FileStorage, whole: DType) -> None:
+    def __init__(self, storage: Storage, whole: DType) -> None:
         self._storage = storage
         self._whole = whole
         self.nbytes = storage.nbytes
@@ -144,7 +144,7 @@ class _Unpacked(ByteSource):
         self.name = source.name
         self.size = count
         self.sequential = source.sequential
-        self._source = source
+        self.source = source
         self._start = start
         self._bits = bits
         self._signed = signed
@@ -158,7 +158,7 @@ class _Unpacked(ByteSource):
         packed = np.zeros((len(offsets), (length // group + 2) * width), np.uint8)
         for run, at, skip in zip(packed, first.tolist(), skipped.tolist(), strict=True):
             count = -(-(skip + length) * bits // 8)
-            self._source.read_runs([self._start + at * width], count, run[:count].data)
+            self.source.read_runs([self._start + at * width], count, run[:count].data)
         groups = packed.reshape(-1, width)
         elements = np.empty((len(groups), group), np.uint8)
         for place in range(group):
@@ -177,4 +177,4 @@ class _Unpacked(ByteSource):
             runs[rows] = elements.reshape(len(offsets), -1)[rows, skip : skip + length]
 
     def release(self) -> None:
-        self._source.release()
+        self.source.release()

@@ -99,7 +99,7 @@ def as_array(node: object) -> PickledArray | None:
     return None
 
 
-def objects_in(node: object) -> object | None:
+def objects_in(node: object) -> Any:
     """What an object array holds, if that is dicts or arrays: np.save wraps a dict in one."""
     match as_array(node):
         case PickledArray(shape, Call(_, ("O8" | "O4", *_)), [[_, *_] as objects]):
