@@ -246,3 +246,12 @@ def test_the_limit_on_tensors_stops_the_reading(tmp_path, monkeypatch, pattern):
     with pytest.raises(LimitError):
         opened(tmp_path)
     assert sizes == [2, 4]
+
+
+def test_an_index_of_groups_as_keras_writes_it(tmp_path):
+    groups = index(**{"/layers/a/vars": ["0.bin", "1.bin"], "/layers/b/vars": "1.bin"})
+    filled(tmp_path, {"k.weights.json": groups, "0.bin": weights("a"), "1.bin": weights("b")})
+    assert list(values(tmp_path)) == ["a", "b"]
+    (tmp_path / "0.bin").unlink()
+    with pytest.raises(FileError, match="missing"):
+        values(tmp_path)

@@ -64,9 +64,12 @@ def indexed_shards(index: SourceFile) -> Shards:
         raise FileError("an index cannot be piped in, as its shards lie beside it; give its path")
     names: dict[str, list[str]] = {}
     for name, shard in weight_map.items():
-        if not isinstance(shard, str):
-            raise damaged(index.name, f"it gives no file for '{name}'")
-        names.setdefault(shard, []).append(name)
+        # Keras lists groups of tensors, each in one file or several.
+        is_group = name.startswith("/") and name.endswith("/vars")
+        for file in shard if is_group and isinstance(shard, list) else [shard]:
+            if not isinstance(file, str):
+                raise damaged(index.name, f"it gives no file for '{name}'")
+            names.setdefault(file, []).extend([] if is_group else [name])
     shards: Shards = {}
     for shard in sorted(names, key=natural_order):
         if (relative := PurePath(shard)).anchor or ".." in relative.parts or "\0" in shard:
