@@ -218,3 +218,12 @@ def test_every_member_of_a_pytorch_file_is_checked(tmp_path, file):
 def test_an_archive_is_called_cut_off_only_if_it_is(tmp_path, file, change, message):
     with pytest.raises(FileError, match=message):
         values(written(tmp_path, change(fixture_bytes(file))))
+
+
+@pytest.mark.parametrize("dtype", ["<f4", "<U1"])
+def test_a_header_that_was_changed_into_another_valid_one(tmp_path, dtype):
+    np.savez(path := tmp_path / "a.npz", a=np.zeros((20, 30), dtype))
+    open_one(str(path)).verify_header()
+    path.write_bytes(path.read_bytes().replace(b"(20, 30)", b"(30, 20)"))
+    with pytest.raises(FileError, match="CRC"):
+        open_one(str(path)).verify_header()

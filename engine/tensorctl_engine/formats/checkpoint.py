@@ -13,6 +13,7 @@ from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.io.sources import ByteSource
 
 
 class Undecodable(NamedTuple):
@@ -50,6 +51,13 @@ class SavedTensor(NamedTuple):
     # The strides that it had in its program, where a recording noted them.
     saved_strides: tuple[int, ...] | None = None
     format: str | None = None  # the module that read it, such as "gguf"
+    # Where its dtype and shape share a checksum with its values, as in a member of an .npz.
+    header_source: ByteSource | None = None
+
+    def verify_header(self) -> None:
+        """For a verdict that rests on the header alone. It is free once the values are read."""
+        if self.header_source:
+            self.header_source.verify()
 
     @property
     def reference(self) -> str:

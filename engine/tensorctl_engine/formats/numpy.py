@@ -87,13 +87,15 @@ def _read_array(source: ByteSource, at: int, file: str) -> tuple[Checkpoint, int
     if (missing := start + nbytes - source.size) > 0:
         raise cut_off(source.name, missing, "from its array")
     if isinstance(stored, Undecodable):
-        return Checkpoint([SavedTensor(file, None, stored)]), start + nbytes
+        return Checkpoint([SavedTensor(file, None, stored, header_source=source)]), start + nbytes
     tensor = Tensor(
         FileStorage(source, start, nbytes, swapped=stored.swapped), layout, stored.dtype
     )
     if not nbytes:  # no later read would check it
         source.verify()
-    return Checkpoint([SavedTensor(file, None, tensor, note=stored.note)]), start + nbytes
+    return Checkpoint(
+        [SavedTensor(file, None, tensor, note=stored.note, header_source=source)]
+    ), start + nbytes
 
 
 def _read_objects(source: ByteSource, start: int, file: str) -> tuple[Checkpoint, int]:

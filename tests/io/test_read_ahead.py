@@ -1,0 +1,29 @@
+"""Bytes are fetched ahead of the threads that read them, and only those that will be read."""
+
+import numpy as np
+import pytest
+
+from tensorctl_engine import load, reduce, statistics
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.runtime import parallel
+
+ROW, HEADER = 4096, 128
+
+
+@pytest.mark.parametrize("work", [statistics, lambda tensor: reduce(tensor, "max")])
+@pytest.mark.parametrize(
+    ("key", "rows"),
+    [(np.s_[:], (0, 4000)), (np.s_[500:3500], (500, 3500)), (np.s_[:, :1000], None)],
+)
+def test_what_is_fetched(tmp_path, monkeypatch, work, key, rows):
+    np.save(tmp_path / "a.npy", np.ones((4000, ROW), "uint8"))
+    fetched, prefetch = [], SourceFile.prefetch
+    monkeypatch.setattr(SourceFile, "prefetch", lambda *a: fetched.append(a[1:]) or prefetch(*a))
+    monkeypatch.setattr(parallel, "usable_cores", lambda: 2)
+    work(load(tmp_path / "a.npy")[key])
+    if rows is None:
+        assert not fetched
+    else:
+        starts, stops = zip(*fetched, strict=True)
+        assert (starts[0], stops[-1]) == tuple(HEADER + row * ROW for row in rows)
+        assert starts[1:] == stops[:-1]
