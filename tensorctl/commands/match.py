@@ -42,7 +42,7 @@ def run(
 
     \b
     Example:
-      tensorctl match port.pdparams original/ -o port.toml
+      tensorctl match port.pdparams original.pt -o port.toml
     """
     listing.field(ROW_TYPES)
     options = comparing.parsed()._replace(cast=True)

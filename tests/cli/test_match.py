@@ -91,7 +91,7 @@ def test_q_and_k_left_unpermuted_in_every_layer_are_exceptions_to_the_builtin_ru
 
 
 def test_a_real_port_from_pytorch_to_paddle(cli):
-    folder = FIXTURES / "port"
+    folder = Path(__file__).parents[2] / "examples"
     original, unturned = folder / "original.pt", folder / "unturned.pdparams"
     assert cli("match", folder / "port.pdparams", original, "-o", "right.toml").code == 0
     rows = cli("match", unturned, original, "-o", "port.toml", "--json").json["tensors"]

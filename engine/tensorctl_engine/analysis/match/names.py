@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
 from tensorctl_engine.analysis.rules.rule import Rule
 
@@ -34,13 +35,31 @@ def in_any_layer(name: str) -> str:
 
 
 @lru_cache(1 << 14)
-def words_of(name: str) -> frozenset[str]:
-    return frozenset(word.lower() for word in _WORD.findall(name))
+def words_of(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _WORD.findall(name))
 
 
-def without_numbers(rule: Rule) -> Rule:
+def _without_numbers(rule: Rule) -> Rule:
     """What a rule has in common with its like in the other layers."""
     return Rule(in_any_layer(rule.actual), in_any_layer(rule.expected), *rule[2:])
+
+
+class Evidence(NamedTuple):
+    """Reasons to think that two equal tensors belong together, the weightiest first."""
+
+    same_name: bool
+    has_room: bool  # the one that is offered is in no other pair
+    as_in_other_layers: bool
+    as_its_neighbour: bool  # as a bias goes with its weight
+    same_module_words: bool  # but for the words that the port renames
+    same_layer: bool
+    same_last_word: bool
+    whole: bool
+
+    @property
+    def strong(self) -> bool:
+        by_pattern = self.as_in_other_layers or self.as_its_neighbour or self.same_module_words
+        return self.same_name or (self.has_room and by_pattern)
 
 
 class Conventions:
@@ -59,34 +78,32 @@ class Conventions:
                 self._modules[ours, theirs].add(_bounds(rule))
                 self.partner_modules[0][ours].add(theirs)
                 self.partner_modules[1][theirs].add(ours)
-            self._likes.add(without_numbers(rule))
-            seen |= words_of(rule.actual) | words_of(rule.expected)
-            kept |= words_of(rule.actual) & words_of(rule.expected)
+            self._likes.add(_without_numbers(rule))
+            seen.update(words_of(rule.actual), words_of(rule.expected))
+            kept |= set(words_of(rule.actual)).intersection(words_of(rule.expected))
         self._renamed = {word for word in seen - kept if not word.isdigit()}
 
-    def evidence(self, rule: Rule) -> tuple[bool, ...]:
-        """Reasons to think that these two belong together, the best first."""
-        ours, theirs = words_of(rule.actual), words_of(rule.expected)
+    def evidence(self, rule: Rule, has_room: bool) -> Evidence:
         modules = module_of(rule.actual), module_of(rule.expected)
+        ours, theirs = ([w for w in words_of(m) if w not in self._renamed] for m in modules)
         same_layer = layer_of(rule.actual) == layer_of(rule.expected)
         whole = not (rule.actual_slice or rule.expected_slice)
-        return (
+        return Evidence(
             rule.actual == rule.expected and whole,
-            same_layer and without_numbers(rule) in self._likes,
+            has_room,
+            same_layer and _without_numbers(rule) in self._likes,
             _bounds(rule) in self._modules.get(modules, ()),
-            same_layer and whole and ours - self._renamed == theirs - self._renamed,
+            whole and bool(ours) and ours == theirs,
             same_layer,
-            rule.actual[len(modules[0]) :] == rule.expected[len(modules[1]) :],
+            words_of(rule.actual[len(modules[0]) :]) == words_of(rule.expected[len(modules[1]) :]),
             whole,
         )
 
-    def likeness(self, rule: Rule) -> float:
-        """The share of their words that the names have in common, for where nothing else tells."""
-        ours, theirs = words_of(rule.actual), words_of(rule.expected)
-        return len(ours & theirs) / max(1, len(ours | theirs))
 
-
-STRONG_EVIDENCE = 4  # how many of the first reasons each settle a pair alone
+def likeness(rule: Rule) -> float:
+    """The share of their words that the two names have in common, for where nothing else tells."""
+    ours, theirs = set(words_of(rule.actual)), set(words_of(rule.expected))
+    return len(ours & theirs) / max(1, len(ours | theirs))
 
 
 def _bounds(rule: Rule) -> tuple[str, ...]:

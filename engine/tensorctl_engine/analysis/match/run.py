@@ -39,7 +39,8 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     position = {name: at for at, name in enumerate(ours)}
     pairs = sorted(found.rules, key=lambda rule: position[rule.actual])
     builtin = applied(builtin_rules_between(actual, expected, ours, theirs), ours, theirs)
-    odd = departures(pairs, ours, theirs, [rule for rule in builtin if rule.joins(ours, theirs)])
+    certain = [rule for rule in pairs if rule not in found.ambiguous]
+    odd = departures(certain, ours, theirs, [rule for rule in builtin if rule.joins(ours, theirs)])
     intended = [odd[rule].intended if rule in odd else rule for rule in pairs]
     rules = folded([rule for rule in intended if rule], ours, theirs)
 
@@ -49,7 +50,7 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     texts = {
         rule: f"ambiguous, since {x} has the same values" for rule, x in found.ambiguous.items()
     }
-    texts |= {rule: departure.text for rule, departure in odd.items() if rule not in texts}
+    texts |= {rule: departure.text for rule, departure in odd.items()}
     exceptions = [texts.get(row.pair.rule) if row.pair.rule else None for row in result.rows]
     notes = [
         *result.notes,
