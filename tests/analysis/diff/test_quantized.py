@@ -96,8 +96,8 @@ def test_three_percent_is_found(key, factor):
     tensor = ggml(*key, np.tile(BLOCKS[key], (16, 1)))
     why = failure(tensor, np.tile(WIDE, (16, 1)) / factor)
     if key[0] in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS", "IQ3_S"):
-        assert why.startswith("scaled: ACTUAL is about ")
-        assert float(why.split()[4]) == pytest.approx(factor, abs=0.011)
+        slope = factor * np.vdot(ggml(*key).numpy(), WIDE) / np.vdot(WIDE, WIDE)
+        assert why.startswith(f"scaled: ACTUAL is about {slope:.3g} times EXPECTED")
 
 
 @pytest.mark.parametrize("key", NEAREST, ids=str)

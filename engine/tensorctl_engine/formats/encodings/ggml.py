@@ -45,18 +45,18 @@ class _BlockType(NamedTuple):
 _IQ4 = TableLevels(quants.IQ4_NL.kvalues)
 _FP4 = FloatLevels(6, 1, 2)
 # The limits lie about a third above the worst that ggml's own encoders gave on the matrices of
-# three real models and on heavy-tailed noise. An importance matrix lets them give up on a block.
+# four real models and on heavy-tailed noise. An importance matrix lets them give up on a block.
 # fmt: off
 BLOCK_TYPES = {
     "Q8_0": _BlockType(127, Noise(0.016, 0.02, 0.026), None, Levels(-127, 127),
                        layouts.q8_0, overshoot=0),
-    "Q5_0": _BlockType(16, Noise(0.09, 0.14, 0.18), Noise(0.09, 0.2, 0.85, (0.985, 1.008)),
+    "Q5_0": _BlockType(16, Noise(0.09, 0.14, 0.18), Noise(0.09, 0.2, 0.85, (0.985, 1.01), -1),
                        Levels(-16, 15), layouts.q5_0, overshoot=1),
-    "Q5_1": _BlockType(32, Noise(0.08, 0.12, 0.19), Noise(0.08, 0.15, 0.85, (0.99, 1.008)),
+    "Q5_1": _BlockType(32, Noise(0.08, 0.12, 0.19), Noise(0.08, 0.15, 0.85, (0.988, 1.009), -1),
                        Levels(0, 31), layouts.q5_1, overshoot=0),
-    "Q4_0": _BlockType(8, Noise(0.17, 0.24, 0.36), Noise(0.17, 0.3, 0.85, (0.98, 1.007)),
+    "Q4_0": _BlockType(8, Noise(0.17, 0.24, 0.36), Noise(0.17, 0.3, 0.85, (0.981, 1.017), -1),
                        Levels(-8, 7), layouts.q4_0, overshoot=1),
-    "Q4_1": _BlockType(16, Noise(0.16, 0.23, 0.38), Noise(0.16, 0.25, 0.85, (0.985, 1.008)),
+    "Q4_1": _BlockType(16, Noise(0.16, 0.23, 0.38), Noise(0.16, 0.25, 0.85, (0.985, 1.014), -1),
                        Levels(0, 15), layouts.q4_1, overshoot=0),
     "Q6_K": _BlockType(128 * 32, Noise(0.036, 0.05, 0.08), Noise(0.05, 0.15, 0.8),
                        Levels(-32, 31), layouts.q6_k),
@@ -66,7 +66,7 @@ BLOCK_TYPES = {
                        Levels(0, 15), layouts.q4_k),
     "Q3_K": _BlockType(32 * 4, Noise(0.25, 0.33, 0.45), Noise(0.27, 0.4, 0.85),
                        Levels(-4, 3), layouts.q3_k),
-    "Q2_K": _BlockType(15 * 4, Noise(0.46, 0.7, 0.97), None, Levels(0, 3), layouts.q2_k),
+    "Q2_K": _BlockType(15 * 4, Noise(0.5, 0.7, 0.97), None, Levels(0, 3), layouts.q2_k),
     "IQ4_NL": _BlockType(127, Noise(0.14, 0.19, 0.3), Noise(0.15, 0.28, 0.99),
                          _IQ4, layouts.iq4_nl),
     "IQ4_XS": _BlockType(32 * 127, Noise(0.14, 0.19, 0.26), Noise(0.15, 0.28, 0.85),
@@ -76,15 +76,16 @@ BLOCK_TYPES = {
     "NVFP4": _BlockType(6 << 15, Noise(0.18, 0.25, 0.4), None, _FP4, layouts.nvfp4, overshoot=0.4),
     "TQ2_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), layouts.ternary, 0),
     "TQ1_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), layouts.ternary, 0),
-    "IQ3_S": _BlockType(31 * 15, Noise(0.4, 0.55, 0.7, (1.013, 1.038), lean=0.16),
-                        Noise(0.4, 0.55, 0.9, (0.97, 1.035), lean=0.16)),
-    "IQ3_XXS": _BlockType(8 * 62, Noise(0.47, 0.63, 0.8, (0.975, 1.009), lean=0.4),
-                          Noise(0.47, 0.63, 1.2, (0.93, 1.005), lean=0.4)),
-    "IQ2_S": _BlockType(4 * 43, Noise(0.75, 0.95, 1.5, (0.92, 1.04), lean=0.18)),
-    "IQ2_XS": _BlockType(4 * 43, Noise(0.6, 0.95, 1.5, (0.91, 1.02), lean=0.18)),
-    "IQ2_XXS": _BlockType(4 * 43, Noise(0.75, 1.5, 2.2, (0.87, 1.0), lean=0.18)),
-    "IQ1_M": _BlockType(17, Noise(0.75, 0.9, 2, (0.83, 1.14))),
-    "IQ1_S": _BlockType(17, Noise(0.8, 1.1, 2, (0.82, 1.02))),
+    "IQ3_S": _BlockType(31 * 15, Noise(0.46, 0.62, 0.7, (1.013, 1.038), lean=0.16),
+                        Noise(0.46, 0.62, 0.9, (0.94, 1.035), lean=0.16)),
+    "IQ3_XXS": _BlockType(8 * 62, Noise(0.54, 0.72, 0.8, (0.975, 1.009), lean=0.4),
+                          Noise(0.54, 0.72, 1.2, (0.89, 1.005), lean=0.4)),
+    "IQ2_S": _BlockType(4 * 43, Noise(0.85, 0.95, 1.5, (0.99, 1.04), lean=0.18),
+                        Noise(0.85, 0.95, 1.5, (0.82, 1.04), lean=0.18)),
+    "IQ2_XS": _BlockType(4 * 43, Noise(0.6, 0.95, 1.5, (0.81, 1.02), lean=0.18)),
+    "IQ2_XXS": _BlockType(4 * 43, Noise(0.75, 1.5, 2.2, (0.75, 1.0), lean=0.18)),
+    "IQ1_M": _BlockType(17, Noise(0.75, 0.9, 2, (0.72, 1.14))),
+    "IQ1_S": _BlockType(17, Noise(0.8, 1.1, 2, (0.7, 1.02))),
 }
 # fmt: on
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from tensorctl_engine.analysis.diff.explain.evidence import SIDES
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
-from tensorctl_engine.backends.host.judge import ACTUAL
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.errors import option
 from tensorctl_engine.core.layout import Index
@@ -114,12 +113,13 @@ def _fit(found: Tally, side: int) -> tuple[float, float]:
 
 
 def _scaled(encoding: Encoding, slope: float, noisiness: float, side: int) -> Why:
-    """Where the encoder's noise is there, so is its own slope, which is taken out."""
+    verdict = f"which {encoding.name} does not explain"
     noise = encoding.noise
+    # A slope of the encoder's own comes only with its noise.
     if noise and noise.slope and noisiness > (noise.tensor / 10) ** 2:
-        slope = (slope - noise.lean * noisiness) / (sum(noise.slope) / 2)
-    factor = slope if side == ACTUAL or not slope else 1 / slope
-    detail = f"ACTUAL is about {factor:.3g} times EXPECTED, which {encoding.name} does not explain"
+        low, high = (end + noise.lean * noisiness for end in noise.slope)
+        verdict = f"where {encoding.name} gives {low:.3g} to {high:.3g}"
+    detail = f"{SIDES[side]} is about {slope:.3g} times {SIDES[1 - side]}, {verdict}"
     return Why(WhyKind.SCALED, detail)
 
 
