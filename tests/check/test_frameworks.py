@@ -32,7 +32,7 @@ DEFECTS = [
     ("empty/amax-2x0x4-axis1", "empty/am??-* empty/argm??-*", (CURRENT,)),
     ("reduce/mean-long-float32-axis0", "", PADDLES),
     ("reduce/mean-long-float32-all", "", PADDLES),
-    ("reduce/mean-int32-highest", "reduce/mean-int64-highest", (CURRENT,)),
+    ("reduce/mean-int32-highest", "reduce/mean-int??-*est", PADDLES),
     ("reduce/max-nan-first-tiny-all", "reduce/*m??-nan-*", (OLDEST,)),
     ("reduce/mean-axis-repeated", "reduce/*-axis-repeated reduce/*-aliased", (OLDEST, OLDER)),
     ("moveaxis/arguments-unchanged", "", PADDLES),

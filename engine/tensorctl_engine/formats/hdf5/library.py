@@ -20,7 +20,7 @@ from tensorctl_engine.core.errors import FileError, LimitError, TensorctlError
 from tensorctl_engine.core.layout import Box, Layout
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue, Undecodable
 from tensorctl_engine.formats.hdf5.reader import Dataset, Listing
-from tensorctl_engine.formats.numpy import stored_type
+from tensorctl_engine.formats.pickle.numpy_arrays import stored_type
 from tensorctl_engine.io.sources import ByteSource, open_stream
 from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
