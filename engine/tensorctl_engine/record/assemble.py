@@ -75,10 +75,7 @@ def assemble(folder: Path, path: str, choices: Choices) -> Recording:
         writing_still = journal.pid != os.getpid() and psutil.pid_exists(journal.pid)
         if writing_still:
             notes.append(f"process {journal.pid} is still running, and the rest is not recorded")
-        words = journal.path.with_suffix(f".{WORDS}")
-        finished, tensors = _joined(
-            journal.tensors, notes, None if writing_still else words, folder
-        )
+        finished, tensors = _joined(journal, notes, ended=not writing_still)
         with suppress(FileNotFoundError):
             shutil.copymode(path, finished)
         os.replace(finished, os.path.realpath(path))
@@ -116,41 +113,46 @@ def _why_nothing(journals: list[Journal], choices: Choices) -> str:
     return "nothing was recorded: no module took or gave a tensor"
 
 
-def _joined(
-    spooled: Sequence[Spooled], notes: list[str], words: Path | None, folder: Path
-) -> tuple[Path, list[Recorded]]:
-    """The finished file, and its tensors. A large spool of `words` stays where it lies."""
+def _joined(journal: Journal, notes: list[str], *, ended: bool) -> tuple[Path, list[Recorded]]:
+    """The finished file, and its tensors. A large spool that has `ended` stays where it lies."""
+    spooled = journal.tensors
     order = sorted(spooled, key=_alignment, reverse=True)
     starts, end = {}, 0
     for tensor, _ in order:
         starts[tensor.name], end = end, end + tensor.nbytes
     tensors = [each.tensor._replace(start=starts[each.tensor.name]) for each in spooled]
     header = header_of(tensors, notes)
-    lying = [each.tensor for each in order if each.part == words]
+    lying = [each.tensor for each in order if each.part == WORDS]
     kept = sum(tensor.nbytes for tensor in lying)
     unbroken = all(tensor.start == HEADER_ROOM + starts[tensor.name] for tensor in lying)
-    if words and unbroken and kept >= _IN_PLACE_BYTES and len(header) <= HEADER_ROOM - 8:
-        finished, length, moved = words, HEADER_ROOM - 8, order[len(lying) :]
+    if ended and unbroken and kept >= _IN_PLACE_BYTES and len(header) <= HEADER_ROOM - 8:
+        finished, length, moved = journal.file(WORDS), HEADER_ROOM - 8, order[len(lying) :]
     else:
-        finished, length, moved, kept = folder / "whole", len(header) + -len(header) % 8, order, 0
+        finished, length, moved, kept = (
+            journal.file("whole"),
+            len(header) + -len(header) % 8,
+            order,
+            0,
+        )
         finished.touch()
     with finished.open("r+b") as file:
         file.write(length.to_bytes(8, "little") + header.ljust(length))
         file.seek(kept, os.SEEK_CUR)
-        _append(moved, file)
+        _append(moved, journal, file)
         file.truncate()
     return finished, tensors
 
 
 def _alignment(spooled: Spooled) -> int:
     """What follows this tensor in the file may have elements this wide."""
-    return 8 if spooled.part.suffix == f".{WORDS}" else spooled.tensor.dtype.itemsize
+    return 8 if spooled.part == WORDS else spooled.tensor.dtype.itemsize
 
 
-def _append(spooled: Sequence[Spooled], file: BinaryIO) -> None:
+def _append(spooled: Sequence[Spooled], journal: Journal, file: BinaryIO) -> None:
     total = sum(tensor.nbytes for tensor, _ in spooled)
     with ExitStack() as stack, progress.task("writing", total) as advance:
-        parts = {part: stack.enter_context(part.open("rb")) for part in {s.part for s in spooled}}
+        names = {part for _, part in spooled}
+        parts = {name: stack.enter_context(journal.file(name).open("rb")) for name in names}
         for tensor, part in spooled:
             parts[part].seek(tensor.start)
             for done in range(0, tensor.nbytes, _CHUNK_BYTES):

@@ -22,15 +22,15 @@ _dtype, _place = cache(DType.parse), cache(Place.parse)
 
 class Spooled(NamedTuple):
     tensor: Recorded  # its `start` is within the part
-    part: Path
+    part: str
 
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        with path.open("rb") as lines:
-            # A process that was killed may have left half a line.
-            self._events: list[Event] = [json.loads(line) for line in lines if line[-1:] == b"\n"]
+        self._path = path
+        # A process that was killed may have left half a line.
+        *lines, _ = path.read_bytes().split(b"\n")
+        self._events: list[Event] = json.loads(b"[%s]" % b",".join(lines))
         origin = self._events[0] if self._events else {}
         self.pid: int = origin.get("pid", 0)
         self.framework: str = origin.get("framework", "")
@@ -46,6 +46,9 @@ class Journal:
     @property
     def ran_modules(self) -> bool:
         return bool(self._models)
+
+    def file(self, part: str) -> Path:
+        return self._path.with_suffix(f".{part}")
 
     def _having(self, key: str) -> Iterator[Event]:
         return (event for event in self._events if key in event)
@@ -73,7 +76,7 @@ class Journal:
             raise UsageError(f"{dtype} cannot be recorded")
         strides, start, nbytes = tuple(event["strides"]), event["start"], event["nbytes"]
         tensor = Recorded(name, dtype, shape, place, strides, start, nbytes)
-        return Spooled(tensor, self.path.with_suffix(f".{event['part']}"))
+        return Spooled(tensor, event["part"])
 
     def omissions(self) -> list[str]:
         """What the program computed and the recording lacks. Each reader of the file is told."""
@@ -103,7 +106,7 @@ class Journal:
             notes.append("there are no gradients: no output requires one")
         names = {
             dotted(prefix, event[key])
-            for event in self._having("module")
+            for event in (self._having("module") if choices.only else ())
             for key in ("module", "tensor")
             for prefix in ("", self._models[event["of"]]["label"])
         }

@@ -45,7 +45,7 @@ def divergence_sections(course: Course) -> Iterator[Section]:
     if course.unpaired:
         yield Line(f"not followed: {counted(course.unpaired, 'tensor')} on one side only", "warn")
     if not course.recorded and len(course.steps) > 1:
-        yield Line("neither side is a recording, so the order is that of ACTUAL's names", "warn")
+        yield Line("neither side is a recording, so the order is taken from ACTUAL", "warn")
     if len(course.steps) >= _FEWEST_DRAWN and any(map(_error, course.steps)):
         yield _drawing(course)
 
@@ -88,7 +88,7 @@ def _drawing(course: Course) -> Drawing:
     errors = [min(max(map(_error, group)), 1e9) for group in groups]
     powers = [math.log10(error) for error in errors if error]
     top = math.floor(max(powers)) + 1
-    decades = min(top - math.floor(min(powers)), 2 * _ROWS)
+    decades = min(max(top - math.floor(min(powers)), 3), 2 * _ROWS)
     rows_per_decade = _ROWS // decades or 0.5
     rows = math.ceil(decades * rows_per_decade)
     heights = [

@@ -18,10 +18,10 @@ tensor = framework.tensor if is_torch else framework.to_tensor
 random = np.random.default_rng(0)
 
 
-def convolution(inputs, scale=1.0):
+def convolution(inputs, offset=0.0):
     layer = (nn.Conv2d if is_torch else nn.Conv2D)(inputs, 8, 3, padding=1)
     for parameter in (layer.weight, layer.bias):
-        values = tensor((random.normal(size=parameter.shape) * scale / 8).astype("float32"))
+        values = tensor((random.normal(size=parameter.shape) / 8 + offset).astype("float32"))
         parameter.data.copy_(values) if is_torch else parameter.set_value(values)
     return layer
 
@@ -29,7 +29,7 @@ def convolution(inputs, scale=1.0):
 class Block(Module):
     def __init__(self, number):
         super().__init__()
-        self.conv = convolution(8, 3e38 if options.get("overflow") == str(number) else 1)
+        self.conv = convolution(8, 3e38 if options.get("overflow") == str(number) else 0)
         relu = nn.ReLU(inplace=True) if is_torch else nn.ReLU()
         self.act = nn.GELU() if options.get("wrong") == str(number) else relu
 

@@ -154,6 +154,8 @@ class Recorder:
             self._account_for_idle(call, module)
 
     def _wants(self, model: Model, *names: str) -> bool:
+        if not (self._choices.only or self._choices.skip):
+            return True
         return self._choices.wants(*names, *(dotted(model.label, name) for name in names))
 
     def _save(

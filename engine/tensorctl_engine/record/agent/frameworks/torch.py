@@ -79,8 +79,9 @@ def values(tensor: Any) -> Values:
     with torch._C.DisableTorchFunction():
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
             raise TypeError("it is sparse, nested or on the meta device")
-        dense = tensor.dequantize() if tensor.is_quantized else tensor.detach()
-        dense = dense.resolve_conj().resolve_neg().contiguous().cpu()
+        dense = tensor.dequantize() if tensor.is_quantized else tensor
+        if dense.is_conj() or dense.is_neg() or not (dense.is_cpu and dense.is_contiguous()):
+            dense = dense.detach().resolve_conj().resolve_neg().contiguous().cpu()
         nbytes = dense.numel() * dense.element_size()
         if nbytes and not dense.data_ptr():
             raise TypeError(f"a {type(tensor).__name__} has no memory of its own")
