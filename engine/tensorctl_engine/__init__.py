@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tensorctl_engine.analysis.diff.compare import compare as compare
-    from tensorctl_engine.core.tolerance import Tolerance as Tolerance
     from tensorctl_engine.analysis.statistics import statistics as statistics
     from tensorctl_engine.core.dtypes import DType as DType
     from tensorctl_engine.core.errors import CopyRefusedError as CopyRefusedError
     from tensorctl_engine.core.errors import TensorctlError as TensorctlError
     from tensorctl_engine.core.place import Place as Place
     from tensorctl_engine.core.tensor import Tensor as Tensor
+    from tensorctl_engine.core.tolerance import Tolerance as Tolerance
     from tensorctl_engine.formats import load as load
     from tensorctl_engine.formats import open_tensors as open_tensors
     from tensorctl_engine.formats.writing import save as save

@@ -42,6 +42,8 @@ assert engine.reduce(x, "sum", axis=0).tolist() == values.sum(0).tolist()
 try:
     engine.copy(values + 1, x)
 except engine.TensorctlError:
-    assert np.array_equal(x, values) and name != "torch"
+    assert name != "torch"
+    assert np.array_equal(x, values)
 else:
-    assert np.array_equal(x, values + 1) and name != "jax"
+    assert name != "jax"
+    assert np.array_equal(x, values + 1)

@@ -27,8 +27,8 @@ class Framework(Protocol):
     def intercept(self, original: Call, recorded: Call, note: Callable[[str], None]) -> Calls:
         """What takes the place of `__call__` in `Module`, and in any other class.
 
-        A module's calls `recorded`, or `original` where the framework is tracing the call, or repeating it
-        for its own ends. `note` tells the user of modules that are missed that way.
+        A module's calls `recorded`, or `original` where the framework is tracing the call or
+        repeating it for its own ends. `note` tells the user of modules that are missed that way.
         """
 
     def bystander(self) -> bool:
