@@ -15,6 +15,8 @@ from tensorctl.output.report import Fields, Line, Report
 from tensorctl.output.text import bare, printable
 from tensorctl_engine.core.errors import FileError
 
+_OWN_TYPES = {"ok": bool, "expect": [{"expectation": str, "ok": bool, "found": [dict]}]}
+
 
 def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
     """Return 0 or 1. Every route to those two codes passes through here."""
@@ -24,8 +26,6 @@ def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
         show_progress()
 
     report = work()
-    if expectations and report.before_expecting:
-        report.before_expecting()
     outcomes = [expectation.judge(report) for expectation in expectations]
     replaced = {each.path.lower() for each in expectations if each.relation == "="}
     ok = all(yes or field in replaced for field, yes in report.verdicts.items())
@@ -55,7 +55,7 @@ def _print(text: str, stream: TextIO) -> None:
 
 
 def _bare_rows(report: Report, whole: Fields, paths: list[str]) -> str:
-    fields = [Field.named(path, {**report.types, "ok": bool}, report.row_types) for path in paths]
+    fields = [Field.named(path, {**report.types, **_OWN_TYPES}, report.row_types) for path in paths]
     return "".join(
         "\t".join(printable(bare(field.value_in(row, whole))) for field in fields) + "\n"
         for row in (report.rows if any(field.of_rows for field in fields) else [whole])

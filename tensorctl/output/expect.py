@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+from contextlib import suppress
 from enum import EnumType
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ class Expectation(NamedTuple):
     def judge(self, report: Report) -> Fields:
         """The outcome on every row, as it appears under `expect` in the JSON."""
         field = Field.named(self.path, report.types, report.row_types)
+        if report.before_expecting:
+            report.before_expecting(field.path)
         rows = report.judged_rows if field.of_rows else [report.fields]
         if not rows:
             raise UsageError(f"--expect {self} has no answer: there are no rows")
@@ -57,6 +60,9 @@ class Expectation(NamedTuple):
         if self.wanted.lower() in ("null", "none") and self.relation not in _ORDERINGS:
             return (found is None) == (self.relation == "=")
         if kind is object:
+            if self.relation in _ORDERINGS and isinstance(found, str):
+                with suppress(ValueError):  # safetensors keeps its numbers as text
+                    found = float(found)
             kind = type(found) if isinstance(found, int | float) else str
         # Read first, so that a misspelling is an error even where the field is null.
         wanted = self._read(self.wanted, kind)

@@ -57,8 +57,8 @@ class Report(NamedTuple):
     all_rows: Sequence[Fields] | None = None
     # How a failed expectation names a row.
     row_name: Callable[[Fields], object] = itemgetter("name")
-    # Called where there is an expectation. It raises if none can have an answer.
-    before_expecting: Callable[[], None] | None = None
+    # Called with the path of each expectation. It raises if that can have no answer.
+    before_expecting: Callable[[str], None] | None = None
     # What CSV lists, where that is more than the rows.
     csv_rows: Callable[[], Sequence[Fields]] | None = None
     # Called with the final answer before anything is printed, to write output files. What it

@@ -85,8 +85,17 @@ def test_a_header_field_needs_no_decodable_values(run):
     np.savez("odd.npz", fine=np.ones(2), odd=np.array(["a", "b"]))
     assert run("inspect odd.npz --expect shape=2 --expect place=cpu").code == 0
     assert run("inspect odd.npz --expect dtype=float64").code == 1
-    for expectation in ("finite", "nan=null", "'max<9'", "contiguous"):
+    for expectation in ("finite", "nan=null", "'max<9'", "contiguous", "'totals.bytes<99'"):
         assert run(f"inspect odd.npz --expect {expectation}").code == 2
+
+
+def test_numbers_in_metadata_can_be_bounded_also_as_text(run):
+    save_file({"w": W}, "m.safetensors", {"step": "900", "tag": "x"})
+    Path("m.pkl").write_bytes(pickle.dumps({"w": W, "step": 900, "tag": "x"}))
+    for file in ("m.safetensors", "m.pkl"):
+        expectations = ("step=900", "step>=1000", "step<1e3", "tag>1")
+        codes = [run(f"inspect {file} --expect 'metadata.{each}'").code for each in expectations]
+        assert codes == [0, 1, 0, 2]
 
 
 def test_bits_are_reinterpreted_by_every_command_that_reads(run):

@@ -79,6 +79,13 @@ def run(
         "metadata": {name: metadata_field(value) for name, value in checkpoint.metadata.items()},
         **caveat_fields(checkpoint.notes, checkpoint.unread),
     }
+
+    def require_answer(path: str) -> None:
+        checkpoint.require_all_read(skip or ())
+        if path.startswith("totals") and path != "totals.tensors":
+            for item in items:
+                _ = item.saved.tensor  # raises for one that could not be counted
+
     return Report(
         fields,
         REPORT_TYPES,
@@ -89,7 +96,7 @@ def run(
         {"fits": all(row["fits"] for row in rows)} if target else {},
         all_rows=rows,
         row_name=lambda row: row["name"] or row["file"],
-        before_expecting=lambda: checkpoint.require_all_read(skip or ()),
+        before_expecting=require_answer,
         csv_rows=lambda: csv_rows(fields),
         width=SCREEN_COLUMNS if summary else None,
     )
