@@ -273,3 +273,29 @@ def test_a_tensor_that_was_never_loaded_fails_against_its_own_partner():
 def test_a_reshape_in_place_of_a_transpose_gets_a_note():
     found, _, _ = matched({"w": normal(4, 8).reshape(8, 4)}, {"w": normal(4, 8)})
     assert found.diff.notes == ["reshaped to the shape of a transpose, but not transposed: w"]
+
+
+NAMINGS = [
+    lambda n, part: f"layers.{n}.{part}.weight",
+    lambda n, part: f"block{n}.{part}",
+    lambda n, part: f"gpt2/h_{n}/{part}/kernel",
+    lambda n, part: f"t5.stage{n + 1}.mlp.{'qkv'.index(part)}.w",
+]
+
+
+@pytest.mark.parametrize("ours", NAMINGS)
+@pytest.mark.parametrize("theirs", NAMINGS)
+@pytest.mark.parametrize("layers", [2, 3])
+def test_one_fault_is_caught_however_the_layers_are_named(ours, theirs, layers):
+    places = [(n, part) for n in range(layers) for part in "qkv"]
+    model = {theirs(*place): normal(6, 6, seed=at) for at, place in enumerate(places)}
+    port = {ours(*place): model[theirs(*place)].T for place in places}
+    clean_rules(port, model)
+    name = ours(1, "k")
+    faulty = [port | {name: port[name].T}, port | {name: port[ours(0, "k")]}]
+    for other in (ours(0, "k"), ours(1, "v")):
+        faulty.append(port | {name: port[other], other: port[name]})
+    for actual in faulty:
+        found, _, failing = matched(actual, model)
+        assert not found.passed
+        assert failing

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
 from tensorctl_engine.analysis.diff.pairing import Named, Pair
-from tensorctl_engine.analysis.match.names import COUNTER, DIGITS, is_index
+from tensorctl_engine.analysis.match.names import DIGITS, is_index, layer_number
 from tensorctl_engine.analysis.rules.rule import Rule, escaped
 from tensorctl_engine.core.errors import TensorctlError
 
@@ -67,7 +67,8 @@ def _templates(rule: Rule) -> Iterator[tuple[Rule, _Numbers]]:
     """The rule with some numbers that both sides have made into fields, and those numbers."""
     rule = escaped(rule)
     ours, theirs = _numbers(rule, "actual"), _numbers(rule, "expected")
-    layer = next((n for _, n in theirs if COUNTER.match(n.string, n.start())), None)
+    in_name = layer_number(rule.expected)
+    layer = next((n for _, n in theirs if not in_name or n.start() == in_name.start()), None)
     choices = [
         [None, *((our, their) for our in ours if our[1][0] == their[1][0])] for their in theirs
     ]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tensorctl_engine.analysis.rules.rule import Rule
 
 DIGITS = re.compile(r"[0-9]+")
-# A number that may count layers stands apart, as in `layers.3` or `h_3`, and unlike that of `fc1`.
+# A number that counts layers most often stands apart, as in `layers.3` or `h_3` but not `fc1`.
 COUNTER = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 
@@ -25,13 +25,22 @@ def module_of(name: str) -> str:
     return name[: max(name.rfind("."), name.rfind("/"), 0)]
 
 
+def layer_number(name: str) -> re.Match[str] | None:
+    return COUNTER.search(name) or DIGITS.search(name)
+
+
+def blanked(number: re.Match[str]) -> str:
+    """The name that the number is in, with `#` in its place."""
+    return f"{number.string[: number.start()]}#{number.string[number.end() :]}"
+
+
 def layer_of(name: str) -> str | None:
-    found = COUNTER.search(name)
-    return found and found[0]
+    number = layer_number(name)
+    return number and number[0]
 
 
 def in_any_layer(name: str) -> str:
-    return COUNTER.sub("#", name, 1)
+    return blanked(number) if (number := layer_number(name)) else name
 
 
 @lru_cache(1 << 14)
@@ -72,6 +81,7 @@ class Conventions:
         self.partner_modules: tuple[dict[str, set[str]], ...] = defaultdict(set), defaultdict(set)
         seen: set[str] = set()
         kept: set[str] = set()
+        agreement = 0
         for rule in rules:
             ours, theirs = module_of(rule.actual), module_of(rule.expected)
             if ours and theirs:
@@ -79,8 +89,10 @@ class Conventions:
                 self.partner_modules[0][ours].add(theirs)
                 self.partner_modules[1][theirs].add(ours)
             self._likes.add(_without_numbers(rule))
+            agreement += 1 if layer_of(rule.actual) == layer_of(rule.expected) else -1
             seen.update(words_of(rule.actual), words_of(rule.expected))
             kept |= set(words_of(rule.actual)).intersection(words_of(rule.expected))
+        self._shares_layer_numbers = agreement >= 0
         self._renamed = {word for word in seen - kept if not word.isdigit()}
 
     def evidence(self, rule: Rule, has_room: bool) -> Evidence:
@@ -94,7 +106,7 @@ class Conventions:
             same_layer and _without_numbers(rule) in self._likes,
             _bounds(rule) in self._modules.get(modules, ()),
             whole and bool(ours) and ours == theirs,
-            same_layer,
+            same_layer and self._shares_layer_numbers,
             words_of(rule.actual[len(modules[0]) :]) == words_of(rule.expected[len(modules[1]) :]),
             whole,
         )

@@ -9,7 +9,14 @@ from typing import NamedTuple
 from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.pairing import Named, seen_by
 from tensorctl_engine.analysis.diff.verdict import Criteria
-from tensorctl_engine.analysis.match.names import COUNTER, DIGITS, in_any_layer, is_index, layer_of
+from tensorctl_engine.analysis.match.names import (
+    COUNTER,
+    DIGITS,
+    blanked,
+    in_any_layer,
+    is_index,
+    layer_of,
+)
 from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape
@@ -35,14 +42,14 @@ def departures(
     found.update(_against_prescribed(rules, expected, prescribed))
     likes_in_actual = Counter(in_any_layer(name) for name in actual)
     how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
-    for (_, _, nth), members in _likes(rules, expected).items():
+    for members, across_layers in _likes(rules, expected):
         forms: dict[str, list[_Member]] = defaultdict(list)
         for member in members:
             forms[member.form].append(member)
-        odd = list(_odd_names(members, forms, likes_in_actual)) if nth == 0 else []
+        odd = list(_odd_names(members, forms, likes_in_actual)) if across_layers else []
         for alike in forms.values():
             odd += _odd_numbers(alike)
-            if nth == 0 or len(alike) > 2:
+            if across_layers or len(alike) > 2:
                 odd += _odd_transforms([m.rule for m in alike], expected, how_often)
         for rule, departure in odd:
             found.setdefault(rule, departure)
@@ -76,18 +83,30 @@ def _against_prescribed(
             )
 
 
-def _likes(rules: Sequence[Rule], expected: Named) -> dict[tuple[str, int, int], list[_Member]]:
-    """Pairs whose EXPECTED tensors have one rank, and names that differ in the nth number alone."""
-    groups: dict[tuple[str, int, int], list[_Member]] = defaultdict(list)
+def _likes(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[list[_Member], bool]]:
+    """Pairs whose EXPECTED tensors have one rank, and names that differ in one number alone.
+
+    With each group comes whether that is the layer's number: the first that varies.
+    """
+    numbers_of = {}
     for rule in rules:
-        ours, theirs = sliced_name(rule.actual, rule.actual_slice), _source(rule)
-        form, numbers = DIGITS.sub("#", ours), tuple(map(int, DIGITS.findall(ours)))
-        counted = theirs if is_index(rule.expected_slice) else rule.expected
+        name = _source(rule)
+        end = len(name if is_index(rule.expected_slice) else rule.expected)
+        numbers_of[rule] = list(DIGITS.finditer(name, 0, end))
+    counts = Counter(blanked(number) for numbers in numbers_of.values() for number in numbers)
+    groups: dict[tuple[str, int], list[_Member]] = defaultdict(list)
+    within_layer = set()
+    for rule, numbers in numbers_of.items():
+        ours = sliced_name(rule.actual, rule.actual_slice)
+        form, own = DIGITS.sub("#", ours), tuple(map(int, DIGITS.findall(ours)))
         rank = len(expected[rule.expected].tensor.shape)
-        for nth, number in enumerate(COUNTER.finditer(counted)):
-            like = f"{theirs[: number.start()]}#{theirs[number.end() :]}"
-            groups[like, rank, nth].append(_Member(rule, int(number[0]), form, numbers))
-    return {key: members for key, members in groups.items() if len(members) > 1}
+        varying = [number for number in numbers if counts[blanked(number)] > 1]
+        for nth, number in enumerate(varying):
+            if nth == 0 or COUNTER.match(number.string, number.start()):
+                groups[blanked(number), rank].append(_Member(rule, int(number[0]), form, own))
+            if nth:
+                within_layer.add(blanked(number))
+    return ((members, like not in within_layer) for (like, _), members in groups.items())
 
 
 def _odd_names(
