@@ -118,7 +118,9 @@ def _rule_table(rules: Sequence[Rule]) -> Table:
     def stacked() -> Iterator[Line]:
         for actual, expected, rearrangement in rows:
             yield Line(actual)
-            yield Line(f"  = {expected}" + f"  as {rearrangement}" * bool(rearrangement))
+            yield Line(f"  = {expected}")
+            if rearrangement:
+                yield Line(f"    as {rearrangement}")
         yield Line("")
 
     return Table(["actual", "expected", "rearranged"], rows, narrow=stacked)
