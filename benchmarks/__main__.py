@@ -12,7 +12,7 @@ import tensorctl
 import tensorctl_engine
 
 SUITES = (
-    *("startup", "large", "models", "quantized", "ports", "recording"),
+    *("startup", "large", "models", "quantized", "ports", "recording", "containers"),
     *("reductions", "movement", "cliffs", "library", "frameworks", "card"),
 )
 
