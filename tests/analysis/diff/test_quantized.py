@@ -54,7 +54,7 @@ def failure(tensor, original):
     return f"{result.why.kind}: {result.why.detail}" if result.why else None
 
 
-@pytest.fixture(params=[3 << 17, 384], ids=["whole", "in blocks"])
+@pytest.fixture(params=[1 << 18, 384], ids=["whole", "in blocks"])
 def _any_blocks(request, monkeypatch):
     monkeypatch.setattr(quantized, "_BLOCK_ELEMENTS", request.param)
 

@@ -40,7 +40,8 @@ from tensorctl_engine.formats.encodings.storage import DecodingStorage, encoding
 from tensorctl_engine.runtime import parallel, progress
 from tensorctl_engine.runtime.sweep import TASK_ELEMENTS
 
-_BLOCK_ELEMENTS = 3 << 17
+# A block needs about ten arrays of its size, and four threads must fit the memory budget.
+_BLOCK_ELEMENTS = 5 << 16
 # For blocks that are widened already. With two dtypes it counts no ulps, which mean nothing here.
 _MEASURE = Judge((FLOAT32, FLOAT64))
 
@@ -223,8 +224,9 @@ class _Survey:
         (found,) = tally_rows(actual, expected, _MEASURE, region, workspace, so_far, flags=in_view)
         if not found.max_abs and self.original.dtype == FLOAT32:
             found = found._replace(identical=same_bits(actual, expected, workspace))
-        step = float(np.fmax.reduce(np.abs(patch.grid.scale), None)) if patch.grid else 0.0
-        return _Found(found, faults, step)
+        scales = patch.grid.scale if patch.grid else np.zeros(1)
+        step = max(np.fmax.reduce(scales, None), -np.fmin.reduce(scales, None))
+        return _Found(found, faults, float(step))
 
     def blame_wide_groups(self) -> Why | None:
         """Any error is within half a step if the scale is large enough, so that is judged too."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ BFLOAT16_ROUNDING = 2.0**-BFLOAT16.precision
 _SMALLEST_SCALE = 2.0**-23
 # No encoder leaves a block with less than this much of its original's direction.
 _LEAST_BLOCK_SLOPE = 0.1
+# In a wrong tensor every value is in doubt, and the whole test makes many temporary arrays.
+_TESTED_AT_ONCE = 1 << 15
 
 
 class _Compared(NamedTuple):
@@ -61,8 +64,8 @@ def breaches(
         # A bfloat16 original was not rounded again on its way to an encoder that works in bfloat16.
         slack = max if dtype == BFLOAT16 else operator.add
         rounding = rounding._replace(slack=slack(rounding.slack, BFLOAT16_ROUNDING))
-        wrong = _misrounded(encoding, rounding, patch.grid, pair, workspace)
-        flags.put(wrong if nonfinite is None else wrong[~nonfinite.take(wrong)], True)
+        for wrong in _misrounded(encoding, rounding, patch.grid, pair, workspace):
+            flags.put(wrong if nonfinite is None else wrong[~nonfinite.take(wrong)], True)
         if rounding.least_peak:
             peaks = _peaks(encoding, patch.grid, pair, workspace)
         if peaks is not None and not encoding.has_wide_groups:
@@ -80,20 +83,31 @@ def _flag_blocks(flags: Array, blocks: Array, encoding: Encoding, error: Array) 
 
 def _misrounded(
     encoding: Encoding, rounding: Rounding, grid: Grid, pair: _Compared, workspace: Workspace
-) -> Array:
+) -> Iterator[Array]:
     """The flat positions of the values that are not the level nearest to their original."""
-    levels, scale = rounding.levels, np.abs(grid.scale)
+    levels = rounding.levels
     original, error = pair.original.reshape(grid.shape), pair.error.reshape(grid.shape)
     with workspace:
+        scale = np.abs(grid.scale, out=workspace.take(grid.scale.shape, np.float32))
         # Most values plainly are, and only the others get the whole test.
-        allowed = levels.least_half_gap * scale
         if isinstance(levels, FloatLevels):
             at = np.divide(original, scale, out=workspace.take(grid.shape, np.float32))
             allowed = levels.half_gap(np.clip(at, levels.low, levels.high, out=at), workspace)
             allowed *= scale
+        else:
+            allowed = levels.least_half_gap * scale
         distance = np.abs(error, out=workspace.take(grid.shape, np.float32))
         plain = np.less_equal(distance, allowed, out=workspace.take(grid.shape, np.bool_))
         where = np.flatnonzero(np.logical_not(plain, out=plain))
+    for start in range(0, where.size, _TESTED_AT_ONCE):
+        some = where[start : start + _TESTED_AT_ONCE]
+        yield some[~_are_nearest(encoding, rounding, grid, pair, some)]
+
+
+def _are_nearest(
+    encoding: Encoding, rounding: Rounding, grid: Grid, pair: _Compared, where: Array
+) -> Array:
+    levels = rounding.levels
     scale, offset = (_picked(each, grid, where) for each in (grid.scale, grid.offset))
     original, error = pair.original.take(where), pair.error.take(where)
     spare = rounding.slack * (np.abs(original) + np.abs(offset))
@@ -102,15 +116,16 @@ def _misrounded(
     level = np.fmin(np.fmax((original - offset) / scale, levels.low), levels.high)
     clipped = level * scale + offset - original
     size = np.abs(scale)
-    fine = np.abs(error - clipped) <= levels.half_gap(level) * size + spare
+    fine: Array = np.abs(error - clipped) <= levels.half_gap(level) * size + spare
     if rounding.overshoot is not None:
         fine &= np.abs(clipped) <= rounding.overshoot * size + spare + encoding.floor
     elif not size.all():
         # A sub-block's scale rounds to zero only where it is small beside the rest of its block.
-        peaks = np.abs(pair.patch.values).reshape(-1, encoding.alignment).max(axis=1)
-        fine &= (size > 0) | (np.abs(error) <= peaks[where // encoding.alignment] / 4 + spare)
-    wrong: Array = where[~fine]
-    return wrong
+        blocks = where // encoding.alignment
+        values = pair.patch.values.reshape(-1, encoding.alignment)[blocks[0] : blocks[-1] + 1]
+        peaks = np.abs(values).max(axis=1).take(blocks - blocks[0])
+        fine &= (size > 0) | (np.abs(error) <= peaks / 4 + spare)
+    return fine
 
 
 def _picked(numbers: Array | None, grid: Grid, where: Array) -> Array:

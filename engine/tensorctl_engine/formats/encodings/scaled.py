@@ -107,8 +107,8 @@ class Scaled(Encoding):
         values = workspace.take((down.size, across.size), np.float32)
         with workspace:
             np.copyto(values, self._codes.read(rows, columns, workspace), "unsafe")
-        scale = _spread(self._scales, down, across, self._divisor)
-        zero = None if self._zeros is None else _spread(self._zeros, down, across)
+        scale = _spread(self._scales, down, across, workspace, self._divisor)
+        zero = None if self._zeros is None else _spread(self._zeros, down, across, workspace)
         if zero is not None:
             values -= zero
         values *= scale
@@ -116,14 +116,18 @@ class Scaled(Encoding):
         return Patch(rows, columns, values, grid)
 
 
-def _spread(field: Field, down: Array, across: Array, divisor: float = 1) -> Array:
+def _spread(
+    field: Field, down: Array, across: Array, workspace: Workspace, divisor: float = 1
+) -> Array:
     """One number for each group, as an array that broadcasts to the groups' elements."""
     rows, columns = (slice(int(groups.min()), int(groups.max()) + 1) for groups in (down, across))
     numbers = field.read(rows, columns, FRESH).astype(np.float32) / divisor
     if numbers.shape[1] > 1:
-        numbers = numbers.take(across - columns.start, axis=1)
+        spread = workspace.take((len(numbers), across.size), np.float32)
+        numbers = numbers.take(across - columns.start, 1, spread, "clip")
     if 1 < len(numbers) < down.size:
-        numbers = numbers.take(down - rows.start, axis=0)
+        spread = workspace.take((down.size, numbers.shape[1]), np.float32)
+        numbers = numbers.take(down - rows.start, 0, spread, "clip")
     return numbers
 
 

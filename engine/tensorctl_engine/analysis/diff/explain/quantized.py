@@ -35,7 +35,7 @@ class Faults(NamedTuple):
     def of(cls, patch: Patch, original: Array, flags: Array) -> Faults:
         rows = np.flatnonzero(flags.any(axis=1)) + patch.rows.start
         columns = np.flatnonzero(flags.any(axis=0)) + patch.columns.start
-        mine, theirs = (side[flags].astype(np.float64) for side in (patch.values, original))
+        mine, theirs = (side[flags] for side in (patch.values, original))
         corners = rows[0], columns[0], rows[-1] + 1, columns[-1] + 1
         return cls(*map(int, corners), *map(float, (mine @ mine, theirs @ theirs, mine @ theirs)))
 
