@@ -261,6 +261,12 @@ def test_a_python_that_ignores_the_recorder_and_a_missing_program_are_named(reco
     assert "cannot run ./absent" in record("", command=["./absent"]).err
 
 
+def test_a_file_that_the_program_is_given_is_not_overwritten(record):
+    Path("run.safetensors").write_text("weights")
+    done = record("model(x)", command=[sys.executable, "program.py", "--model=run.safetensors"])
+    assert (done.code, Path("run.safetensors").read_text()) == (2, "weights")
+
+
 WAITS = "model(x); print('ready', flush=True); input()"
 
 

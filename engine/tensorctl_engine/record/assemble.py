@@ -104,7 +104,7 @@ def _why_nothing(journals: list[Journal], choices: Choices) -> str:
             "ignored PYTHONPATH (as with -I, -E or -S, in a container, or where a script sets it)"
         )
     if not any(journal.ran_modules for journal in journals):
-        return "nothing was recorded: no call of a module was seen"
+        return "nothing was recorded: no call of a module was seen (workers do not count)"
     if choices.only or choices.skip:
         return (
             f"nothing was recorded: {option('only')} and {option('skip')} leave no module; "

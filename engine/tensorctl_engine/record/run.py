@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.io.atomic import refuse_overwriting
 from tensorctl_engine.record.agent import frameworks
 from tensorctl_engine.record.agent.process import SETTINGS_VARIABLE
 from tensorctl_engine.record.agent.recorder import Choices, Recorder
@@ -24,6 +25,7 @@ _SECONDS_TO_END = 5
 
 def record_program(command: Sequence[str], path: str, choices: Choices) -> tuple[Recording, int]:
     """The recording, and the program's exit status, which is negative for a signal."""
+    refuse_overwriting(path, [word.rpartition("=")[2] for word in command if word != "-"])
     with spool_folder(path, choices) as folder:
         environment = {
             **os.environ,

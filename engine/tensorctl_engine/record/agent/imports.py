@@ -9,17 +9,23 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_watchers: dict[str, _Watcher] = {}
+
 
 def after_import(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
-    else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        return
+    if name not in _watchers:
+        _watchers[name] = _Watcher(name)
+        sys.meta_path.insert(0, _watchers[name])
+    _watchers[name].actions.append(action)
 
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action, self._searching = name, action, False
+    def __init__(self, name: str) -> None:
+        self._name, self._searching = name, False
+        self.actions: list[Callable[[], None]] = []
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
@@ -39,7 +45,8 @@ class _Watcher:
         def execute_then_act(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == self._name and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self._action()
+                sys.meta_path.remove(_watchers.pop(self._name))
+                for action in self.actions:
+                    action()
 
         loader.exec_module = execute_then_act

@@ -79,6 +79,7 @@ class Recorder:
     def __exit__(self, *error: object) -> None:
         _set_calls(self._replaced)
         self._spool.close()
+        self._only_model = None  # hooks on tensors may outlive the block
 
     def _call(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         calls = self._thread.calls
@@ -114,7 +115,7 @@ class Recorder:
         calls = self._thread.calls
         if calls:
             return calls[-1] and self._inner_call(calls[-1], module)
-        if not self._spool.open or self._framework.bystander():
+        if not self._spool.open or (self._only_model is None and self._framework.bystander()):
             return None
         with self._lock:
             call = self._outermost_call(module)
@@ -135,7 +136,7 @@ class Recorder:
         model = self._models.find(module)
         if model is None and self._only_model is None:
             model = self._models.add(self._models.owner_of(module))
-        name = model and model.name_of(module)
+        name = model.name_of(module) if model else None
         if model is None or name is None or model.calls[name] >= self._choices.steps:
             return None
         model.calls[name] += 1
