@@ -75,7 +75,7 @@ def open_one(reference: str, options: ReadOptions = ReadOptions()) -> SavedTenso
             f"{reference} holds {len(tensors):,} tensors ({some}); "
             f"name one, as in {reference}::{tensors[0].name}"
         )
-    return tensors[0]
+    return tensors[0]._replace(note="; ".join(checkpoint.notes) or None)
 
 
 def load(reference: str | os.PathLike[str]) -> Tensor:

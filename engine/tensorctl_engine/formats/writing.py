@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -40,6 +41,13 @@ def format_for(path: str, dtype: DType | None = None) -> str:
 
 def save(tensor: Tensor, path: str | os.PathLike[str], name: str | None = None) -> None:
     """Write a .npy or .safetensors file, whole or not at all. Only safetensors keeps `name`."""
+    with saving(tensor, path, name):
+        pass
+
+
+@contextmanager
+def saving(tensor: Tensor, path: str | os.PathLike[str], name: str | None = None) -> Iterator[None]:
+    """`save`, but the file gets its name only once the block ends without an error."""
     suffix = format_for(os.fspath(path), tensor.dtype)
     with atomic_write(path) as stream:
         if tensor.nbytes > _CHUNK_BYTES and hasattr(os, "posix_fallocate"):
@@ -47,6 +55,8 @@ def save(tensor: Tensor, path: str | os.PathLike[str], name: str | None = None) 
             with suppress(OSError):
                 os.posix_fallocate(stream.fileno(), 0, _stored_bytes(tensor))
         write(tensor, stream, suffix, name)
+        stream.flush()
+        yield
 
 
 def write(tensor: Tensor, stream: BinaryIO, suffix: str, name: str | None = None) -> None:

@@ -18,7 +18,7 @@ from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats import files_behind, writing
-from tensorctl_engine.io.atomic import atomic_write, refuse_overwriting
+from tensorctl_engine.io.atomic import refuse_overwriting
 from tensorctl_engine.runtime.trace import Event
 
 
@@ -108,12 +108,12 @@ def tensor_report(
         if not findings.result_has_values:
             raise UsageError("the copy was refused, so -o has nothing to write")
 
-        suffix = writing.format_for(options.output, result.dtype)
-        stream = (
-            sys.stdout.buffer if to_stdout else files.enter_context(atomic_write(options.output))
-        )
-        writing.write(result, stream, suffix, source.name)
-        stream.flush()
+        if to_stdout:
+            suffix = writing.format_for(options.output, result.dtype)
+            writing.write(result, sys.stdout.buffer, suffix, source.name)
+            sys.stdout.buffer.flush()
+        else:
+            files.enter_context(writing.saving(result, options.output, source.name))
 
     def csv_rows() -> list[Fields]:
         rows = [{"tensor": role, **fields[role]} for role in tensors]
