@@ -28,20 +28,19 @@ FACTORISATIONS = Difference(
     ),
     "the signs and the order of the factors are not unique",
 )
+UNUSUAL_DTYPE = Difference(
+    ids("degenerate", "bincount histogramdd fft_fftn fft_ifftn fft_rfftn fft_irfftn"),
+    "the dtype is not the usual one, but the docs do not say which it is to be",
+    status=Status.WARN,
+)
 NUMPY = [
     Difference(
         ids("out", "dot linalg_multi_dot"), "out has to be C-contiguous", "(?i)C-Array|C-contiguous"
     ),
-    Difference(
-        ids("degenerate", "bincount histogramdd", "empty-*")
-        + " "
-        + ids("degenerate", "fft_fftn fft_ifftn", "0d-*"),
-        "the dtype is not the usual one, but the docs do not say which it is to be",
-        status=Status.WARN,
-    ),
+    UNUSUAL_DTYPE,
 ]
 CUPY = [*NUMPY, FACTORISATIONS]
-JAX = [FACTORISATIONS]
+JAX = [FACTORISATIONS, UNUSUAL_DTYPE]
 PADDLE = [
     FACTORISATIONS,
     Difference(
