@@ -19,12 +19,14 @@ class Difference:
     error: str | None = None
     """A pattern in the error that is excused. Without one, a wrong result is excused instead."""
     status: Status = Status.UNSUPPORTED
+    got: str = ""
+    """A pattern in the wrong result that is excused, where not just any is."""
 
-    def covers(self, case_id: str, error: str | None) -> bool:
+    def covers(self, case_id: str, error: str | None, got: str = "") -> bool:
         if not any(fnmatchcase(case_id, glob) for glob in self.cases.split()):
             return False
         if self.error is None or error is None:
-            return self.error is None and error is None
+            return self.error is None and error is None and re.search(self.got, got) is not None
         return re.search(self.error, error) is not None
 
 

@@ -1,5 +1,6 @@
 """The result of a case: its status, judged from what its script did and from the docs alone."""
 
+import sys
 from dataclasses import dataclass
 
 from tensorctl_engine.check.case import DEFECTS, Case, Status
@@ -62,7 +63,7 @@ class Job:
         return self.case.script(self.target.header)
 
     def check(self, status: Status, **details: str | None) -> Check:
-        name, place = self.target.framework.name, str(self.target.place)
+        name, place = self.target.framework.name, sys.intern(str(self.target.place))
         return Check(
             name,
             self.version,
@@ -85,7 +86,8 @@ class Job:
         elif outcome.error is None:
             status, reason = Status.PASS, None
         else:
-            status, reason = self._excuse(error, self.case.in_premise(script, outcome.line))
+            in_premise = self.case.in_premise(script, outcome.line)
+            status, reason = self._excuse(error, outcome.got or "", in_premise)
         got = outcome.died or error or outcome.got
         expected = outcome.expected or "no error"
         repro = self._repro(timeout if outcome.died else None) if status in DEFECTS else None
@@ -93,10 +95,10 @@ class Job:
             status, expected=_cut(expected), got=_cut(got), repro=repro, reason=reason
         )
 
-    def _excuse(self, error: str | None, in_premise: bool) -> tuple[Status, str | None]:
+    def _excuse(self, error: str | None, got: str, in_premise: bool) -> tuple[Status, str | None]:
         """The status of an error, or of a wrong result where there is none."""
         for difference in (*self.target.framework.differences, *COMMON_DIFFERENCES):
-            if difference.covers(self.case.id, error):
+            if difference.covers(self.case.id, error, got):
                 return difference.status, difference.reason
         if in_premise:
             return Status.UNSUPPORTED, "the call is refused"

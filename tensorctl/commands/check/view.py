@@ -60,7 +60,9 @@ def listing(jobs: Sequence[Job]) -> Report:
 def report(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Report:
     fields: Fields = {
         "checks": [
-            vars(row.check) | ({"was": row.was, "change": row.change} if has_baseline else {})
+            vars(row.check) | {"was": row.was, "change": row.change}
+            if has_baseline
+            else vars(row.check)
             for row in gate.rows
         ]
     }

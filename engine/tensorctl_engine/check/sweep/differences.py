@@ -32,6 +32,7 @@ UNUSUAL_DTYPE = Difference(
     ids("degenerate", "bincount histogramdd fft_fftn fft_ifftn fft_rfftn fft_irfftn"),
     "the dtype is not the usual one, but the docs do not say which it is to be",
     status=Status.WARN,
+    got="^dtype",
 )
 NUMPY = [
     Difference(
@@ -39,7 +40,16 @@ NUMPY = [
     ),
     UNUSUAL_DTYPE,
 ]
-CUPY = [*NUMPY, FACTORISATIONS]
+CUPY = [
+    *NUMPY,
+    FACTORISATIONS,
+    Difference(
+        ids("strided", "interp"),
+        "it refuses an x that is not contiguous, which its docs do not say",
+        "Non-C-contiguous x is currently not supported",
+        Status.WARN,
+    ),
+]
 JAX = [FACTORISATIONS, UNUSUAL_DTYPE]
 PADDLE = [
     FACTORISATIONS,
@@ -70,6 +80,7 @@ PADDLE = [
         ids("degenerate", "linalg_cond", "empty-*"),
         "the dtype of an empty result differs for complex input, which the docs do not offer",
         status=Status.WARN,
+        got="^dtype",
     ),
 ]
 TORCH = [FACTORISATIONS]

@@ -1,5 +1,6 @@
 """The rules of a sweep. None needs an oracle: each asks a call to agree with itself."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -53,10 +54,10 @@ class Cases:
         call = self.subject.call
         return Case(
             case_id(self.rule, call.operation, *details, call.digest),
-            steps,
+            _shared(steps),
             agreement(self.subject.rtol),
-            self.writer.preamble(form, reference),
-            premise=(fill_new_memory(), form.data, *premise),
+            _shared(self.writer.preamble(form, reference)),
+            premise=_shared([fill_new_memory(), form.data, *premise]),
             call=call.text,
             asks=asks,
         )
@@ -106,6 +107,11 @@ class Cases:
     def gradients(self, backward: Backward, upstream: bool = True) -> Form:
         gradient = self.subject.results[backward.output] if upstream else None
         return self.subject.form.backward(backward.output, backward.inputs, gradient)
+
+
+def _shared(lines: Sequence[str]) -> tuple[str, ...]:
+    """Tens of thousands of cases are held at once, and most of their lines are alike."""
+    return tuple(map(sys.intern, lines))
 
 
 def strided(cases: Cases) -> Iterator[Case]:

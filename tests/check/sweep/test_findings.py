@@ -1,0 +1,94 @@
+"""The sweep of real releases: what docs/findings.md lists is found, and nothing else is flagged."""
+
+import os
+import re
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tensorctl_engine.check.frameworks import FRAMEWORKS
+from tensorctl_engine.check.selection import matches
+from tensorctl_engine.check.sweep.calls import parse_calls
+from tensorctl_engine.core.place import CPU
+from tests.check import test_frameworks
+from tests.check.running import having, run, run_alone
+
+pytestmark = test_frameworks.pytestmark
+
+FINDINGS = Path(__file__).parents[3] / "docs" / "findings.md"
+RELEASES = {"paddle-3.3.1": "Paddle 3.3.1", "torch": "PyTorch 2.13.0"}
+# By how the operation's name starts.
+SAMPLE = (
+    ("",)
+    if os.environ.get("TENSORCTL_WHOLE_SWEEP")
+    else ("m", "linalg_c", "nn_functional_b", "tensor_sq")
+)
+
+
+def sweep(environment, *only, **options):
+    framework = FRAMEWORKS[environment.partition("-")[0]]
+    python = test_frameworks.python_of(environment)
+    return run(framework, *only, python=python, places=[CPU], **options)
+
+
+def listed(environment):
+    sections = FINDINGS.read_text(encoding="utf-8").split("\n### ")
+    text = "".join(each for each in sections if each.startswith(RELEASES[environment]))
+    return re.findall(r"^\| `(\S+)` \|", text, re.MULTILINE)
+
+
+@cache
+def findings(environment):
+    return sweep(environment, *listed(environment), sweep=True)
+
+
+def test_at_least_fifty_are_listed():
+    assert len({(each, name) for each in RELEASES for name in listed(each)}) >= 50
+
+
+@pytest.mark.parametrize(
+    ("environment", "name"), [(each, name) for each in RELEASES for name in listed(each)]
+)
+def test_a_finding_is_found_and_its_repro_fails_alone(environment, name, tmp_path):
+    check = findings(environment)[name]
+    assert check.status in ("fail", "crash")
+    alone = run_alone(check.repro, tmp_path, test_frameworks.python_of(environment))
+    if check.status == "crash":
+        assert alone.returncode < 0
+    else:
+        error = re.match(r"\w+Error", check.got)
+        assert (error[0] if error else "AssertionError") in alone.stderr
+
+
+@pytest.mark.parametrize("environment", [*RELEASES, "jax"])
+def test_nothing_else_is_flagged(environment):
+    globs = [f"*/{start}*" for start in (SAMPLE[:2] if environment == "jax" else SAMPLE)]
+    checks = {n: c for n, c in sweep(environment, *globs, sweep=True).items() if c.asks}
+    lines = map(str.split, Path(__file__).with_name("flagged.txt").read_text().splitlines())
+    known = {
+        f"{words[1]}/{name}" for words in lines if words[0] == environment for name in words[2:]
+    }
+    flagged = {name.partition("-")[0] for name in having("fail", checks) | having("crash", checks)}
+    assert flagged == {name for name in known if any(matches(name, glob) for glob in globs)}
+    assert len(having("pass", checks)) > 100
+
+
+def test_a_call_that_a_release_lacks_is_unsupported():
+    checks = sweep("paddle-3.0.0", "*/narrow-*", "strided/abs-*", sweep=True)
+    assert [check.status for name, check in checks.items() if "narrow" in name] == ["unsupported"]
+
+
+def test_a_custom_backward_that_assumes_a_dense_gradient(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\n"
+        "class Twice(torch.autograd.Function):\n"
+        "    forward = staticmethod(lambda context, x: x * 2)\n"
+        "    backward = staticmethod(lambda context, g: g.as_strided(g.shape, (5, 1)) * 2)\n"
+    )
+    calls = parse_calls("import mine\nmine.Twice.apply(bfloat16[3,5])")
+    checks = sweep("torch", calls=replace(calls, folder=str(tmp_path)))
+    assert {"-".join(name.split("-")[1:3]) for name in having("fail", checks)} == {
+        f"{layout}-upstream" for layout in ("transposed", "stepped", "broadcast")
+    }
