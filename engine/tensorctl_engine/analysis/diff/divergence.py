@@ -2,7 +2,7 @@
 
 Rounding errors grow along a run, so no one tolerance tells them from a fault. A fault is a jump:
 an error several times anything before it. The factors here were set on transformers and
-convolutional networks in float32, float16 and bfloat16, where noise reached about half of each.
+convolutional networks in float32, float16 and bfloat16, where noise alone passed none of them.
 """
 
 from __future__ import annotations
@@ -98,7 +98,10 @@ def course_of(
     ):
         found[at] = comparison
     steps = [Step(pair, each.tally) for (pair, *_), each in zip(both, found, strict=True)]
-    ordered = [all(row[side].saved_strides is not None for row in both) for side in (1, 2)]
+    ordered = [
+        all(ours.saved_strides is not None for _, ours, _ in both),
+        all(theirs.saved_strides is not None for _, _, theirs in both),
+    ]
     if ordered == [False, True]:
         order = {saved.name: at for at, saved in enumerate(expected.tensors)}
         steps.sort(key=lambda step: order[step.pair.expected_name])
