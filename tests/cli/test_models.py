@@ -98,6 +98,12 @@ def test_numbers_in_metadata_can_be_bounded_also_as_text(run):
         assert codes == [0, 1, 0, 2]
 
 
+def test_an_expectation_does_not_rest_on_a_corrupt_header(run):
+    np.savez("m.npz", w=np.ones((2, 300), "i4"))
+    Path("m.npz").write_bytes(Path("m.npz").read_bytes().replace(b"<i4", b"<f4"))
+    assert run("inspect m.npz --no-stats --expect dtype=float32").code == 2
+
+
 def test_bits_are_reinterpreted_by_every_command_that_reads(run):
     halves = W.astype(ml_dtypes.bfloat16)
     Path("bits.pkl").write_bytes(pickle.dumps({"w": halves.view("u2")}))

@@ -82,8 +82,9 @@ def run(
 
     def require_answer(path: str) -> None:
         checkpoint.require_all_read(skip or ())
-        if path.startswith("totals") and path != "totals.tensors":
-            for item in items:
+        for item in items:
+            item.saved.verify_header()
+            if path.startswith("totals") and path != "totals.tensors":
                 _ = item.saved.tensor  # raises for one that could not be counted
 
     return Report(
