@@ -119,6 +119,12 @@ def test_parts_that_are_missing_or_mixed_up(parts):
         open_checkpoint(str(parts[0].rename(parts[0].with_name("renamed.gguf"))))
 
 
+def test_a_part_may_not_lead_outside_the_folder(parts, tmp_path_factory):
+    parts[1].symlink_to(parts[1].rename(tmp_path_factory.mktemp("elsewhere") / "part"))
+    with pytest.raises(FileError, match="outside its folder"):
+        open_checkpoint(str(parts[0]))
+
+
 def test_types_that_cannot_be_decoded_are_listed(tmp_path):
     tensors = [(b"new", [32], 200, 0), (b"q8_1", [32], Type.Q8_1, 96), (b"f", [8], Type.F32, 160)]
     found = by_name(written(tmp_path, forged(tensors=tensors, data=bytes(192))))

@@ -6,6 +6,7 @@ import json
 import os
 import struct
 import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from tensorctl_engine.formats.checkpoint import (
     SavedTensor,
     Undecodable,
 )
+from tensorctl_engine.formats.companions import open_companions
 from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES, GgmlBlocks
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
 from tensorctl_engine.formats.shards import NUMBERED_SHARD
@@ -68,8 +70,9 @@ def read(source: SourceFile) -> Checkpoint:
         return first._replace(notes=[note])
     tensors, paths = list(first.tensors), []
     for number in range(1, count):
-        paths.append(path := _part_path(source.name, number, count))
-        part = _read_part(SourceFile(path), dict(first.metadata))
+        later = _open_part(source.name, number, count)
+        paths.append(path := later.name)
+        part = _read_part(later, first.metadata)
         if (part.metadata.get("split.no"), part.metadata.get("split.count")) != (number, count):
             raise damaged(path, f"it is not part {number + 1} of {count}, as its name says")
         tensors += part.tensors
@@ -79,20 +82,18 @@ def read(source: SourceFile) -> Checkpoint:
     return Checkpoint(tensors, first.metadata, companions=paths)
 
 
-def _part_path(first: str, number: int, count: int) -> str:
-    folder, name = os.path.split(first)
+def _open_part(first: str, number: int, count: int) -> SourceFile:
+    name = os.path.basename(first)
     if not (shard := NUMBERED_SHARD.search(name)):
         raise FileError(
             f"{first} is part 1 of {count}, and the others are found by its name; "
             f"name it like model-00001-of-{count:05}.gguf"
         )
     name = f"{name[: shard.start(1)]}{number + 1:0{len(shard[1])}}{name[shard.end(1) :]}"
-    if not os.path.isfile(path := os.path.join(folder, name)):
-        raise FileError(f"the part {path} is missing; download it")
-    return path
+    return open_companions(first, [name])[name]
 
 
-def _read_part(source: SourceFile, model: dict[str, MetadataValue]) -> Checkpoint:
+def _read_part(source: SourceFile, model: Mapping[str, MetadataValue]) -> Checkpoint:
     """`model` is the first part's metadata, which the later parts do not repeat."""
     file, header = source.name, _Header(source)
     tensor_count, key_count = header.unpack("QQ")
@@ -111,7 +112,7 @@ def _read_part(source: SourceFile, model: dict[str, MetadataValue]) -> Checkpoin
     start = header.position + -header.position % alignment
     if entries:
         _check_coverage(file, entries, alignment, source.size - start)
-    weighted = any(key.startswith("quantize.imatrix.") for key in model | metadata)
+    weighted = any(key.startswith("quantize.imatrix.") for key in (*model, *metadata))
     tensors = [_saved(source, start, entry, header.byte_order, weighted) for entry in entries]
     return Checkpoint(tensors, metadata)
 

@@ -47,6 +47,8 @@ class OnnxRuntime(Scheme):
         # With reduce_range only half of the levels are used, and a bias takes its input's scale.
         rounding = rounding._replace(least_peak=rounding.least_peak / 2 * (len(shape) > 1))
         name = encoding_name(codes.dtype.name, scales.dtype, group, shape)
+        if count > 1 and len(shape) > 2:
+            name = f"{codes.dtype} per channel"
         scale, zero = (Field(self.reshaped(part, counts)) for part in (scales, zeros))
         return decoded_tensor(
             Scaled(name, shape, group, Field(self.matrix(codes)), scale, zero, rounding)
