@@ -7,6 +7,7 @@ import os
 import random
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -14,6 +15,14 @@ from tensorctl_engine.formats.hdf5 import helper
 from tests.formats.containers.samples import CONTAINERS, TRUTH, copied, opened
 from tests.formats.mutate import mutated, reading
 from tests.formats.test_fixtures import described
+
+READABLE = [name for name in TRUTH if find_spec("h5py") or not name.startswith("hdf5/")]
+
+
+@pytest.fixture(autouse=True)
+def skip_without_h5py(request):
+    if "name" in request.fixturenames and request.getfixturevalue("name") not in READABLE:
+        pytest.skip("needs h5py")
 
 
 @pytest.mark.parametrize("name", TRUTH)
@@ -44,9 +53,9 @@ def test_no_library_is_imported():
         "import sys; from tensorctl_engine.formats import open_checkpoint;"
         "[open_checkpoint(path) for path in sys.argv[1:]]; print(*sys.modules)"
     )
-    command = [sys.executable, "-c", script, *(CONTAINERS / name for name in TRUTH)]
+    command = [sys.executable, "-c", script, *(CONTAINERS / name for name in READABLE)]
     imported = set(subprocess.check_output(command, text=True).split())
-    assert "tensorctl_engine.formats.hdf5" in imported
+    assert ("tensorctl_engine.formats.hdf5" in imported) == ("hdf5/dtypes.h5" in READABLE)
     assert not imported & {"h5py", "onnx", "msgpack", "torch", "paddle", "google.protobuf"}
 
 

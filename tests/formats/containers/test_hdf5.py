@@ -1,6 +1,5 @@
 import zipfile
 
-import h5py
 import numpy as np
 import pytest
 
@@ -8,6 +7,8 @@ from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats.hdf5 import helper, reader
 from tests.formats.containers.samples import CONTAINERS, copied, opened, replace_bytes
 from tests.formats.samples import by_name, values, write_zip, zip_members
+
+h5py = pytest.importorskip("h5py")
 
 
 @pytest.fixture
