@@ -22,21 +22,15 @@ def fitted(sections: Iterable[Section], width: int | None) -> Iterator[Section]:
         room = width - sum(widths[at] for at in widths if at and at not in spare)
         if widths[0] > room and section.narrow:
             yield from fitted(section.narrow(), width)
-        else:
-            # No column goes for a first cell that would get a line of its own even so.
+            continue
+        if widths[0] > room:  # no column goes for a cell that gets a line of its own even so
             firsts = (wcswidth(printable(row[0])) for row in section.rows)
-            widths[0] = (
-                widths[0]
-                if widths[0] <= room
-                else max((n for n in firsts if n <= room), default=_NARROWEST_FIRST_COLUMN)
-            )
-            for at in spare:
-                if sum(widths.values()) > width:
-                    del widths[at]
-            headers, *rows = (
-                [row[at] for at in widths] for row in (section.headers, *section.rows)
-            )
-            yield section._replace(headers=headers, rows=rows)
+            widths[0] = max((n for n in firsts if n <= room), default=_NARROWEST_FIRST_COLUMN)
+        for at in spare:
+            if sum(widths.values()) > width:
+                del widths[at]
+        headers, *rows = ([row[at] for at in widths] for row in (section.headers, *section.rows))
+        yield section._replace(headers=headers, rows=rows)
 
 
 def text_lines(table: Table, width: int | None) -> Iterator[tuple[str, str | None]]:

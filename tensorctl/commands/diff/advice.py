@@ -75,10 +75,9 @@ def _is_noise(row: DiffRow) -> bool:
     found = row.comparison.tally
     if found is None or found.clashes or _by_encoding(row):
         return False
-    # Beside zeros, no error is small as a share.
-    return (
-        found.rel_l2 <= _NOISE if found.rel_l2 and found.rel_l2 < math.inf else found.max_abs < 1e-3
-    )
+    if found.rel_l2 and found.rel_l2 < math.inf:
+        return found.rel_l2 <= _NOISE
+    return found.max_abs < 1e-3  # beside zeros, no error is small as a share
 
 
 def _passes(result: Diff, old: DiffOptions, new: DiffOptions) -> bool:
