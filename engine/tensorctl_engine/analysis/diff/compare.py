@@ -97,7 +97,8 @@ def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool
             return passed
     if _scales_atol(dtypes, criteria):
         magnitude = mean_magnitude(expected)
-    return _compare_under(actual, expected, criteria, magnitude, explain)
+    found, judge = _best_tally(actual, expected, _judges(dtypes, criteria, magnitude))
+    return _concluded(actual, expected, criteria, found, judge, explain)
 
 
 def _by_encoding(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
@@ -120,7 +121,7 @@ def _compare_by_encoding(actual: Tensor, expected: Tensor, explain: bool) -> Com
 def _compare_stacks(
     pairs: Sequence[tuple[Tensor, Tensor]], criteria: Criteria, explain: bool
 ) -> list[Comparison]:
-    """Small pairs that are alike are tallied together. Those that do not plainly pass go alone."""
+    """Small pairs that are alike are tallied together, unless their own atol matters."""
     sides = [[for_widening(pair[side]) for pair in pairs] for side in (ACTUAL, EXPECTED)]
     dtypes, shape = (pairs[0][0].dtype, pairs[0][1].dtype), pairs[0][0].shape
     region = Region(tuple([slice(0, length) for length in shape]), range(len(shape)))
@@ -130,19 +131,24 @@ def _compare_stacks(
         magnitudes = [0.0] * len(pairs)
         if _scales_atol(dtypes, criteria):
             magnitudes = [mean for mean, _ in mean_magnitudes(expected, dtypes[1], workspace)]
-        strictest = _judges(dtypes, criteria, min(magnitudes))[0]
-        tallies = tally_rows(actual, expected, strictest, region, workspace, until_mismatch=True)
+        judges = [_judges(dtypes, criteria, magnitude) for magnitude in magnitudes]
+        strictest, laxest = (judges[int(pick(magnitudes))][0] for pick in (np.argmin, np.argmax))
+        tallies = agreed = tally_rows(actual, expected, strictest, region, workspace)
+        if laxest != strictest and any(each.mismatches for each in tallies):
+            agreed = tally_rows(actual, expected, laxest, region, workspace, until_mismatch=True)
 
         def finished(at: int) -> Comparison:
-            judge = _judges(dtypes, criteria, magnitudes[at])[0]
-            if not tallies[at].mismatches and not _flushes_too_much(tallies[at], judge):
-                return _passed(tallies[at], judge, criteria)
+            found, judge = tallies[at], judges[at][0]
+            if not found.mismatches and not _flushes_too_much(found, judge):
+                return _passed(found, judge, criteria)
             # A view stays in its file, where the storage around it may explain it.
             first, second = (
                 _in_memory(stack[at, ...], tensor.dtype) if tensor.contiguous else tensor
                 for stack, tensor in zip(stacks, pairs[at], strict=True)
             )
-            return _compare_under(first, second, criteria, magnitudes[at], explain)
+            if len(judges[at]) > 1 or found.mismatches != agreed[at].mismatches:
+                found, judge = _best_tally(first, second, judges[at])
+            return _concluded(first, second, criteria, found, judge, explain)
 
         return [finished(at) for at in range(len(pairs))]
 
@@ -152,13 +158,15 @@ def _in_memory(values: Array, dtype: DType) -> Tensor:
     return tensor.view(tensor.layout, dtype)
 
 
-def _compare_under(
-    actual: Tensor, expected: Tensor, criteria: Criteria, magnitude: float, explain: bool
-) -> Comparison:
-    """By whichever judge finds the fewest mismatches."""
-    judges = _judges((actual.dtype, expected.dtype), criteria, magnitude)
+def _best_tally(actual: Tensor, expected: Tensor, judges: list[Judge]) -> tuple[Tally, Judge]:
     tallied = ((tally(actual, expected, judge), judge) for judge in judges)
-    found, judge = min(tallied, key=lambda each: each[0].mismatches)
+    return min(tallied, key=lambda each: each[0].mismatches)
+
+
+def _concluded(
+    actual: Tensor, expected: Tensor, criteria: Criteria, found: Tally, judge: Judge, explain: bool
+) -> Comparison:
+    """The elements have been judged one by one. This judges them as a whole."""
     why, lenient = None, judge
     if not found.mismatches and _flushes_too_much(found, judge):
         why = _underflow(found, judge)
