@@ -119,4 +119,4 @@ def test_the_library_takes_the_frameworks_own_tensors(environment):
 
 @both
 def test_a_model_is_recorded_and_compared_in_a_test(environment, tmp_path):
-    with_our_dependencies(environment, "in_a_test.py", cwd=tmp_path)
+    with_our_dependencies(environment, "uses_testing.py", cwd=tmp_path)
