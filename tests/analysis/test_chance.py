@@ -79,3 +79,52 @@ def test_a_constant_has_the_digits_that_it_needs_and_no_more(dtype, change, word
     expected = oracles.ordinary((50, 40), dtype, 0)
     actual = change(expected.astype(np.result_type(complex if dtype[0] == "c" else float)))
     assert why(actual.astype(expected.dtype), expected, cast=True).detail.endswith(words)
+
+
+@pytest.mark.parametrize("shape", [(16, 32), (512,), (5, 16), (64, 16)])
+def test_a_loose_tolerance_does_not_relate_two_shapes(shape):
+    actual, expected = (
+        1 + oracles.ordinary(each, "float32", seed) / 100
+        for seed, each in enumerate([shape, (32, 16)])
+    )
+    assert kind(actual, expected, tolerance=Tolerance(0.2, 0)) is None
+
+
+def test_a_shape_that_leaves_one_way_to_pair_is_explained_within_the_tolerance():
+    assert kind(np.float32([1.0000001]), np.ones((), "f4")) == "reshaped"
+
+
+def test_zeros_have_no_order():
+    assert kind(np.zeros((2, 3)), np.zeros((3, 2))) == "reshaped"
+
+
+def test_masks_agree_by_chance():
+    assert kind(np.eye(10)[3], np.eye(10)[5]) in FACTS
+    assert kind(np.array([1, 1, 0]), np.array([0, 1, 1, 1, 0, 0])) is None
+
+
+def test_a_first_step_of_adam_is_no_cast():
+    before = np.linspace(1.1, 1.9, 500).astype(ml_dtypes.bfloat16).astype("f4")
+    step = np.sign(oracles.ordinary(before.shape, "float32", 0)) * np.float32(2e-3)
+    assert kind(before + step, before) is None
+
+
+def test_a_constant_that_rounding_would_undo_is_still_named():
+    weights = oracles.ordinary((40, 40), "bfloat16", 0).astype("f4")
+    assert why(weights * np.float32(1.003), weights).detail.endswith("times 1.003")
+    assert why(np.arange(50) + 0.5, np.arange(50.0)).detail.endswith("plus 0.5")
+
+
+def test_values_that_are_all_alike_get_the_constant_that_tells():
+    alike = 100 + oracles.ordinary((40, 40), "float32", 0) / 1e4
+    assert why(alike + 1, alike).detail.endswith("plus 1")
+    assert why(np.full(9, 3.0), np.full(9, 2.0)).detail.endswith("times 1.5")
+    assert why(np.full(9, 0.7312), np.full(9, 0.2)) is None
+
+
+@pytest.mark.parametrize("through", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("size", [4, 8, 30])
+def test_a_cast_of_a_few_values_is_nearly_always_named(through, size):
+    samples = np.random.default_rng(size).standard_normal((40, size)).astype("f4")
+    kinds = [kind(values.astype(through).astype("f4"), values) for values in samples]
+    assert kinds.count("cast") >= 36

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,13 @@ Operation = Callable[[Any, Any], Any]
 _WORDS = {operator.mul: (WhyKind.SCALED, "times"), operator.add: (WhyKind.SHIFTED, "plus")}
 # Beyond the one element that any constant would fit, this many bits of error must go away.
 _CONVINCING_BITS = 8
+# Some constant joins any two numbers, so that only a short one tells.
+_MOST_DIGITS_FOR_ONE_VALUE = 3
+
+
+class _Fit(NamedTuple):
+    why: Why
+    error: float = 0.0
 
 
 def explain_arithmetic(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
@@ -42,13 +49,16 @@ def explain_arithmetic(actual: Tensor, expected: Tensor, judge: Judge, found: Ta
     ours, theirs = found.worst[0].actual, found.worst[0].expected
     estimates = {operator.mul: ours / theirs if theirs else cmath.nan, operator.add: ours - theirs}
     floats = actual.dtype.inexact or expected.dtype.inexact
-    for operation, estimate in estimates.items():
-        if cmath.isfinite(estimate) and _suits_the_worst(operation, estimate, judge, found):
-            explain = _of_floats if floats else _of_integers
-            with np.errstate(all="ignore"):
-                if why := explain(actual, expected, judge, operation, estimate):
-                    return why
-    return None
+    explain = _of_floats if floats else _of_integers
+    with np.errstate(all="ignore"):
+        fits = [
+            explain(actual, expected, judge, operation, estimate)
+            for operation, estimate in estimates.items()
+            if cmath.isfinite(estimate) and _suits_the_worst(operation, estimate, judge, found)
+        ]
+    # Where the values are all much alike, both may fit.
+    best = min(filter(None, fits), key=lambda fit: fit.error, default=None)
+    return best.why if best else None
 
 
 def _noise(judge: Judge) -> Tolerance:
@@ -67,7 +77,7 @@ def _suits_the_worst(operation: Operation, estimate: Any, judge: Judge, found: T
 
 def _of_integers(
     actual: Tensor, expected: Tensor, judge: Judge, operation: Operation, estimate: Any
-) -> Why | None:
+) -> _Fit | None:
     """Whole constants are tried exactly, by multiplying whichever side is the smaller."""
     side = ACTUAL if operation is operator.mul and 0 < abs(estimate) < 1 else EXPECTED
     constant, dtype = round(1 / estimate if side == ACTUAL else estimate), judge.dtypes[side]
@@ -89,12 +99,12 @@ def _of_integers(
     if not holds_everywhere(actual, expected, Judge(judge.dtypes), rewrite):
         return None
     kind, word = _WORDS[operation]
-    return Why(kind, f"{SIDES[1 - side]} is {SIDES[side]} {word} {constant}")
+    return _Fit(Why(kind, f"{SIDES[1 - side]} is {SIDES[side]} {word} {constant}"))
 
 
 def _of_floats(
     actual: Tensor, expected: Tensor, judge: Judge, operation: Operation, estimate: Any
-) -> Why | None:
+) -> _Fit | None:
     sample = telling_pairs(actual, expected, changed=False)
     ours, theirs = (in_float64(widen(*each)) for each in zip(sample, judge.dtypes, strict=True))
     rounding = max(2.0 ** -min(d.precision if d.inexact else 53, 53) for d in judge.dtypes)
@@ -112,8 +122,15 @@ def _of_floats(
     best = fitted if cmath.isfinite(fitted) else estimate
     # People's constants mostly have few digits, so take the fewest that fit as well.
     good_enough = 1.02 * misses(best).sum()
-    texts = (f"{best:.{digits}g}" for digits in range(1, 18))
-    constant = next((c for c in map(type(best), texts) if misses(c).sum() <= good_enough), best)
+    # The program that applied it may have rounded it to float32 first.
+    same_within = min(rounding, 2.0**-24) * modulus(best)
+    most_digits = 17 if (theirs != theirs[:1]).any() else _MOST_DIGITS_FOR_ONE_VALUE
+    texts = (f"{best:.{digits}g}" for digits in range(1, most_digits + 1))
+    for constant in map(type(best), texts):
+        if modulus(constant - best) <= same_within or misses(constant).sum() <= good_enough:
+            break
+    else:
+        return None
     gains = np.log2((np.abs(ours - theirs) + floor) / misses(constant)).clip(-8, 8)
     if not (gains.size and gains.mean() >= 1 and gains.sum() - gains.max() >= _CONVINCING_BITS):
         return None
@@ -132,4 +149,5 @@ def _of_floats(
     if not holds_everywhere(actual, expected, lenient, rewrite):
         return None
     kind, word = _WORDS[operation]
-    return Why(kind, f"ACTUAL is EXPECTED {word} {str(constant).strip('()').removesuffix('.0')}")
+    text = str(constant).strip("()").removesuffix(".0")
+    return _Fit(Why(kind, f"ACTUAL is EXPECTED {word} {text}"), misses(constant).sum())

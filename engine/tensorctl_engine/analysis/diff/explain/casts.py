@@ -30,8 +30,6 @@ _FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8
 _INTEGERS = ("int64", "int32", "uint32", "int16", "uint16", "int8", "uint8")
 # A chance of one in a thousand.
 _CONVINCING_BITS = 10
-# Rounding moves values by a quarter of a step on average. Training moves them by any amount.
-_LEAST_MEAN_MOVE = 0.18
 
 
 class _Guess(NamedTuple):
@@ -129,10 +127,21 @@ def _convinces(guess: _Guess, through: DType, changed: Array, dtype: DType) -> b
         # A round number lies on every grid, so only one that needs this grid's last bits tells.
         telling = np.unique(bits[bits & 3 != 0]).size * (through.precision - 1)
     else:
-        steps, telling = np.ones_like(after), 3 * np.unique(after).size
+        steps, telling = np.ones_like(after), 4 * np.unique(after).size
     moves = (np.abs(after - before) / steps)[after != before]
-    moved_as_if_rounded = not dtype.inexact or (moves.size and moves.mean() >= _LEAST_MEAN_MOVE)
-    return bool(telling >= _CONVINCING_BITS and moved_as_if_rounded)
+    return telling >= _CONVINCING_BITS and (not dtype.inexact or _look_like_rounding(moves))
+
+
+def _look_like_rounding(moves: Array) -> bool:
+    """Rounding moves values by anything up to half a step. Training has a size of its own.
+
+    The bounds leave room for the luck of a few values, and for values that have few digits.
+    """
+    if not moves.size:
+        return False
+    least_mean = np.clip(0.25 - 0.36 / moves.size**0.5, 0.04, 0.18)
+    least_max = min(0.45, 0.5 * 1e-3 ** (1 / moves.size))
+    return bool(moves.mean() >= least_mean and moves.max() >= least_max)
 
 
 def _parts(block: Array, dtype: DType) -> Array:

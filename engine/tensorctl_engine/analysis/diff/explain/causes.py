@@ -28,9 +28,17 @@ def explain_values(actual: Tensor, expected: Tensor, judge: Judge, found: Tally)
         return Why(WhyKind.NONFINITE, "only NaN or infinity differ; all finite pairs match")
     for explain in (explain_order, explain_cast, explain_arithmetic, explain_permutation):
         if why := explain(actual, expected, judge, found):
-            return why
+            return _or_arithmetic(why, actual, expected, found)
     detail = _confinement(actual, found)
     return Why(WhyKind.CONFINED, detail) if detail else None
+
+
+def _or_arithmetic(why: Why, actual: Tensor, expected: Tensor, found: Tally) -> Why:
+    """Weight decay on bfloat16 weights also rounds back to them, but one constant says more."""
+    dtypes = actual.dtype, expected.dtype
+    if why.kind == WhyKind.CAST and all(dtype.inexact and dtype.itemsize >= 4 for dtype in dtypes):
+        return explain_arithmetic(actual, expected, Judge(dtypes), found) or why
+    return why
 
 
 def _confinement(tensor: Tensor, found: Tally) -> str | None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import cmath
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from tensorctl_engine.analysis.statistics import statistics
 from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.tally import Rewrite, Rows, sweep_rows, tally
-from tensorctl_engine.backends.tally import Tally
+from tensorctl_engine.backends.tally import Norms, Tally
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance, rounding_tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -52,6 +54,16 @@ def holds_everywhere(
 
 def explains(left: Tally, found: Tally) -> bool:
     return bool(found.clashes) or left.norms.distance <= found.norms.distance / 2
+
+
+def error_of_a_constant(tensor: Tensor) -> Tally:
+    """What a guess must do better than, where the shapes differ and no error was measured."""
+    return Tally(norms=Norms(distance=statistics(tensor).std or 0.0))
+
+
+def are_flags(values: Iterable[Any]) -> bool:
+    """Masks and one-hot vectors have so few values that two often agree by chance."""
+    return all(value in (0, 1) for value in values)
 
 
 def telling_pairs(actual: Tensor, expected: Tensor, *, changed: bool) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ import numpy as np
 from tensorctl_engine.analysis.diff.explain.evidence import (
     SIDES,
     allowance,
+    error_of_a_constant,
     holds_everywhere,
     plausible,
 )
@@ -30,6 +31,7 @@ Order = tuple[int, ...]
 _ALL_ORDERS_UP_TO_RANK = 6
 # Each reads both tensors, and a nearly constant tensor passes the probes for every guess.
 _MOST_FULL_TRIALS = 6
+_SAME_IN_C_ORDER = "the values are the same in C order"
 
 
 class _Reading(NamedTuple):
@@ -72,6 +74,11 @@ def explain_order(
         if not all(plausible(first.at(at), second.at(at), tolerance) for at in positions):
             continue
         views = first.tensor.view(first.layout), second.tensor.view(second.layout)
+        if not found and size > min(max(each.shape, default=1) for each in (actual, expected)):
+            # There is more than one way to pair their elements.
+            found = error_of_a_constant(expected)
+            if not found.norms.distance:  # every order fits, so none is the cause
+                kind, detail = WhyKind.RESHAPED, _SAME_IN_C_ORDER
         if all(holds_everywhere(*pair, judge, instead_of=found) for pair in _in_c_order(*views)):
             return Why(kind, detail)
         if (trials := trials + 1) == _MOST_FULL_TRIALS:
@@ -96,7 +103,7 @@ def _guesses(actual: Tensor, expected: Tensor) -> Iterator[tuple[WhyKind, str, _
             turned = _Reading.of(expected, order)
             yield WhyKind.TRANSPOSED, transposed.format(list(order)), plain[0], turned
     if reshaped:
-        yield WhyKind.RESHAPED, "the values are the same in C order", *plain
+        yield WhyKind.RESHAPED, _SAME_IN_C_ORDER, *plain
     if len(actual.shape) != len(expected.shape):
         ours, theirs = (
             t[tuple([0 if n == 1 else slice(None) for n in t.shape])] for t in (actual, expected)

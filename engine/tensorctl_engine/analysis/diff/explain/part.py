@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.explain.evidence import SIDES, allowance, holds_everywhere
+from tensorctl_engine.analysis.diff.explain.evidence import (
+    SIDES,
+    allowance,
+    are_flags,
+    error_of_a_constant,
+    holds_everywhere,
+)
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
-from tensorctl_engine.backends import backend_for
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
 from tensorctl_engine.backends.host.numerics import in_float64, widen
 from tensorctl_engine.core.layout import MAX_RANK, Layout
 from tensorctl_engine.core.tensor import Tensor
 
 _FEWEST_ELEMENTS = 3
+_FEWEST_FLAGS = 24
 _LONGEST_SEARCHED_AXIS = 1 << 21
 _MOST_OFFSETS_TRIED = 8
 _FIRST_TRIED_ELEMENTS = 8
@@ -32,27 +39,28 @@ def explain_part(actual: Tensor, expected: Tensor, judge: Judge) -> Why | None:
     if any(small.shape[axis] > large.shape[axis] for axis in axes):
         return None
 
+    error = cache(partial(error_of_a_constant, small))
+
     def matches(few: Tensor, many: Tensor) -> bool:
         corner = (slice(_FIRST_TRIED_ELEMENTS),) * min(len(few.shape), 4)
-        pairs = ((few[corner], many[corner]), (few, many))
-        return all(holds_everywhere(pair[side], pair[1 - side], judge) for pair in pairs)
+        first, second = (few, many)[:: 1 - 2 * side]
+        if not holds_everywhere(first[corner], second[corner], judge):
+            return False
+        # A constant tensor is a part of every larger one like it.
+        varies = error().norms.distance > 0
+        return varies and holds_everywhere(first, second, judge, instead_of=error())
 
-    detail = None
+    if small.size < _FEWEST_FLAGS and are_flags(small.numpy().flat):
+        return None
     for few, many, how in _repeats(small, large, axes):
         if matches(few, many):
-            detail = f"{SIDES[1 - side]} is {SIDES[side]} {how}"
-            break
-    for starts in () if detail else _offsets(small, large, axes, judge):
+            return Why(WhyKind.PART, f"{SIDES[1 - side]} is {SIDES[side]} {how}")
+    for starts in _offsets(small, large, axes, judge):
         box = tuple([slice(at, at + n) for at, n in zip(starts, small.shape, strict=True)])
         if matches(small, large.window(box)):
             cuts = (f"{c.start}:{c.stop}" if at in axes else ":" for at, c in enumerate(box))
-            detail = f"{SIDES[side]} is {SIDES[1 - side]}[{', '.join(cuts)}]"
-            break
-    if detail is None:
-        return None
-    # A constant tensor is a part of every larger one like it.
-    summary = backend_for(small.place).summarise(small)
-    return Why(WhyKind.PART, detail) if summary.low < summary.high else None
+            return Why(WhyKind.PART, f"{SIDES[side]} is {SIDES[1 - side]}[{', '.join(cuts)}]")
+    return None
 
 
 def _repeats(small: Tensor, large: Tensor, axes: list[int]) -> Iterator[tuple[Tensor, Tensor, str]]:

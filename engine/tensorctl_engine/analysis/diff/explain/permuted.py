@@ -6,7 +6,12 @@ from functools import cache
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.explain.evidence import allowance, explains, holds_everywhere
+from tensorctl_engine.analysis.diff.explain.evidence import (
+    allowance,
+    are_flags,
+    explains,
+    holds_everywhere,
+)
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
 from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import in_float64, widen
@@ -61,6 +66,8 @@ def _shares_a_line(actual: Tensor, expected: Tensor, axis: int, judge: Judge, fo
         for values, dtype in zip(lines, judge.dtypes, strict=True)
     ]
     if len(lines[0]) == actual.size:
+        if are_flags(lines[0]):
+            return False
         # Any two long samples of one distribution are close, once they are sorted.
         judge = judge._replace(tolerance=EXACT, by_rounding=judge.coarser is not None)
     as_they_lie = tally(share_array(lines[0]), share_array(lines[1]), judge)
