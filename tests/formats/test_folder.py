@@ -62,6 +62,11 @@ def unread(path, **options):
         ("model.ckpt.data-00000-of-00001", b"\0\1"),
         ("layer0.f32", bytes(8)),
         ("layer0.out", NOISE),
+        ("weights", NOISE[:40]),
+        ("tiny.model", NOISE[:40]),
+        ("dump", pickle.dumps([np.ones(2)], 0)),
+        ("dump", pickle.dumps((np.ones(2), 1), 1)),
+        ("dump.json", json.dumps({"layer": {"w": [0.25] * 200}}).encode()),
         ("layer0.txt", b"1.250000e+00 -2.500000e-01\n" * 40),
         (".hidden/w.npy", NPY),
         ("sub/.old/deep/best", NPY),
@@ -90,6 +95,10 @@ def test_what_raises_no_alarm(tmp_path):
             ["README", "notes", "model.pt.sha256", "LICENSE"], "é text\n".encode() * 999
         ),
         **{"picture": b"\x89PNG\r\n" + NOISE, "done": b"", "marker": b"\0\1", "good.npy": NPY},
+        **dict.fromkeys(["scan.tiff", "font.ttf", "sample.opus", "results.xlsx"], NOISE),
+        **dict.fromkeys(["make.pt.sh", "model.pt.dvc", "model.pt.metadata"], b"text\n"),
+        "nohup.out": b"\x1b[0m loss\b\b\r" * 200,
+        "count.pkl": pickle.dumps(3, 2),
         "windows.txt": "some notes of mine\r\n".encode("utf-16") * 99,
         "metrics.csv": b"step,loss\n" + b"1,0.5\n" * 999,
         "vocab.json": b'{"a": 1, "weight_map": 2}',
@@ -97,7 +106,7 @@ def test_what_raises_no_alarm(tmp_path):
     }
     checkpoint = opened(filled(tmp_path, files))
     assert ([saved.name for saved in checkpoint.tensors], checkpoint.unread) == (["good"], [])
-    assert checkpoint.metadata == {"training_args.lr": 0.1}
+    assert checkpoint.metadata == {"count": 3, "training_args.lr": 0.1}
 
 
 @posix_only

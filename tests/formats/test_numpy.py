@@ -74,3 +74,9 @@ def test_a_wrong_header_length_is_not_called_a_cut(tmp_path):
     data[9] = 0x40
     with pytest.raises(FileError, match="misstates the length"):
         opened(written(tmp_path, data))
+
+
+def test_arrays_among_other_objects(tmp_path):
+    np.save(path := tmp_path / "outputs.npy", np.array([ARRAY, None, 3], object))
+    assert values(path)["0"].tolist() == ARRAY.tolist()
+    assert opened(path).metadata == {"1": None, "2": 3}

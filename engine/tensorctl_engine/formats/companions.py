@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 
 from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Blob
 from tensorctl_engine.io.sources import ByteSource, SourceFile
 
@@ -15,8 +16,9 @@ def open_companions(owner: str, names: Iterable[str]) -> dict[str, SourceFile]:
     """Each file by the relative path that `owner` gives for it."""
     paths = {name: _path_beside(owner, name) for name in names}
     if absent := [path for path in paths.values() if not os.path.isfile(path)]:
-        listed = ", ".join(absent[:20]) + f" and {len(absent) - 20:,} more" * (len(absent) > 20)
-        raise FileError(f"{owner} keeps tensors in files that are missing: {listed}; restore them")
+        raise FileError(
+            f"{owner} keeps tensors in files that are missing: {some(absent, 20)}; restore them"
+        )
     return {name: SourceFile(path) for name, path in paths.items()}
 
 

@@ -30,7 +30,7 @@ _LOADER_ORDER = (
 _SHARD = r"([-_]\d+-of-\d+)?"
 _EXPORT = re.compile(
     r"((diffusion_|open_clip_)?(pytorch_|tf_|flax_|rust_)?model(_state)?|consolidated)"
-    rf"{_SHARD}(\.(b?fp?\d+|non_ema|ema|\d+))?{_SHARD}"
+    rf"{_SHARD}(\.(b?fp?\d+|q\d\w*|u?int\d+|non_ema|ema|\d+))?{_SHARD}"
     r"\.(safetensors|bin|pth?|ckpt|h5|keras|msgpack|ot|npz|pdparams)"
     rf"(\.index(\.\w+)?(\.json)?|\.data-\d+-of-\d+|\.meta)?{_SHARD}(\.safetensors)?|"
     r"openvino_\w+\.bin|.*\.(onnx([._]data(_\d+)?)?|ort|gguf|tflite|mlmodel|mlpackage|mlmodelc)|"

@@ -61,18 +61,19 @@ def read_zip(archive: Archive) -> Checkpoint:
     for member in archive.members:
         if member.endswith(".npy"):
             source = archive.open(member, sequential=True)
-            array, end = _read_array(source, 0, file)
+            array, end = _read_array(source, 0, file, member.removesuffix(".npy"))
             if end < source.size:
                 raise spare_bytes(source.name, source.size - end)
         else:
-            array = Checkpoint(
-                [SavedTensor(file, None, Undecodable("this member is not a .npy array"))]
-            )
-        arrays.append(array.under(member.removesuffix(".npy")))
+            other = Undecodable("this member is not a .npy array")
+            array = Checkpoint([SavedTensor(file, member, other)])
+        arrays.append(array)
     return joined(arrays)
 
 
-def _read_array(source: ByteSource, at: int, file: str) -> tuple[Checkpoint, int]:
+def _read_array(
+    source: ByteSource, at: int, file: str, name: str | None = None
+) -> tuple[Checkpoint, int]:
     """The array that starts at a byte of `source`, and where it ends."""
     text, start = _header_text(source, at)
     try:
@@ -83,19 +84,19 @@ def _read_array(source: ByteSource, at: int, file: str) -> tuple[Checkpoint, int
         raise damaged(source.name, header)
     stored, layout, nbytes = header
     if nbytes is None:
-        return _read_objects(source, start, file)
+        objects, end = _read_objects(source, start, file)
+        return objects if name is None else objects.under(name), end
     if (missing := start + nbytes - source.size) > 0:
         raise cut_off(source.name, missing, "from its array")
-    if isinstance(stored, Undecodable):
-        return Checkpoint([SavedTensor(file, None, stored, header_source=source)]), start + nbytes
-    tensor = Tensor(
-        FileStorage(source, start, nbytes, swapped=stored.swapped), layout, stored.dtype
-    )
     if not nbytes:  # no later read would check it
         source.verify()
-    return Checkpoint(
-        [SavedTensor(file, None, tensor, note=stored.note, header_source=source)]
-    ), start + nbytes
+    if isinstance(stored, Undecodable):
+        saved = SavedTensor(file, name, stored, header_source=source)
+    else:
+        storage = FileStorage(source, start, nbytes, swapped=stored.swapped)
+        tensor = Tensor(storage, layout, stored.dtype)
+        saved = SavedTensor(file, name, tensor, note=stored.note, header_source=source)
+    return Checkpoint([saved]), start + nbytes
 
 
 def _read_objects(source: ByteSource, start: int, file: str) -> tuple[Checkpoint, int]:

@@ -92,7 +92,8 @@ FORMATS = (
         # A frame, or before protocol 4 some numbers and then a dict, list, class or string.
         rb"\x80[\4\5](\x95.{4}\0{4}|.\x94?\.\Z)|"
         rb"\x80[\2\3]([()N\x85-\x89]|K.|M..|J.{4}|G.{8}|\x8a(\x05.{5}|\x06.{6}|\x07.{7}|\x08.{8}))*"
-        rb"([]}\x85-\x87t]q[\0\1]|c[\w.]+\n\w|(C.|[BX]..\0\0).*q[\0\1]|X..\0\0[\t\n -~]{200})",
+        rb"([]}\x85-\x87t]q[\0\1]|c[\w.]+\n\w|(C.|[BX]..\0\0).*q[\0\1]|X..\0\0[\t\n -~]{200}|"
+        rb"\.\Z)",
         must_read=True,
     ),
     Format("raw", ".raw", must_read=True),
@@ -106,7 +107,7 @@ _STAND_INS = {
 # Sound files, as far as we can tell, that we do not read.
 _OTHER_FORMATS = {
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]|\x04\x22\x4d\x18": (
-        "compressed; unpack it, or pipe it in"
+        "compressed, which tensorctl does not read; unpack it, or pipe it in"
     ),
     rb"\x78[\1\x5e\x9c\xda]|\x5d\0\0.{2}\xff{8}|ZF0x": (
         "compressed, as by joblib, which tensorctl does not read; save it with numpy.savez"
@@ -114,7 +115,9 @@ _OTHER_FORMATS = {
     rb".{257}ustar": "a tar archive; unpack it, or if torch.load reads it, save it again",
     rb"7z\xbc\xaf|Rar!\x1a": "an archive; unpack it",
     rb".{4}TFL3": "a TensorFlow Lite model, which tensorctl does not read",
-    rb"\(dp\d+\n|\}q[\0\1]|c[\w.]+\n\w+\n(p0|q\0)": "a pickle of protocol 0 or 1; save it with 4",
+    rb"\(*(\([dl]p\d+\n|[]}]q[\0\1]|c[\w.]+\n\w+\n(p[01]|q[\0\1]))|L119547037146038801333356L": (
+        "a pickle of protocol 0 or 1, which tensorctl does not read; save it with protocol 4"
+    ),
 }
 HEAD_BYTES = 512
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
@@ -174,7 +177,8 @@ def _read_zip(source: SourceFile) -> Checkpoint:
     if not archive.members:
         return Checkpoint([])
     raise UnsupportedFormatError(
-        f"{source.name} is a zip archive, but not one from numpy.savez or torch.save; unpack it"
+        f"{source.name} is a zip archive, but not one from numpy.savez or torch.save, so tensorctl "
+        "does not read it; unpack the tensor files in it, or save its tensors with one of those"
     )
 
 

@@ -27,11 +27,15 @@ _WRAPPERS = r"(\.(gz|xz|bz2|zst|lz4|z|zip|tar))*$"
 _WEIGHTS_LAST = re.compile(rf"(?i)\.({_ENDINGS}){_WRAPPERS}")
 # Also model.pt.best and model.safetensors.part.
 _WEIGHTS_ANYWHERE = re.compile(rf"(?i)\.({_ENDINGS})(?![a-z0-9])")
+_DESCRIPTIONS = (".json", ".jsonl", ".txt", ".csv", ".metadata")
+_MODEL_WORD = re.compile(r"(?i)weight|model|param|tensor|ckpt|checkpoint")
 _HARMLESS_NAME = re.compile(
     r"(?i)^(readme|licen[cs]e|notice)(\.\w\w)?$|^(\.ds_store|thumbs\.db)$|^events\.out\.tfevents\.|"
     r"^(\w*tokenizer|vocab|spiece|spm|sentencepiece)[\w.]*\.model(\.v\w+)?$|^tokenizer\.bin$|"
-    r"\.(md|rst|pdf|docx|pptx|html?|png|jpe?g|gif|webp|svg|bmp|ico|wav|mp3|flac|ogg|mp4|webm|mov|"
-    r"spm|tiktoken|bpe|py|pyc|so|whl|ipynb|lock|log|md5|sha\d+|sig|wandb|ya?ml|toml|"
+    r"\.(md|rst|pdf|docx?|pptx?|xlsx?|od[pst]|html?|[ot]tf|woff2?|"
+    r"png|jpe?g|gif|webp|svg|bmp|ico|tiff?|avif|heic|jxl|psd|eps|"
+    r"wav|mp3|flac|ogg|opus|m4a|aac|mp4|webm|mov|mkv|avi|spm|tiktoken|bpe|"
+    r"py|pyc|sh|bat|so|whl|ipynb|lock|log|md5|sha\d+|sig|dvc|wandb|ya?ml|toml|ini|cfg|"
     rf"gitattributes){_WRAPPERS}|^(\w*tokenizer|vocab|merges)\w*\.(json|txt){_WRAPPERS}"
 )
 # Pictures, sound, documents, programs, and SentencePiece's list of tokens.
@@ -40,10 +44,10 @@ _HARMLESS_START = re.compile(
     rb"\x7fELF|.{4}ftyp|\n.\n.[<\[]\w+[>\]]\x15"
 )
 _TEXT = re.compile(
-    rb"[^\0-\x08\x0e-\x1a\x1c-\x1f]*|(\xff\xfe|\xfe\xff)(\0?[\t\n\r -~]\0?){8}.*", re.S
+    rb"[^\0-\x06\x0e-\x1a\x1c-\x1f]*|(\xff\xfe|\xfe\xff)(\0?[\t\n\r -~]\0?){8}.*", re.S
 )
-# What numpy.savetxt writes, or json.dump of a list.
-_NUMBERS = re.compile(rb'(#.*\n)*(\{\s*"[^"]*"\s*:)?(?=[^.]*\.)[-+\d.eEnaif,;\s\[\]]+')
+# What numpy.savetxt writes, or json.dump of a list under any keys.
+_NUMBERS = re.compile(rb'(#.*\n)*(\s*\{\s*"[^"]*"\s*:)*(?=[^.]*\.)[-+\d.eEnaif,;\s\[\]]+')
 # Anything else that is binary and smaller than this is taken for a marker or a setting.
 _SMALLEST_UNNAMED_BYTES = 1024
 
@@ -75,13 +79,13 @@ def may_hold_weights(path: str) -> bool:
         return True
     if head.startswith(b"version https://git-lfs"):
         return True
-    if _WEIGHTS_ANYWHERE.search(name) and not name.endswith((".json", ".jsonl", ".txt", ".csv")):
+    if (_WEIGHTS_ANYWHERE.search(name) or is_container(head)) and not name.endswith(_DESCRIPTIONS):
         return True
     if _TEXT.fullmatch(head):
         return len(head) >= HEAD_BYTES and bool(_NUMBERS.fullmatch(head))
     if _HARMLESS_START.match(head):
         return False
-    return len(head) == _SMALLEST_UNNAMED_BYTES or is_container(head)
+    return len(head) == _SMALLEST_UNNAMED_BYTES or bool(_MODEL_WORD.search(name))
 
 
 def folder_format(names: Collection[str]) -> str | None:

@@ -100,10 +100,11 @@ def as_array(node: object) -> PickledArray | None:
 
 
 def objects_in(node: object) -> Any:
-    """What an object array holds, if that is dicts or arrays: np.save wraps a dict in one."""
+    """What an object array holds, if that is dicts, or has arrays: np.save wraps a dict in one."""
     match as_array(node):
         case PickledArray(shape, Call(_, ("O8" | "O4", *_)), [[_, *_] as objects]):
-            if all(isinstance(one, Call) and one.name != _SCALAR for one in objects):
+            all_objects = all(isinstance(one, Call) and one.name != _SCALAR for one in objects)
+            if all_objects or any(map(as_array, objects)):
                 return objects[0] if shape == () and len(objects) == 1 else objects
     return None
 
