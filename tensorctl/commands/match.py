@@ -22,7 +22,7 @@ _RULES_UNASKED = 40
 _EXCEPTIONS_UNASKED = 20
 _TYPES = {
     "tensors": [{**ROW_TYPES, "exception": str}],
-    "rules": [{**dict.fromkeys(TEXT_KEYS, str), "sizes": dict}],
+    "rules": [{**dict.fromkeys(TEXT_KEYS, str), "sizes": dict, "with_bias": bool}],
     "output": Path,
 }
 
@@ -74,7 +74,8 @@ def run(
 
 
 def _rule_fields(rule: Rule) -> Fields:
-    return {**{key: getattr(rule, key) for key in TEXT_KEYS}, "sizes": dict(rule.sizes)}
+    texts = {key: getattr(rule, key) for key in TEXT_KEYS}
+    return {**texts, "sizes": dict(rule.sizes), "with_bias": rule.with_bias}
 
 
 def _sections(
@@ -107,11 +108,7 @@ def _sections(
 
 def _rule_table(rules: Sequence[Rule]) -> Table:
     rows = [
-        (
-            sliced_name(rule.actual, rule.actual_slice),
-            sliced_name(rule.expected, rule.expected_slice),
-            rule.rearrangement,
-        )
+        (rule.label, sliced_name(rule.expected, rule.expected_slice), rule.rearrangement)
         for rule in rules
     ]
 

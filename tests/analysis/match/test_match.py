@@ -1,3 +1,4 @@
+import re
 from math import prod
 
 import ml_dtypes
@@ -7,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorctl_engine.analysis.diff.run import DiffOptions, diff
+from tensorctl_engine.analysis.match import search
 from tensorctl_engine.analysis.match.run import match
 from tensorctl_engine.analysis.rules.rule import Rule
 from tests.analysis.ports import (
@@ -70,12 +72,48 @@ def test_one_square_matrix_left_untransposed_is_caught_by_match_and_by_its_rules
     assert "not rearranged" in exceptions[name]
 
 
-def test_a_square_matrix_that_no_layer_transposes_gets_a_note():
-    model = llama()
-    port = {name: w.T if "q_proj" in name else w for name, w in as_in_paddle(model).items()}
-    assert (
-        "llama.layers.0.attention.q_proj.weight and 3 more" in matched(port, model)[0].diff.notes[0]
-    )
+@pytest.mark.parametrize("forgotten", ["pooler", "q_proj", "pooler|[qkvo]_proj"])
+@pytest.mark.parametrize("same_names", [False, True])
+def test_square_matrices_that_no_layer_transposes_are_exceptions(forgotten, same_names):
+    model = llama(kv_width=32) | {"model.pooler_proj.weight": normal(32, 32, seed=99)}
+    port = as_in_paddle(model)
+    if same_names:
+        port = dict(zip(model, port.values(), strict=True))
+    wrong = {name: w.T for name, w in port.items() if re.search(forgotten, name)}
+    found, exceptions, failing = matched(port | wrong, model)
+    assert (set(exceptions), set(failing), found.passed) == (set(wrong), set(wrong), False)
+
+
+def test_square_slices_that_no_layer_transposes_are_exceptions():
+    model = {"qk": normal(16, 8), "up": normal(12, 8)}
+    port = {"q": model["qk"][:8], "k": model["qk"][8:].T, "up": model["up"].T}
+    assert list(matched(port, model)[1]) == ["q"]
+
+
+def test_square_tables_and_symmetric_matrices_need_no_transposing():
+    model = llama() | {"model.wpe.weight": normal(32, 32), "model.eye": np.eye(9, dtype="f4")}
+    clean_rules(as_in_paddle(model), model)
+
+
+def test_one_rule_pairs_a_weight_and_its_bias():
+    model = {f"h.{n}.fc.weight": normal(4, 6, seed=n) for n in range(3)}
+    model |= {f"h.{n}.fc.bias": normal(4, seed=n) for n in range(3)}
+    port = {k: w.T for k, w in renamed(model, {"weight": "kernel", ".": "/"}).items()}
+    assert clean_rules(port, model) == ["h/{n}/fc/kernel +bias = h.{n}.fc.weight as a b -> b a"]
+    assert matched(port | {"h/1/fc/bias": np.zeros(4, "f4")}, model)[2] == {
+        "h/1/fc/bias": "different"
+    }
+
+
+def test_fused_tensors_are_found_among_very_many_shapes(monkeypatch):
+    monkeypatch.setattr(search, "_SHAPE_PAIRS", 1)
+    model = {f"h.{n}.qk": normal(2 * n + 4, 3) for n in range(20)}
+    port = {
+        f"{name}_{half}": part.T
+        for name, w in model.items()
+        for half, part in zip("ab", np.split(w, 2), strict=True)
+    }
+    assert not failures(matched(port, model)[0].diff)
 
 
 @pytest.mark.parametrize("layers", [2, 4, 7])

@@ -60,7 +60,7 @@ class Pair(NamedTuple):
         if not (rule and actual and expected):
             return self
         try:
-            ours, theirs = _sliced(actual, rule.actual_slice), seen_by(rule, expected)
+            ours, theirs = sliced(actual, rule.actual_slice), seen_by(rule, expected)
         except UsageError as error:
             raise UsageError(f"the rule for {rule.actual} and {rule.expected}: {error}") from None
         whole_shape = actual.tensor.shape if rule.actual_slice else None
@@ -76,13 +76,13 @@ class Pair(NamedTuple):
 
 def seen_by(rule: Rule, expected: SavedTensor) -> SavedTensor:
     """A tensor of EXPECTED, sliced and rearranged as the rule says."""
-    part = _sliced(expected, rule.expected_slice)
+    part = sliced(expected, rule.expected_slice)
     if rule.rearrange is None:
         return part
     return part._replace(content=rearranged(part.tensor, rule.rearrange, rule.sizes))
 
 
-def _sliced(entry: SavedTensor, text: str | None) -> SavedTensor:
+def sliced(entry: SavedTensor, text: str | None) -> SavedTensor:
     if text is None:
         return entry
     part = entry.tensor[slice_key(text)]
@@ -116,6 +116,8 @@ def applied(rules: Rules, actual: Collection[str], expected: Collection[str]) ->
             cause = _why_unmatched(rule, instances, actual, expected)
             raise UsageError(f"rule {number} matches no pair of tensors: {cause}")
         found += instances
+        if rule.with_bias:
+            found += rule.for_biases().instances(actual, expected)
     joined = [rule for rule in found if rule.joins(actual, expected) and not rule.if_unpaired]
     ours, theirs = {rule.actual for rule in joined}, {rule.expected for rule in joined}
     return [

@@ -217,13 +217,23 @@ def _compare(
             extras[at] = pair.actual.tensor
         else:
             found[at] = Comparison(Verdict.MISSING, None, why=_partly_covered(pair))
-    found.update(zip(jobs, compare_pairs(list(jobs.values())), strict=True))
+    for at, comparison in zip(jobs, compare_pairs(list(jobs.values())), strict=True):
+        found[at] = _placed(comparison, pairs[at])
     for at, summary in zip(extras, statistics_of_each(list(extras.values())), strict=True):
         found[at] = Comparison(Verdict.EXTRA, summary.finite, why=_partly_covered(pairs[at]))
     comparisons = [found[at] for at in range(len(pairs))]
     for at, why in twin_causes(pairs, comparisons, criteria).items():
         comparisons[at] = comparisons[at]._replace(why=why)
     return comparisons
+
+
+def _placed(found: Comparison, pair: Pair) -> Comparison:
+    """A cause counts positions in what was compared, which may be only a slice of ACTUAL's."""
+    key = pair.rule and pair.rule.actual_slice
+    if key and found.why and found.why.kind in (WhyKind.CONFINED, WhyKind.PERMUTED, WhyKind.PART):
+        detail = f"within the slice [{key}], {found.why.detail}"
+        return found._replace(why=found.why._replace(detail=detail))
+    return found
 
 
 def _needs_rules(rows: Sequence[DiffRow], rename: Rename | None) -> bool:

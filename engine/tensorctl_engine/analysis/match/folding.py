@@ -50,6 +50,20 @@ def folded(rules: Sequence[Rule], actual: Named, expected: Named) -> list[Rule]:
     return list(dict.fromkeys(written.get(rule) or escaped(rule) for rule in needed))
 
 
+def with_biases(rules: Sequence[Rule]) -> list[Rule]:
+    """The rule for a weight takes in that for its bias, where the bias is only renamed."""
+    biases = set(rules) & {rule.for_biases() for rule in rules}
+    weights: dict[Rule, Rule] = {}
+    for rule in rules:
+        if rule not in biases and not _sliced_names(rule) and rule.for_biases() in biases:
+            weights.setdefault(rule.for_biases(), rule)
+    return [
+        rule._replace(with_bias=weights.get(rule.for_biases()) == rule)
+        for rule in rules
+        if rule not in weights
+    ]
+
+
 def _sliced_names(rule: Rule) -> set[str]:
     ends = (rule.actual, rule.actual_slice), (rule.expected, rule.expected_slice)
     return {name for name, key in ends if key}

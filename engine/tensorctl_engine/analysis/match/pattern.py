@@ -73,7 +73,7 @@ def _against_prescribed(
     for rule in rules:
         if right := by_partners.get((rule.actual, rule.expected)):
             right = rule._replace(rearrange=right.rearrange, sizes=right.sizes)
-            if right != rule and _would_differ(rule, right, expected, same_shape=True):
+            if right != rule and would_differ(rule, right, expected, same_shape=True):
                 text = f"it is {_transform(rule)}, and by the built-in rules {_transform(right)}"
                 yield rule, Departure(text, right)
         elif right := by_actual.get(rule.actual):
@@ -166,12 +166,12 @@ def _odd_transforms(
             continue
         intended = rule._replace(rearrange=usual.rearrange, sizes=usual.sizes)
         comparable = shape(rule) == shape(usual) or rule.rearrange != usual.rearrange
-        if comparable and _would_differ(rule, intended, expected, shape(rule) == shape(usual)):
+        if comparable and would_differ(rule, intended, expected, shape(rule) == shape(usual)):
             text = f"it is {_transform(rule)}, whereas {usual.actual} is {_transform(usual)}"
             yield rule, Departure(text, intended)
 
 
-def _would_differ(found: Rule, intended: Rule, expected: Named, same_shape: bool) -> bool:
+def would_differ(found: Rule, intended: Rule, expected: Named, same_shape: bool) -> bool:
     """Whether the usual transform suits this tensor, and makes something else of it."""
     entry = expected[found.expected]
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.pairing import Named, applied, by_name
@@ -14,11 +14,11 @@ from tensorctl_engine.analysis.diff.run import (
     diff,
 )
 from tensorctl_engine.analysis.match.finder import find_pairs
-from tensorctl_engine.analysis.match.folding import folded
+from tensorctl_engine.analysis.match.folding import folded, with_biases
 from tensorctl_engine.analysis.match.pattern import departures
+from tensorctl_engine.analysis.match.transposes import Transposes
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
 from tensorctl_engine.analysis.selection import matches
-from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint
 
 
@@ -41,6 +41,8 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     builtin = applied(builtin_rules_between(actual, expected, ours, theirs), ours, theirs)
     certain = [rule for rule in pairs if rule not in found.ambiguous]
     odd = departures(certain, ours, theirs, [rule for rule in builtin if rule.joins(ours, theirs)])
+    transposes = Transposes(certain, ours, theirs)
+    odd = dict(transposes.departures()) | odd
     intended = [odd[rule].intended if rule in odd else rule for rule in pairs]
     rules = folded([rule for rule in intended if rule], ours, theirs)
 
@@ -52,15 +54,11 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     }
     texts |= {rule: departure.text for rule, departure in odd.items()}
     exceptions = [texts.get(row.pair.rule) if row.pair.rule else None for row in result.rows]
-    notes = [
-        *result.notes,
-        *_doubts([rule for rule in found.rules if rule not in odd], ours, theirs),
-    ]
+    notes = [*result.notes, *transposes.doubts(odd)]
     names = [*ours, *theirs]
     skipped = [glob for glob in options.skip if any(matches(name, glob) for name in names)]
-    return Match(
-        result._replace(notes=notes, suggest_match=False), exceptions, Rules(rules, skipped)
-    )
+    written = Rules(with_biases(rules), skipped)
+    return Match(result._replace(notes=notes, suggest_match=False), exceptions, written)
 
 
 def _predicted(
@@ -77,24 +75,3 @@ def _predicted(
         and (each.actual, each.actual_slice) not in ours
         and (each.expected, each.expected_slice) not in theirs
     ]
-
-
-def _doubts(pairs: Sequence[Rule], actual: Named, expected: Named) -> Iterator[str]:
-    """Of mistakes that no shape would show, and that every layer may share."""
-    unturned, poured, turned = [], [], 0
-    for rule in pairs:
-        ours, theirs = actual[rule.actual].tensor.shape, expected[rule.expected].tensor.shape
-        if len(theirs) != 2 or 1 in theirs:
-            continue
-        turned += rule.rearrange == "a b -> b a"
-        if ours == theirs == theirs[::-1] and not rule.rearrange:
-            unturned.append(rule.actual)
-        elif ours == theirs[::-1] and rule.rearrange in (
-            "(a b) c -> a (b c)",
-            "a (b c) -> (a b) c",
-        ):
-            poured.append(rule.actual)
-    if unturned and turned > len(unturned):
-        yield f"most matrices are transposed, but not the square {some(unturned, 1)}"
-    if poured:
-        yield f"reshaped to the shape of a transpose, but not transposed: {some(poured, 1)}"

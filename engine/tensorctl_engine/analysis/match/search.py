@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorctl_engine.analysis.match.names import layer_of
 from tensorctl_engine.analysis.match.ways import Way
 from tensorctl_engine.analysis.sampling import (
     SAMPLE_SIZE,
@@ -29,6 +30,8 @@ _STRIKING = 0.25
 _ROUNDING = 2.0**-8  # of the squared length: what a cast to 8 bits can do to a constant tensor
 _RIVAL = 4  # a lead this many times as far as the nearest cannot be told from it
 _SAMPLES_AT_ONCE = 1 << 13
+_SHAPE_PAIRS = 1 << 11  # that one search tries, unless that leaves a part with too few
+_FEWEST_WHOLES = 4
 
 WaysBetween = Callable[[Shape, Shape], Sequence[Way]]  # from a whole's shape to a part's
 
@@ -107,12 +110,9 @@ def search(
             samples[shape] = _Samples({name: known_samples[name] for name in part_names[shape]})
         return samples[shape]
 
-    by_size: dict[int, list[Shape]] = defaultdict(list)
-    for shape in part_names:
-        by_size[prod(shape)].append(shape)
+    sought = _worth_seeking(part_names, whole_names, sliced)
     for whole, names in whole_names.items():
-        shapes = part_names if sliced else by_size[prod(whole)]
-        every_way = ((shape, way) for shape in shapes for way in ways_between(whole, shape))
+        every_way = ((shape, way) for shape in sought[whole] for way in ways_between(whole, shape))
         for ways in batched(every_way, _SAMPLES_AT_ONCE // 4):
             positions = np.array([way.sample_sources() for _, way in ways])
             for batch in batched(names, _SAMPLES_AT_ONCE // len(ways)):
@@ -122,6 +122,35 @@ def search(
                     samples_for(shape).measure(values[:, start : start + len(own)], batch, own)
                     start += len(own)
     return {name: leads for each in samples.values() for name, leads in each.leads()}
+
+
+def _worth_seeking(
+    parts: Mapping[Shape, list[str]], wholes: Mapping[Shape, list[str]], sliced: bool
+) -> dict[Shape, list[Shape]]:
+    """For each whole's shape, those of the parts to seek in it.
+
+    Where the shapes are very many, a part is sought only in the likeliest: those of its own layer,
+    with its axes, or of a multiple of its size.
+    """
+    shapes = list(wholes)
+    sizes = np.array([prod(shape) for shape in shapes], np.int64)
+    by_trait: dict[object, list[int]] = defaultdict(list)
+    for at, shape in enumerate(shapes):
+        for trait in {*shape, *map(layer_of, wholes[shape])}:
+            by_trait[trait].append(at)
+    most = max(_FEWEST_WHOLES, _SHAPE_PAIRS // max(1, len(parts)))
+    sought: dict[Shape, list[Shape]] = defaultdict(list)
+    for shape, names in parts.items():
+        size = prod(shape)
+        [possible] = (sizes > size if sliced else sizes == size).nonzero()
+        if len(possible) > most:
+            score = (sizes % size == 0) + size / sizes
+            for trait in {*shape, *map(layer_of, names)}:
+                score[by_trait[trait]] += 1 if isinstance(trait, int) else 4
+            possible = possible[np.argsort(-score[possible], kind="stable")[:most]]
+        for at in possible.tolist():
+            sought[shapes[at]].append(shape)
+    return sought
 
 
 def _by_shape(tensors: Mapping[str, Tensor]) -> dict[Shape, list[str]]:

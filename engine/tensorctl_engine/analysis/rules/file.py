@@ -17,6 +17,7 @@ VERSION = 1
 MAX_FILE_BYTES = 32 << 20
 _BUILTIN = Path(__file__).with_name("builtin")
 TEXT_KEYS = ("actual", "expected", "actual_slice", "expected_slice", "rearrange")
+_FLAG_KEYS = ("if_unpaired", "with_bias")
 
 
 def load_rules(path: str | Path, metadata: Mapping[str, object] | None = None) -> Rules:
@@ -56,8 +57,7 @@ def rules_as_toml(rules: Rules) -> str:
         lines += [f"{key} = {_quoted(text)}" for key, text in texts.items() if text is not None]
         if rule.sizes:
             lines.append(f"sizes = {{ {', '.join(f'{axis} = {n}' for axis, n in rule.sizes)} }}")
-        if rule.if_unpaired:
-            lines.append("if_unpaired = true")
+        lines += [f"{key} = true" for key in _FLAG_KEYS if getattr(rule, key)]
     return "\n".join(lines) + "\n"
 
 
@@ -98,8 +98,9 @@ def _rule(table: dict[str, Any], metadata: Mapping[str, object] | None) -> Rule:
             raise UsageError(f'it needs {key} = "NAME"')
         if not isinstance(table.get(key, ""), str):
             raise UsageError(f"{key} must be text in quotes")
-    if not isinstance(table.get("if_unpaired", False), bool):
-        raise UsageError("if_unpaired must be true or false")
+    for key in _FLAG_KEYS:
+        if not isinstance(table.get(key, False), bool):
+            raise UsageError(f"{key} must be true or false")
     sizes = table.get("sizes", {})
     if not isinstance(sizes, dict) or (sizes and "rearrange" not in table):
         raise UsageError("sizes gives the lengths of axes in rearrange, as in { head = 12 }")
@@ -110,6 +111,10 @@ def _rule(table: dict[str, Any], metadata: Mapping[str, object] | None) -> Rule:
     pattern = " ".join(table.get("rearrange", "").split()) or None
     rule = Rule(**{**table, "rearrange": pattern, "sizes": lengths})
     _check_fields(rule)
+    if rule.with_bias:
+        if rule.actual_slice or rule.expected_slice:
+            raise UsageError("with_bias takes no slice; give the bias a rule of its own")
+        _check_fields(rule.for_biases())
     return rule
 
 

@@ -11,6 +11,7 @@ from tensorctl_engine.core.slice_text import parse_slice
 
 # `{n}` stands for a number, and `{{` for a brace.
 _FIELD = re.compile(r"\{\{|\{([A-Za-z]\w*)\}")
+_LAST_PART = re.compile(r"(?<![^./])[^./]*$")
 
 
 class Rule(NamedTuple):
@@ -24,11 +25,16 @@ class Rule(NamedTuple):
     sizes: tuple[tuple[str, int], ...] = ()
     # Whether it applies only where one of its two tensors is in no other rule's pair.
     if_unpaired: bool = False
+    with_bias: bool = False  # whether it stands for `for_biases` too
 
     def __str__(self) -> str:
-        text = f"{sliced_name(self.actual, self.actual_slice)} = "
+        text = f"{self.label} = "
         text += sliced_name(self.expected, self.expected_slice)
         return f"{text} as {self.rearrangement}" if self.rearrange else text
+
+    @property
+    def label(self) -> str:
+        return sliced_name(self.actual, self.actual_slice) + " +bias" * self.with_bias
 
     @property
     def rearrangement(self) -> str:
@@ -45,7 +51,12 @@ class Rule(NamedTuple):
             " -> ".join(sides[::-1]) or None,
             self.sizes,
             self.if_unpaired,
+            self.with_bias,
         )
+
+    def for_biases(self) -> Rule:
+        """The rule that pairs, as they are, the biases beside its two tensors."""
+        return Rule(*(_LAST_PART.sub("bias", name, 1) for name in (self.actual, self.expected)))
 
     def joins(self, actual: Collection[str], expected: Collection[str]) -> bool:
         """Whether both of its tensors are there, once its numbers are filled in."""
