@@ -1,4 +1,4 @@
-"""Uses tensorctl.testing as a test would: python in_a_test.py torch|paddle"""
+"""Uses tensorctl.testing as a test would: python uses_testing.py torch|paddle"""
 
 import copy
 

@@ -6,7 +6,8 @@ The pair is judged in the rows and blocks of the encoding, whatever view of it i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.host.tally import Region, tally, tally_rows
 from tensorctl_engine.backends.tally import Tally
-from tensorctl_engine.core.blocks import block_shape, boxes
+from tensorctl_engine.core.blocks import block_shape, boxes, positions_in
 from tensorctl_engine.core.dtypes import FLOAT32, FLOAT64
 from tensorctl_engine.core.layout import Box, Index, Layout, inverse, ravel, unravel
 from tensorctl_engine.core.storage import view_of
@@ -38,12 +39,16 @@ from tensorctl_engine.formats.encodings import promises
 from tensorctl_engine.formats.encodings.encoding import Encoding, FloatLevels
 from tensorctl_engine.formats.encodings.storage import DecodingStorage, encoding_of
 from tensorctl_engine.runtime import parallel, progress
+from tensorctl_engine.runtime.read_ahead import fetch, fetched
 from tensorctl_engine.runtime.sweep import TASK_ELEMENTS
 
 # A block needs about ten arrays of its size, and four threads must fit the memory budget.
 _BLOCK_ELEMENTS = 5 << 16
 # For blocks that are widened already. With two dtypes it counts no ulps, which mean nothing here.
 _MEASURE = Judge((FLOAT32, FLOAT64))
+
+# Is given, on any thread, the positions in C order of some elements that are at fault.
+Watch = Callable[[Array], None]
 
 
 def is_quantized(actual: Tensor, expected: Tensor) -> bool:
@@ -52,15 +57,15 @@ def is_quantized(actual: Tensor, expected: Tensor) -> bool:
     return floats and actual.size > 0 and bool(_encoding(actual) or _encoding(expected))
 
 
-def compare_quantized(actual: Tensor, expected: Tensor) -> Comparison:
+def compare_quantized(actual: Tensor, expected: Tensor, watch: Watch | None = None) -> Comparison:
     """For a pair of one shape. Where both are quantised, the finer stands for the original."""
     pair = actual, expected
     side = min((ACTUAL, EXPECTED), key=lambda side: _bits_per_element(pair[side]))
     if isinstance(storage := pair[side].storage, ReshapedStorage):
-        return _compare_unshaped(pair, side, storage.inner)
+        return _compare_unshaped(pair, side, storage.inner, watch)
     # A tensor that is quantised about as coarsely is no original, so only equal values pass.
     peers = _bits_per_element(pair[1 - side]) < _bits_per_element(pair[side]) + 1
-    survey = _Survey(pair, side, peers=peers)
+    survey = _Survey(pair, side, peers=peers, watch=watch)
     found = survey.run()
     tallied, encoding = found.tally, survey.encoding
     if tallied.mismatches:
@@ -105,12 +110,21 @@ def _bits_per_element(tensor: Tensor) -> float:
     return 8 * encoding.stored_bytes / prod(encoding.shape) if encoding else math.inf
 
 
-def _compare_unshaped(pair: tuple[Tensor, Tensor], side: int, inner: Tensor) -> Comparison:
+def _compare_unshaped(
+    pair: tuple[Tensor, Tensor], side: int, inner: Tensor, watch: Watch | None
+) -> Comparison:
     """Rearrange the original instead of the quantised side, and then the positions back."""
     order = pair[side].layout.memory_order
     original = pair[1 - side].permuted(order)
     sides = inner, reshaped(original, inner.shape)
-    result = compare_quantized(sides[side], sides[1 - side])
+
+    def watch_inner(positions: Array) -> None:
+        arranged = np.unravel_index(positions, original.shape)
+        index = [arranged[axis] for axis in inverse(order)]
+        assert watch is not None
+        watch(np.ravel_multi_index(index, pair[side].shape))
+
+    result = compare_quantized(sides[side], sides[1 - side], watch and watch_inner)
     assert result.tally is not None
 
     def back(index: Index) -> Index:
@@ -143,13 +157,20 @@ class _Found(NamedTuple):
 class _Survey:
     """One pass over a pair, in which each block is decoded once."""
 
-    def __init__(self, pair: tuple[Tensor, Tensor], side: int, *, peers: bool = False) -> None:
+    def __init__(
+        self,
+        pair: tuple[Tensor, Tensor],
+        side: int,
+        *,
+        peers: bool = False,
+        watch: Watch | None = None,
+    ) -> None:
         self.quantized, self.original, self.side = pair[side], pair[1 - side], side
         assert isinstance(self.quantized.storage, DecodingStorage)
         self.storage = self.quantized.storage
         self.encoding = encoding = self.storage.encoding
         self.judge = Judge((pair[ACTUAL].dtype, pair[EXPECTED].dtype))
-        self.peers = peers
+        self.peers, self.watch = peers, watch
         # Of each group that no one patch need hold whole: see `promises.breaches`.
         self.peaks = None
         height, width = encoding.group
@@ -177,7 +198,9 @@ class _Survey:
                 return found, peaks
 
             threads = 1 if streams else parallel.ANALYSIS_THREADS
-            for found, peaks in parallel.imap(run_task, tasks, threads):
+            for found, peaks in parallel.imap(
+                run_task, fetched(tasks, partial(fetch, tensors)), threads
+            ):
                 total = total.merged(found)
                 for groups, some in peaks:
                     assert self.peaks is not None
@@ -217,6 +240,10 @@ class _Survey:
         else:
             faults = Faults.of(patch, original, flags)
             in_view.reshape(inside.shape)[...] = view_of(flags, inside, flags.dtype)
+            if self.watch:
+                steps = Layout.dense(layout.shape).permuted(order).strides
+                positions = positions_in(tuple(box[axis] for axis in order), steps, np)
+                self.watch(positions.reshape(-1)[in_view[0]])
         decoded = packed(view_of(patch.values, inside, patch.values.dtype), workspace)
         rows = decoded.reshape(1, -1), widened.reshape(1, -1)
         actual, expected = rows[self.side], rows[1 - self.side]

@@ -13,6 +13,8 @@ from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.storage import Storage
 from tensorctl_engine.core.workspace import FRESH, Array, Workspace
 
+HALF_SMALLEST_FLOAT16 = 2.0**-25
+
 
 class Levels:
     """The numbers that a code can stand for, before it is scaled. These are the integers."""
@@ -22,6 +24,7 @@ class Levels:
     def __init__(self, low: float, high: float) -> None:
         self.low = low
         self.high = high
+        self.span = high - low
 
     def half_gap(self, at: Array, workspace: Workspace = FRESH) -> Array | float:
         """The most that rounding to nearest moves each float32 between `low` and `high`."""
@@ -67,6 +70,8 @@ class Rounding(NamedTuple):
     slack: float
     # The least that the largest original under one scale can be, in units of that scale.
     least_peak: float = 0.0
+    # What storing a scale may add to it or take from it, where that is subnormal.
+    scale_error: float = 0.0
 
 
 class Noise(NamedTuple):

@@ -15,6 +15,7 @@ from tensorctl_engine.core.storage import Storage
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.formats.encodings import ggml_layouts as layouts
 from tensorctl_engine.formats.encodings.encoding import (
+    HALF_SMALLEST_FLOAT16,
     Encoding,
     FloatLevels,
     Grid,
@@ -29,7 +30,6 @@ from tensorctl_engine.formats.encodings.encoding import (
 _DECODED_AT_ONCE = 1 << 16
 # A scale is stored as float16, and so may the model have been on its way to llama-quantize.
 _SLACK = 2.0**-10
-_HALF_SMALLEST_FLOAT16 = 2.0**-25
 
 
 class _BlockType(NamedTuple):
@@ -105,7 +105,7 @@ class GgmlBlocks(Encoding):
         super().__init__(name, shape, (1, self.alignment), [blocks])
         kind = BLOCK_TYPES[name]
         self._unpack = kind.unpack
-        self.floor = kind.reach * _HALF_SMALLEST_FLOAT16
+        self.floor = kind.reach * HALF_SMALLEST_FLOAT16
         self.noise = kind.weighted if weighted and kind.weighted else kind.noise
         if kind.levels and not self.noise.slope:
             self.rounding = Rounding(kind.levels, kind.overshoot, _SLACK)

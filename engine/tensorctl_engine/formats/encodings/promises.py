@@ -116,6 +116,10 @@ def _are_nearest(
     level = np.fmin(np.fmax((original - offset) / scale, levels.low), levels.high)
     clipped = level * scale + offset - original
     size = np.abs(scale)
+    if rounding.scale_error:
+        steps = np.fmin(np.abs(original) / (size - rounding.scale_error).clip(0), levels.span)
+        # Under a zero point, the whole span's error may gather at one end.
+        spare += rounding.scale_error * (steps + 1 if grid.offset is None else levels.span)
     fine: Array = np.abs(error - clipped) <= levels.half_gap(level) * size + spare
     if rounding.overshoot is not None:
         fine &= np.abs(clipped) <= rounding.overshoot * size + spare + encoding.floor

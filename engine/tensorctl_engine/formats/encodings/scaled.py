@@ -13,6 +13,7 @@ from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import FRESH, Array, Workspace
 from tensorctl_engine.formats.encodings.encoding import (
+    HALF_SMALLEST_FLOAT16,
     Encoding,
     FloatLevels,
     Grid,
@@ -135,7 +136,7 @@ def integer_rounding(levels: range, scales: DType, *, searched: bool = False) ->
     """For a scale that spans the group's values or, if `searched`, at least 3/4 of that."""
     half = len(levels) / 2
     overshoot = 1 + searched * half / 3
-    return Rounding(Levels(levels[0], levels[-1]), overshoot, _slack(scales), 0.7 * (half - 1))
+    return _rounding(Levels(levels[0], levels[-1]), overshoot, 0.7 * (half - 1), scales)
 
 
 def float_rounding(codes: DType, scales: DType, *, searched: bool = False) -> Rounding:
@@ -147,9 +148,11 @@ def float_rounding(codes: DType, scales: DType, *, searched: bool = False) -> Ro
     overshoot = levels.high / 3 if searched or scales == E8M0 else levels.high / 100
     # A scale that is too large does floats no harm, until the largest value is nearly subnormal.
     least_peak = min(16 * levels.smallest_normal, 0.45 * levels.high)
-    return Rounding(levels, overshoot, _slack(scales), least_peak)
+    return _rounding(levels, overshoot, least_peak, scales)
 
 
-def _slack(scales: DType) -> float:
-    """The encoder divides in its scale's dtype, and adds the zero point in it: two roundings."""
-    return 2.0**-20 if scales == E8M0 else max(2.0 ** (1 - scales.precision), 2.0**-20)
+def _rounding(levels: Levels, overshoot: float, least_peak: float, scales: DType) -> Rounding:
+    # The encoder divides in its scale's dtype, and adds the zero point in it: two roundings.
+    slack = 2.0**-20 if scales == E8M0 else max(2.0 ** (1 - scales.precision), 2.0**-20)
+    scale_error = HALF_SMALLEST_FLOAT16 if scales.name == "float16" else 0.0
+    return Rounding(levels, overshoot, slack, least_peak, scale_error)

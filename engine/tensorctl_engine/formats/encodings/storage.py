@@ -90,6 +90,11 @@ class DecodingStorage(Storage):
     def in_pieces(self, whole: DType) -> Storage:
         return Pieces(self, whole)
 
+    def prefetch(self, start: int, stop: int) -> None:
+        """That share of each part, which is the right one unless it is stored transposed."""
+        for part in self.encoding.parts:
+            part.prefetch(start * part.nbytes // self.nbytes, stop * part.nbytes // self.nbytes)
+
     def release(self) -> None:
         for part in self.encoding.parts:
             part.release()

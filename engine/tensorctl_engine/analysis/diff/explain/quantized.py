@@ -18,6 +18,8 @@ from tensorctl_engine.formats.encodings.promises import BFLOAT16_ROUNDING, noise
 
 # With fewer values, the errors of rounding may all lean one way by chance.
 _FEWEST_FOR_A_FACTOR = 256
+# An error that lies in fewer values than this is that of some outliers, each judged already.
+_FEWEST_FOR_A_WHOLE = 16
 
 
 class Faults(NamedTuple):
@@ -76,6 +78,9 @@ def blame_whole(encoding: Encoding, found: Tally, side: int) -> Why | None:
     length = (norms.actual, norms.expected)[1 - side]
     if norms.distance <= BFLOAT16_ROUNDING * length + encoding.floor:
         return None  # the other side may be this very tensor, as its library decodes it
+    squares = norms.pairs * norms.distance * norms.distance
+    if encoding.rounding and squares < _FEWEST_FOR_A_WHOLE * found.max_abs * found.max_abs:
+        return None
     slope, noisiness = _fit(found, side)
     if 10 * noisiness < (slope - 1) ** 2 and norms.pairs >= _FEWEST_FOR_A_FACTOR:
         return _scaled(encoding, slope, noisiness, side)
