@@ -1,5 +1,8 @@
 """Bytes are fetched ahead of the threads that read them, and only those that will be read."""
 
+import os
+import sys
+
 import numpy as np
 import pytest
 
@@ -27,3 +30,19 @@ def test_what_is_fetched(tmp_path, monkeypatch, work, key, rows):
         starts, stops = zip(*fetched, strict=True)
         assert (starts[0], stops[-1]) == tuple(HEADER + row * ROW for row in rows)
         assert starts[1:] == stops[:-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked to fetch")
+@pytest.mark.parametrize("cached_bytes", [0, 6000, 10_000])
+def test_a_range_that_is_cached_is_not_fetched(tmp_path, monkeypatch, cached_bytes):
+    def read_without_waiting(number, buffers, offset, flags):
+        if offset >= cached_bytes:
+            raise BlockingIOError
+        return 1
+
+    (path := tmp_path / "a").write_bytes(bytes(10_000))
+    fetched = []
+    monkeypatch.setattr(os, "preadv", read_without_waiting)
+    monkeypatch.setattr(os, "sendfile", lambda *arguments: fetched.append(arguments[2:]))
+    SourceFile(str(path)).prefetch(0, 10_000)
+    assert fetched == ([] if cached_bytes == 10_000 else [(0, 10_000)])

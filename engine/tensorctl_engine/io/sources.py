@@ -122,6 +122,12 @@ class _Descriptor:
             stream.seek(offset)
             return stream.readinto(target)
 
+    def is_cached(self, offset: int) -> bool:
+        """Linux only. False also where the file system cannot tell."""
+        with suppress(OSError):
+            return bool(os.preadv(self.number, [bytearray(1)], offset, os.RWF_NOWAIT))
+        return False
+
     def state(self) -> tuple[int, int, int]:
         status = os.fstat(self.number)
         return status.st_size, status.st_mtime_ns, status.st_ino
@@ -189,8 +195,9 @@ class SourceFile(ByteSource):
         """
         if sys.platform == "linux":
             descriptor = self._open()
-            with suppress(OSError), open(os.devnull, "wb", buffering=0) as null:
-                os.sendfile(null.fileno(), descriptor.number, start, stop - start)
+            if not (descriptor.is_cached(stop - 1) and descriptor.is_cached((start + stop) // 2)):
+                with suppress(OSError), open(os.devnull, "wb", buffering=0) as null:
+                    os.sendfile(null.fileno(), descriptor.number, start, stop - start)
 
 
 # A first read that starts this early has only stepped over a header.
