@@ -264,3 +264,11 @@ def test_an_index_of_groups_as_keras_writes_it(tmp_path):
     (tmp_path / "0.bin").unlink()
     with pytest.raises(FileError, match="missing"):
         values(tmp_path)
+
+
+def test_a_sound_file_is_skipped_only_by_a_glob_with_its_suffix(tmp_path):
+    filled(tmp_path, {"model.safetensors": weights("w"), "norm.npy": NPY})
+    for glob in ("norm.npy", "*.npy"):
+        assert [saved.name for saved in opened(tmp_path, skip=[glob]).tensors] == ["w"]
+        assert unread(tmp_path, skip=[glob]) == {"norm.npy": False}
+    assert unread(tmp_path, skip=["*norm*"]) == {}

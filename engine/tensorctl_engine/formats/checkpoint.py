@@ -144,8 +144,11 @@ class Checkpoint(NamedTuple):
 
 def listed(unread: Sequence[Unread]) -> str:
     """One line for each, to end a message."""
-    more = f"\nand {len(unread) - 20:,} more" * (len(unread) > 20)
-    return "".join(f"\n{one.file}: {one.reason}" for one in unread[:20]) + more
+    return "\n" + some_lines([f"{one.file}: {one.reason}" for one in dict.fromkeys(unread)])
+
+
+def some_lines(lines: Sequence[str], most: int = 20) -> str:
+    return "\n".join(lines[:most]) + f"\nand {len(lines) - most:,} more" * (len(lines) > most)
 
 
 def joined(parts: Iterable[Checkpoint]) -> Checkpoint:

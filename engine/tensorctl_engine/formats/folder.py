@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.formats import hugging_face
-from tensorctl_engine.formats.checkpoint import Checkpoint, Unread, joined
+from tensorctl_engine.formats.checkpoint import Checkpoint, Unread, joined, some_lines
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.registry import read_file, row_by_suffix
 from tensorctl_engine.formats.shards import (
@@ -59,9 +59,8 @@ class _Listing(NamedTuple):
         left_out = _TOOLS_FOLDERS | {f"._{name}" for name in names}  # macOS's file attributes
         for name in names:
             if name not in left_out:
-                (listing.folders if os.path.isdir(listing.join(name)) else listing.files).append(
-                    name
-                )
+                is_folder = os.path.isdir(listing.join(name))
+                (listing.folders if is_folder else listing.files).append(name)
         return listing
 
     def join(self, name: str) -> str:
@@ -79,13 +78,12 @@ def files_in_folder(folder: str) -> list[str]:
 
 
 def read_folder(folder: str, raw: Raw | None, skip: Sequence[str]) -> Checkpoint:
-    """A faulty file that a glob in `skip` names is left unread, where it would be an error."""
+    """A file that a glob in `skip` names is left unread, even where it would be an error."""
     reader = _FolderReader(folder, raw, skip)
     reader.visit(folder, "", (), in_model=False)
     if reader.faults:
         advice = f"\n{option('skip')} can name a file to leave out" * reader.could_skip
-        more = f"\nand {len(reader.faults) - 20:,} more" * (len(reader.faults) > 20)
-        raise FileError("\n".join(reader.faults[:20]) + more + advice)
+        raise FileError(some_lines(reader.faults) + advice)
     whole = joined(reader.parts)
     unread = [u for u in reader.unread if os.path.normpath(u.file) not in reader.claimed]
     return whole._replace(unread=sorted([*whole.unread, *unread], key=lambda u: u.set_aside))
@@ -144,9 +142,12 @@ class _FolderReader:
             for path in filter(may_hold_weights, _Listing.of(folder, above).all_files()):
                 self._leave(path, "it is in a hidden folder, which is read only when it is named")
 
-    def _is_skipped(self, path: str) -> bool:
-        unread = Unread(path, "", name=os.path.relpath(path, self._root))
-        return any(map(unread.named_by, self._skip))
+    def _is_skipped(self, path: str, suffix: str = "") -> bool:
+        return any(
+            Unread(path, "", name=os.path.relpath(path, self._root)).named_by(glob)
+            for glob in self._skip
+            if glob.endswith(suffix)
+        )
 
     def _is_claimed(self, path: str) -> bool:
         return os.path.normpath(path) in self.claimed
@@ -209,6 +210,10 @@ class _FolderReader:
         if not os.path.isfile(path):
             what = "no regular file" if os.path.exists(path) else "a broken link"
             raise UnknownFormatError(f"{path} is {what}; restore it")
+        # A glob for tensors, such as *norm*, may match a sound file too, and must not hide it.
+        if row_by_suffix(path) and self._is_skipped(path, os.path.splitext(path)[1]):
+            self._leave(path, f"{option('skip')} names it")
+            return Checkpoint([])
         never_raw = _NEVER_RAW.search(os.path.basename(path)) and not _must_read(path)
         return read_file(SourceFile(path), None if never_raw else self._raw)
 

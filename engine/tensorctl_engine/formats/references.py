@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import FileError, UsageError, option, suggestion
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, listed
 from tensorctl_engine.formats.folder import files_in_folder, read_folder
 from tensorctl_engine.formats.raw import Raw
@@ -24,7 +25,7 @@ class ReadOptions(NamedTuple):
     raw: Raw | None = None  # how to read files of no known format
     reinterpret: Sequence[tuple[DType, DType]] = ()  # the dtype that is stated, and the true one
     dequantize: bool = False
-    skip: Sequence[str] = ()  # globs for faulty files of a folder, which are then left unread
+    skip: Sequence[str] = ()  # globs for files of a folder, which are then left unread
 
 
 def open_checkpoint(reference: str, options: ReadOptions = ReadOptions()) -> Checkpoint:  # noqa: B008
@@ -56,7 +57,7 @@ def open_tensors(reference: str | os.PathLike[str], raw: Raw | None = None) -> l
     checkpoint = open_checkpoint(os.fspath(reference), ReadOptions(raw))
     if not (files := [unread.name or unread.file for unread in checkpoint.unread]):
         return list(checkpoint.tensors)
-    note = "no tensors were read from " + ", ".join(files[:5]) + ", ..." * (len(files) > 5)
+    note = f"no tensors were read from {some(files, 5)}"
     return [s._replace(note=f"{s.note}; {note}" if s.note else note) for s in checkpoint.tensors]
 
 
@@ -70,9 +71,9 @@ def open_one(reference: str, options: ReadOptions = ReadOptions()) -> SavedTenso
             f"name one, as in {reference}::{tensors[0].name}{listed(left)}"
         )
     if len(tensors) > 1:
-        some = ", ".join(str(saved.name) for saved in tensors[:5]) + ", ..." * (len(tensors) > 5)
+        names = some([saved.name for saved in tensors], 5)
         raise UsageError(
-            f"{reference} holds {len(tensors):,} tensors ({some}); "
+            f"{reference} holds {len(tensors):,} tensors ({names}); "
             f"name one, as in {reference}::{tensors[0].name}"
         )
     return tensors[0]._replace(note="; ".join(checkpoint.notes) or None)

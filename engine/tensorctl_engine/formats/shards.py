@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import PurePath
 
 from tensorctl_engine.core.errors import FileError, LimitError
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, joined
 from tensorctl_engine.formats.registry import read_file, row_by_suffix
 from tensorctl_engine.io.sources import SourceFile
@@ -130,10 +131,9 @@ def _read_shard(path: str, promised: list[str]) -> Checkpoint:
         raise FileError(f"the shard {path} is {what}; download it")
     part = read_file(SourceFile(path))
     names = {saved.name for saved in part.tensors}
-    if absent := [name for name in promised if name not in names]:
-        more = f" and {len(absent) - 1:,} more" * (len(absent) > 1)
+    if absent := [f"'{name}'" for name in promised if name not in names]:
         raise FileError(
-            f"{path} lacks '{absent[0]}'{more}, which its index lists; download both again"
+            f"{path} lacks {some(absent, 1)}, which its index lists; download both again"
         )
     return part
 
