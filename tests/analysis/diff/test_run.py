@@ -6,7 +6,7 @@ import pytest
 from tensorctl_engine.analysis.diff.pairing import Rename
 from tensorctl_engine.analysis.diff.run import DiffOptions, diff
 from tensorctl_engine.core.errors import FileError, UsageError
-from tensorctl_engine.formats import Checkpoint, Unread
+from tensorctl_engine.formats import Checkpoint, Unread, open_checkpoint
 from tests.analysis.ports import as_in_paddle, checkpoint, llama, normal
 
 W = normal(8, 6)
@@ -120,3 +120,12 @@ def test_a_missing_tensor_says_if_it_is_tied_to_one_that_is_there():
         found = causes(diff(checkpoint({"embed": W}), expected))
         assert (found["head"].kind, found["other"]) == ("tied", None)
         assert words in found["head"].detail
+
+
+@pytest.mark.parametrize("damage", [(b"<f4", b"<i4"), (b"(300, 400)", b"(400, 300)")])
+def test_a_damaged_header_gives_no_verdict(damage, tmp_path):
+    good, bad = tmp_path / "good.npz", tmp_path / "bad.npz"
+    np.savez(good, w=np.ones((300, 400), "f4"))
+    bad.write_bytes(good.read_bytes().replace(*damage, 1))
+    with pytest.raises(FileError, match="damaged"):
+        diff(open_checkpoint(str(bad)), open_checkpoint(str(good)))

@@ -137,6 +137,27 @@ def test_two_tensors_swapped_within_one_layer_are_exceptions(layers):
     assert layers == 2 or set(exceptions) == swapped
 
 
+@pytest.mark.parametrize("convert", [as_in_paddle, as_in_gguf])
+def test_two_tensors_swapped_in_every_layer_are_exceptions_if_their_words_show_it(convert):
+    port = swap(convert(llama()), "gate", "up")
+    _, exceptions, failing = matched(port, llama())
+    assert set(exceptions) == {name for name in port if re.search("gate|up", name)} <= set(failing)
+
+
+def test_copies_of_one_layer_are_exceptions_even_if_the_others_may_be_missing():
+    model = {f"l.{n}.w": normal(4, 6, seed=n) for n in range(3)}
+    port = {f"b.{n}.w": model["l.0.w"] for n in range(3)}
+    assert set(matched(port, model, allow_missing=True)[1]) == {"b.1.w", "b.2.w"}
+    clean_rules(port, {"l.0.w": model["l.0.w"]})
+
+
+def test_two_swapped_experts_are_exceptions_and_nothing_else_is():
+    model = {f"l.{n}.e.{e}.w": normal(4, 6, seed=4 * n + e) for n in range(3) for e in range(4)}
+    port = {f"b.{n}.w": np.stack([model[f"l.{n}.e.{e}.w"] for e in range(4)]) for n in range(3)}
+    port["b.1.w"] = port["b.1.w"][[0, 2, 1, 3]]
+    assert set(matched(port, model)[1]) == {"b.1.w[1]", "b.1.w[2]"}
+
+
 def test_names_that_are_only_counted_must_rise_with_the_layers():
     model = {
         f"layer.{n}.{x}": normal(8, 8, seed=2 * n + len(x)) for n in range(4) for x in ("q", "kk")

@@ -56,6 +56,14 @@ def test_positions_are_in_actuals_own_shape():
         for row in result.rows
         if not row.passed
     } == {"blk.1.attn_q.weight": (5, 2), "values[1]": (1, 3, 6)}
+    [why] = [row.comparison.why for row in result.rows if row.pair.label == "values[1]"]
+    assert why.detail.startswith("within the slice [1], every mismatch is in [3, 6]")
+
+
+def test_a_bias_alone_does_not_make_a_rule_match():
+    model = {"fc.weight": normal(4, 4), "fc.bias": normal(4)}
+    with pytest.raises(UsageError, match="matches no pair"):
+        ruled(model, model, Rule("fc.wieght", "fc.wieght", rearrange=TURN, with_bias=True))
 
 
 def test_any_name_survives_being_written(tmp_path):
@@ -85,6 +93,7 @@ RULE = 'version = 1\n[[rule]]\nactual = "a"\nexpected = "e"\n'
         (RULE + 'rearrange = "transpose"', "einops"),
         (RULE + 'rearrange = "a -> a"\nsizes = { a = 0 }', "whole number above 0"),
         (RULE + "sizes = { a = 2 }", "axes in rearrange"),
+        (RULE + 'with_bias = true\nactual_slice = "0"', "a rule of its own"),
         (RULE + "actual_slice = 3", "text in quotes"),
         (RULE + 'actual_slice = "exit(3)"', "basic indexing"),
         (RULE.replace('"a"', '"a.{n}"'), "{n} must be on both sides"),
@@ -165,6 +174,24 @@ def test_a_llama_gguf_needs_no_rules_on_either_side():
         assert "built-in rules for llama" in result.notes[0]
     assert diff(port, port).passed
     assert not diff(port, port).notes
+
+
+def test_the_built_in_rules_pair_biases_and_stacked_experts():
+    model = llama(layers=2)
+    model |= {k.replace("weight", "bias"): w[:, 0] + 1 for k, w in model.items() if "_proj" in k}
+    port = as_in_gguf(model)
+    for n in range(2):
+        moe = f"model.layers.{n}.block_sparse_moe"
+        model[f"{moe}.gate.weight"] = port[f"blk.{n}.ffn_gate_inp.weight"] = normal(3, 32, seed=n)
+        for w, name in enumerate(("gate", "down", "up"), 1):
+            stack = port[f"blk.{n}.ffn_{name}_exps.weight"] = normal(3, 8, 32, seed=3 * n + w)
+            model |= {f"{moe}.experts.{e}.w{w}.weight": stack[e] for e in range(3)}
+    port["blk.1.attn_k.bias"] = model["model.layers.1.self_attn.k_proj.bias"]
+    port["blk.1.ffn_up_exps.weight"] = port["blk.1.ffn_up_exps.weight"][[0, 2, 1]]
+    sides = gguf(port, head_count=4, head_count_kv=2), checkpoint(model)
+    wrong = ["blk.1.attn_k.bias", "blk.1.ffn_up_exps.weight[1]", "blk.1.ffn_up_exps.weight[2]"]
+    assert failures(diff(*sides)) == dict.fromkeys(wrong, "different")
+    assert len(failures(diff(*sides[::-1]))) == 3
 
 
 def test_k_has_its_own_count_of_heads_or_else_that_of_q():

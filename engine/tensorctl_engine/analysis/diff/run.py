@@ -219,6 +219,9 @@ def _compare(
             found[at] = Comparison(Verdict.MISSING, None, why=_partly_covered(pair))
     for at, comparison in zip(jobs, compare_pairs(list(jobs.values())), strict=True):
         found[at] = _placed(comparison, pairs[at])
+        if comparison.verdict in (Verdict.SHAPE, Verdict.DTYPE):
+            for side in filter(None, (pairs[at].actual, pairs[at].expected)):
+                side.verify_header()
     for at, summary in zip(extras, statistics_of_each(list(extras.values())), strict=True):
         found[at] = Comparison(Verdict.EXTRA, summary.finite, why=_partly_covered(pairs[at]))
     comparisons = [found[at] for at in range(len(pairs))]
@@ -230,7 +233,10 @@ def _compare(
 def _placed(found: Comparison, pair: Pair) -> Comparison:
     """A cause counts positions in what was compared, which may be only a slice of ACTUAL's."""
     key = pair.rule and pair.rule.actual_slice
-    if key and found.why and found.why.kind in (WhyKind.CONFINED, WhyKind.PERMUTED, WhyKind.PART):
+    # An encoding's own cause counts the rows of the tensor as it is stored.
+    encoded = any(side.encoding for side in (pair.actual, pair.expected) if side)
+    placed = {WhyKind.PERMUTED, WhyKind.PART, *([] if encoded else [WhyKind.CONFINED])}
+    if key and found.why and found.why.kind in placed:
         detail = f"within the slice [{key}], {found.why.detail}"
         return found._replace(why=found.why._replace(detail=detail))
     return found

@@ -31,11 +31,7 @@ def twin_causes(
     """By the position of each pair that has such a cause. Each holds on every element."""
     expected = {at: pair.expected for at, pair in enumerate(pairs) if pair.expected}
     there = {at: entry for at, entry in expected.items() if pairs[at].actual}
-    unexplained = [
-        at
-        for at, found in enumerate(comparisons)
-        if not found.passed and (found.why is None or found.why.kind == WhyKind.ENCODING)
-    ]
+    unexplained = [at for at, found in enumerate(comparisons) if _is_unexplained(found, pairs[at])]
     failing = {
         at: pair.actual.tensor
         for at in unexplained
@@ -60,6 +56,15 @@ def twin_causes(
             f"{_expected_label(pairs[twin])}, which ACTUAL has",
         )
     return causes
+
+
+def _is_unexplained(found: Comparison, pair: Pair) -> bool:
+    if found.passed or found.why is None:
+        return not found.passed
+    # One slice of a quantised tensor may be wrong throughout, and yet confined in the whole.
+    if found.why.kind == WhyKind.CONFINED and found.tally and pair.actual:
+        return 2 * found.tally.mismatches > pair.actual.tensor.size
+    return found.why.kind == WhyKind.ENCODING
 
 
 def _expected_label(pair: Pair) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice, product
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
@@ -16,10 +17,13 @@ from tensorctl_engine.analysis.match.names import (
     in_any_layer,
     is_index,
     layer_of,
+    words_of,
 )
 from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape
+
+_MOST_WORD_PAIRS = 64  # for one pair of names
 
 
 class Departure(NamedTuple):
@@ -53,7 +57,7 @@ def departures(
                 odd += _odd_transforms([m.rule for m in alike], expected, how_often)
         for rule, departure in odd:
             found.setdefault(rule, departure)
-    return found
+    return dict([*_crossed(rules), *_copies(rules, expected)]) | found
 
 
 def _other_than_namesake(
@@ -63,6 +67,40 @@ def _other_than_namesake(
     for rule in rules:
         if rule.actual in expected and rule.actual not in with_namesake:
             yield rule, Departure(f"it is {_source(rule)}, and not the tensor of its own name")
+
+
+def _crossed(rules: Sequence[Rule]) -> Iterator[tuple[Rule, Departure]]:
+    """Two pairs whose names are alike but for two words, which have changed places."""
+    seen: dict[tuple[object, ...], Rule] = {}
+    for rule in rules:
+        ours, theirs = words_of(rule.actual), words_of(rule.expected)
+        own = (
+            sorted(filter(str.isalpha, {*a} - {*b})) for a, b in ((ours, theirs), (theirs, ours))
+        )
+        for our, their in islice(product(*own), _MOST_WORD_PAIRS):
+            rest = _without(ours, our), _without(theirs, their)
+            seen[rest, our, their] = rule
+            if other := seen.get((rest, their, our)):
+                for one, two in ((rule, other), (other, rule)):
+                    yield (
+                        one,
+                        Departure(f"it is {_source(one)}, and {two.actual} is {_source(two)}"),
+                    )
+
+
+def _without(words: Sequence[str], word: str) -> str:
+    return " ".join("*" if each == word else each for each in words)
+
+
+def _copies(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[Rule, Departure]]:
+    """A second use of one layer's tensor, while that of its own layer is in no pair."""
+    uses = Counter(_source(rule) for rule in rules)
+    paired = {rule.expected for rule in rules}
+    unpaired = {(in_any_layer(n), layer_of(n)): n for n in expected if n not in paired}
+    for rule in rules:
+        own = unpaired.get((in_any_layer(rule.expected), layer_of(rule.actual)))
+        if own and uses[_source(rule)] > 1:
+            yield rule, Departure(f"it is another copy of {_source(rule)}, and not {own}")
 
 
 def _against_prescribed(
@@ -128,10 +166,13 @@ def _odd_numbers(members: Sequence[_Member]) -> Iterator[tuple[Rule, Departure]]
     """Each number in ACTUAL's names must be the layer's, or the same in all, or rise with it."""
     members = sorted(members, key=lambda member: (member.layer, member.numbers))
     layers = [member.layer for member in members]
-    for column in zip(*(member.numbers for member in members), strict=True):
+    columns = list(zip(*(member.numbers for member in members), strict=True))
+    for column in columns:
         usual = [Counter(column).most_common(1)[0][0]] * len(column)
         agreeing = [sum(map(int.__eq__, column, each)) for each in (layers, usual)]
-        wanted = layers if agreeing[0] >= agreeing[1] else usual
+        # In a tie this is the layer's number, unless another is.
+        counts_layers = column == tuple(layers) or tuple(layers) not in columns
+        wanted = layers if agreeing[0] + counts_layers > agreeing[1] else usual
         if 2 * max(agreeing) <= len(column) or len(set(layers)) == 1:
             wanted = sorted(column)
         for member, number, right in zip(members, column, wanted, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import io
 import pickle
 import re
 import sys
@@ -41,6 +42,8 @@ _MAX_ENTRIES = 1_000_000
 _MAX_REPEATED_ENTRIES = 10_000
 _MAX_SOFT_LINKS = 16  # in one path, as in the library
 _MAX_TEXT_BYTES = 4096
+# Chunks are small and lie mostly in order, and each request wakes the other process.
+_READ_AHEAD_BYTES = 1 << 18
 
 
 def serve() -> None:
@@ -52,7 +55,10 @@ def serve() -> None:
         source = _Remote(name, size, stall_seconds)
         source.restart_clock()
         try:
-            with h5py.File(open_stream(source), "r") as file:
+            stream = open_stream(source)
+            if job == "values":
+                stream = io.BufferedReader(stream.detach(), _READ_AHEAD_BYTES)
+            with h5py.File(stream, "r") as file:
                 reply = "result", jobs[job](file, source, *arguments)
         except TensorctlError as error:
             reply = "error", error
