@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,17 +22,17 @@ def row_sums(rows: Array, factors: Array | None = None) -> Array:
     """In float64, for rows of float32 or float64, each element times its factor if it has one."""
     ones = _ONES[rows.itemsize]
     whole = rows.shape[1] - rows.shape[1] % ones.size
-    rest = rows[:, whole:]
-    sums: Array = (
-        rest.sum(axis=1, dtype=np.float64)
-        if factors is None
-        else np.vecdot(rest, factors[:, whole:], dtype=np.float64)
-    )
+    sums: Any = 0.0
     if whole:
         shape = len(rows), -1, ones.size
         pieces = ones if factors is None else factors[:, :whole].reshape(shape)
-        sums += np.vecdot(rows[:, :whole].reshape(shape), pieces).sum(axis=1, dtype=np.float64)
-    return sums
+        sums = np.add.reduce(np.vecdot(rows[:, :whole].reshape(shape), pieces), 1, np.float64)
+    if whole < rows.shape[1] and factors is None:
+        sums += np.add.reduce(rows[:, whole:], 1, np.float64)
+    elif whole < rows.shape[1] and factors is not None:
+        sums += np.vecdot(rows[:, whole:], factors[:, whole:], dtype=np.float64)
+    result: Array = sums
+    return result
 
 
 class Scaled(NamedTuple):

@@ -188,7 +188,8 @@ def tally_rows(
         dtype = judge.dtypes[judge.coarser or ACTUAL]
         ulps = largest_ulps(*measured.on_one_grid, dtype, found.nonfinite, workspace)
     coarse = found.expected if judge.coarser == EXPECTED else found.actual
-    if judge.by_rounding and (zeros := coarse == 0).any():
+    # A value that was rounded to zero is off by all of its size.
+    if judge.by_rounding and max(ratios) >= 1 and (zeros := coarse == 0).any():
         lost = kept(found.distance, zeros, workspace)
         flushed = _counts(lost != 0, len(actual))
         lengths = Scaled.of(lost, lost.dtype, workspace).root_mean_squares(pairs)
