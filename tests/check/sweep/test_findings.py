@@ -19,12 +19,9 @@ pytestmark = test_frameworks.pytestmark
 
 FINDINGS = Path(__file__).parents[3] / "docs" / "findings.md"
 RELEASES = {"paddle-3.3.1": "Paddle 3.3.1", "torch": "PyTorch 2.13.0"}
+WHOLE = bool(os.environ.get("TENSORCTL_WHOLE_SWEEP"))
 # By how the operation's name starts.
-SAMPLE = (
-    ("",)
-    if os.environ.get("TENSORCTL_WHOLE_SWEEP")
-    else ("m", "linalg_c", "nn_functional_b", "tensor_sq")
-)
+SAMPLE = ("",) if WHOLE else ("m", "linalg_c", "nn_functional_b", "tensor_sq")
 
 
 def sweep(environment, *only, **options):
@@ -48,12 +45,18 @@ def test_at_least_fifty_are_listed():
     assert len({(each, name) for each in RELEASES for name in listed(each)}) >= 50
 
 
+@pytest.mark.parametrize("environment", RELEASES)
+def test_each_finding_is_found(environment):
+    checks = findings(environment)
+    assert having("fail", checks) | having("crash", checks) == set(listed(environment))
+
+
 @pytest.mark.parametrize(
-    ("environment", "name"), [(each, name) for each in RELEASES for name in listed(each)]
+    ("environment", "name"),
+    [(each, name) for each in RELEASES for name in listed(each)[:: 1 if WHOLE else 5]],
 )
-def test_a_finding_is_found_and_its_repro_fails_alone(environment, name, tmp_path):
+def test_a_repro_fails_alone(environment, name, tmp_path):
     check = findings(environment)[name]
-    assert check.status in ("fail", "crash")
     alone = run_alone(check.repro, tmp_path, test_frameworks.python_of(environment))
     if check.status == "crash":
         assert alone.returncode < 0
