@@ -155,6 +155,7 @@ def test_an_id_does_not_depend_on_the_rest_of_the_list(checks):
         ("missing(float32[3])", "no attribute 'missing'"),
         ("right(float32[3], float32[4])", "could not be broadcast"),
         ("tape.append(float32[3])", "returns nothing"),
+        ("np.log(float32[3](-2, -1))", "nothing but NaN"),
         ("opaque(float32[3])", "not tensors or numbers"),
     ],
 )

@@ -92,12 +92,7 @@ class Sweep:
             if target.place in target.present
         }
         for tries in zip(*surveys.values(), strict=True) if self.own else ():
-            if all(subject.error for subject in tries):
-                call, error = tries[0].call, tries[0].error or ""
-                raise UsageError(
-                    f"line {call.line} of the calls, {call.text}, does not run even on dense "
-                    f"tensors: {error[:300]}; mend it, or make it a comment"
-                )
+            _require_checkable(tries)
 
         def cases_on(target: Target) -> Iterator[Case]:
             writer = Writer(target, self.dialect)
@@ -109,6 +104,22 @@ class Sweep:
                         yield from cases_of(rule, writer, subject)
 
         return [cases_on(target) for target in targets]
+
+
+def _require_checkable(on_each_place: Sequence[Subject]) -> None:
+    """Or a line of the user's would be passed over, and the run would pass."""
+    first = on_each_place[0]
+    line = f"line {first.call.line} of the calls, {first.call.text},"
+    if all(subject.error for subject in on_each_place):
+        raise UsageError(
+            f"{line} does not run even on dense tensors: {(first.error or '')[:300]}; "
+            "mend it, or make it a comment"
+        )
+    if all(subject.error or subject.all_nan for subject in on_each_place):
+        raise UsageError(
+            f"{line} gives nothing but NaN, which would agree with itself on any layout; "
+            "give its tensors values that it takes, as in float32[4,64](0.1, 0.9)"
+        )
 
 
 def _may_match(globs: Sequence[str], rule: str, call: Call) -> bool:

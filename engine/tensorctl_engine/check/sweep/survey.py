@@ -29,6 +29,7 @@ got = dict(
     changed=changed,
     varies=not all(map(same, first, second)),
     finite=all(np.isfinite(a).all() for a in first),
+    all_nan=any(a.size for a in first) and all(np.isnan(a).all() for a in first),
 )"""
 # A result has a gradient for all of the inexact tensors, or else for those that work alone.
 DIFFERENTIABLE = """\
@@ -89,6 +90,7 @@ class Subject:
     error: str | None = None
     varies: bool = False
     finite: bool = True
+    all_nan: bool = False
     has_plain: bool = False
     takes_out: bool = False
     elementwise: bool = False
@@ -149,7 +151,7 @@ def _after_ordinary(subject: Subject, outcome: Outcome) -> Subject:
     else:
         written = ()
     form = replace(subject.form, written=written)
-    return Subject(call, form, results, varies=facts["varies"], finite=facts["finite"])
+    return Subject(call, form, results, **{k: facts[k] for k in ("varies", "finite", "all_nan")})
 
 
 def _inexact(tensors: Sequence[Argument]) -> list[int]:
