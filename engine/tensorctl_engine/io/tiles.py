@@ -58,13 +58,15 @@ class TiledStorage(Storage):
         if not layout.size:
             return np.empty(layout.shape, dtype.numpy)
         # A narrower dtype takes each element apart, along one more axis.
-        shape = (*self._shape, self._dtype.itemsize // dtype.itemsize)
-        low, high, inside = _enclosing_box(layout, shape)
-        cells = prod(stop - start for start, stop in zip(low, high, strict=True))
+        pieces = self._dtype.itemsize // dtype.itemsize
+        (*box, taken), inside = enclosing_box(layout, (*self._shape, pieces))
+        cells = prod(cut.stop - cut.start for cut in (*box, taken))
         if (cells - layout.size) * dtype.itemsize > _SPARE_BYTES:
             return read_in_parts(self, layout, dtype, workspace, 2)
-        block = np.ascontiguousarray(self._read_box(low[:-1], high[:-1], workspace))
-        return view_of(block.reshape(-1).view(np.uint8), inside, dtype.numpy)
+        low, high = tuple(cut.start for cut in box), tuple(cut.stop for cut in box)
+        block = np.ascontiguousarray(self._read_box(low, high, workspace)).reshape(-1)
+        wanted = block.view(np.uint8).reshape(-1, pieces, dtype.itemsize)[:, taken]
+        return view_of(np.ascontiguousarray(wanted).reshape(-1), inside, dtype.numpy)
 
     def release(self) -> None:
         opened, self._opened = self._opened, {}
@@ -99,32 +101,24 @@ class TiledStorage(Storage):
         return block
 
 
-def _enclosing_box(layout: Layout, shape: Shape) -> tuple[Index, Index, Layout]:
-    """The corners of a box that holds these cells of a C-ordered tensor, and their layout in it.
-
-    The box takes in the whole of the last axis.
-    """
-    span = layout.span
-    first, last = unravel(span.start, shape), unravel(span.stop - 1, shape)
-    steps = [unravel(abs(stride), shape) for stride in layout.strides]
-    reach = [
-        start + sum((n - 1) * step[axis] for n, step in zip(layout.shape, steps, strict=True))
-        for axis, start in enumerate(first)
-    ]
-    # Where a step wraps round an axis, only whole rows from the first cell to the last will do.
-    wraps = tuple(reach) != last
-    whole_from = len(shape) - 1
-    if wraps:
-        differing = next(axis for axis in range(len(shape)) if first[axis] != last[axis])
-        whole_from = min(whole_from, differing + 1)
-    low = first[:whole_from] + (0,) * (len(shape) - whole_from)
-    high = tuple(index + 1 for index in last[:whole_from]) + shape[whole_from:]
-    if wraps:
-        return low, high, layout._replace(offset=layout.offset - ravel(low, shape))
-    box = [stop - start for start, stop in zip(low, high, strict=True)]
+def enclosing_box(layout: Layout, shape: Shape) -> tuple[Box, Layout]:
+    """A box that holds these cells of a C-ordered tensor, and their layout in a copy of it."""
+    moving = [abs(s) if n > 1 else 0 for n, s in zip(layout.shape, layout.strides, strict=True)]
+    steps = [unravel(stride, shape) for stride in moving]
+    first = unravel(layout.span.start, shape)
+    box, carry = [], 0
+    for axis in reversed(range(len(shape))):
+        reach = sum((n - 1) * step[axis] for n, step in zip(layout.shape, steps, strict=True))
+        last = first[axis] + reach + carry
+        carry = last // shape[axis]
+        # An axis that the indices run over the end of is taken whole, which keeps them linear.
+        box.append(slice(0, shape[axis]) if carry else slice(first[axis], last + 1))
+    box.reverse()
+    lengths = [cut.stop - cut.start for cut in box]
     strides = [
-        ravel(step, box) * (-1 if stride < 0 else 1)
+        ravel(step, lengths) * (-1 if stride < 0 else 1)
         for step, stride in zip(steps, layout.strides, strict=True)
     ]
-    inside = Layout(layout.shape, tuple(strides)).rebased()
-    return low, high, inside._replace(offset=inside.offset + first[-1])
+    start = ravel([at - cut.start for at, cut in zip(first, box, strict=True)], lengths)
+    within = Layout(layout.shape, tuple(strides)).rebased()
+    return tuple(box), within._replace(offset=within.offset + start)

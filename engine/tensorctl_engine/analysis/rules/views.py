@@ -8,13 +8,15 @@ from typing import Any
 
 from einops import EinopsError, array_api
 
-from tensorctl_engine.core.blocks import memory_boxes, simplified
+from tensorctl_engine.core.blocks import simplified
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.core.layout import Box, Layout, Shape, checked_shape, inverse, ravel, unravel
+from tensorctl_engine.core.layout import Layout, Shape, checked_shape
 from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.io.file_storage import read_in_parts
+from tensorctl_engine.io.tiles import enclosing_box
 
 Run = tuple[int, int]  # the length and the stride of an axis, or of a piece of one
 
@@ -107,41 +109,12 @@ class ReshapedStorage(Storage):
             return ReshapedStorage(self.inner.split_into(dtype)).read(layout, dtype, workspace)
         if not layout.size:
             return workspace.take(layout.shape, dtype.numpy)
-        box, within = self._enclosing(layout)
+        box, within = enclosing_box(layout, self.inner.shape)
         lengths = self.inner.layout.window(box).shape
         if prod(lengths) > 2 * layout.size + _SPARE_ELEMENTS:
-            order = layout.memory_order
-            values = workspace.take(layout.permuted(order).shape, dtype.numpy)
-            values = values.transpose(inverse(order))
-            for half in memory_boxes(layout, -(-layout.size // 2)):
-                with workspace:
-                    values[half] = self.read(layout.window(half), dtype, workspace)
-            return values
+            return read_in_parts(self, layout, dtype, workspace, 2)
         inner = self.inner if self.decodes else self.inner.view(self.inner.layout, dtype)
         cells = workspace.take(lengths, inner.dtype.numpy)
         with workspace:
             cells[...] = inner.read(box, workspace)
         return view_of(cells.reshape(-1).view("uint8"), within, dtype.numpy)
-
-    def _enclosing(self, layout: Layout) -> tuple[Box, Layout]:
-        """A box of `inner` that holds all of `layout`, and the layout within a copy of that box."""
-        shape = self.inner.shape
-        moving = [abs(s) if n > 1 else 0 for n, s in zip(layout.shape, layout.strides, strict=True)]
-        steps = [unravel(stride, shape) for stride in moving]
-        first = unravel(layout.span.start, shape)
-        box, carry = [], 0
-        for axis in reversed(range(len(shape))):
-            reach = sum((n - 1) * step[axis] for n, step in zip(layout.shape, steps, strict=True))
-            last = first[axis] + reach + carry
-            carry = last // shape[axis]
-            # An axis that the indices run over the end of is taken whole, which keeps them linear.
-            box.append(slice(0, shape[axis]) if carry else slice(first[axis], last + 1))
-        box.reverse()
-        lengths = [cut.stop - cut.start for cut in box]
-        strides = [
-            ravel(step, lengths) * (-1 if stride < 0 else 1)
-            for step, stride in zip(steps, layout.strides, strict=True)
-        ]
-        start = ravel([at - cut.start for at, cut in zip(first, box, strict=True)], lengths)
-        within = Layout(layout.shape, tuple(strides)).rebased()
-        return tuple(box), within._replace(offset=within.offset + start)
