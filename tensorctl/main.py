@@ -13,6 +13,7 @@ from typing import NoReturn
 from tensorctl.app import PIPE_CLOSED, dispatch
 from tensorctl.output.text import printable
 from tensorctl_engine.core.errors import TensorctlError, options_spelled
+from tensorctl_engine.runtime import parallel
 
 NO_ANSWER, INTERRUPTED = 2, 130
 
@@ -23,6 +24,7 @@ def main() -> NoReturn:
         os.putenv("OPENBLAS_NUM_THREADS", "1")  # os.environ is what a recorded program inherits
     # Imports and file headers make many objects and little garbage.
     gc.set_threshold(100_000)
+    parallel.may_fork.set(True)
     _prepare_streams()
     # Unwinding removes a half-written file and stops workers.
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):

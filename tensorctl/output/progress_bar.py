@@ -15,6 +15,7 @@ def show_progress() -> None:
 def _bar(label: str, total: int, unit: str) -> Iterator[progress.Advance]:
     from tqdm import tqdm  # only a terminal has a use for it
 
+    tqdm.monitor_interval = 0  # its thread would keep the engine from forking
     lock = threading.Lock()
     scaled = unit == "B"
     with tqdm(desc=label, total=total, unit=unit, unit_scale=scaled, leave=False, delay=0.5) as bar:

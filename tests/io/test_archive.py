@@ -12,7 +12,8 @@ import pytest
 
 from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats import open_one, open_tensors
-from tensorctl_engine.io.sources import SourceFile, checksums_deferred
+from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.runtime.checksums import checksums_deferred
 from tensorctl_engine.runtime.parallel import imap
 from tests.formats.samples import FIXTURES, fixture_bytes, values, write_zip, written, zip_members
 

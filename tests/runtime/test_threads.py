@@ -1,11 +1,19 @@
 """The path that real models take: large and small tensors, side by side on several threads."""
 
+import signal
+import subprocess
+import sys
+import time
+
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import save_file
 
 import tensorctl_engine as engine
-from tensorctl_engine.runtime import parallel
+from tensorctl_engine.runtime import parallel, schedule
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 
 SHAPES = [(2300, 2000), *[(300, 500)] * 20, *[(700, 900)] * 3, *[(40,)] * 9, (), (0, 3)]
 SPOILED = {"layer.0": 1.0, "layer.7": np.nan, "layer.22": 0.5, "layer.27": np.inf}
@@ -27,12 +35,14 @@ def model(tmp_path_factory):
 
 
 def on_threads(monkeypatch, work):
-    """The one result that 1, 2 and 5 threads all give."""
+    """The one result that 1, 2 and 5 threads all give, and so do 3 processes."""
     results = []
-    for count in (1, 2, 5):
+    monkeypatch.setattr(schedule, "_WORTH_FORKING", 0)
+    for count in (1, 2, 5, 3):
+        monkeypatch.setattr(parallel, "can_fork", lambda count=count: count == 3)
         monkeypatch.setattr(parallel, "usable_cores", lambda count=count: count)
         results.append(work())
-    assert results[0] == results[1] == results[2]
+    assert results == results[:1] * 4
     return results[0]
 
 
@@ -62,3 +72,39 @@ def test_a_reduction_has_the_same_bits(monkeypatch, axis):
     tensor = engine.from_dlpack(values)
     found = on_threads(monkeypatch, lambda: engine.reduce(tensor, "std", axis).tolist())
     assert found == pytest.approx(values.std(axis).tolist(), rel=1e-12)
+
+
+@pytest.mark.parametrize("forked", [False, True])
+def test_a_worker_checks_the_checksums_of_what_it_read(cli, monkeypatch, model, forked):
+    data = bytearray((model[0] / "actual.npz").read_bytes())
+    data[data.index(model[1]["layer.22"][600].tobytes())] ^= 1
+    with open("bad.npz", "wb") as file:
+        file.write(data)
+    monkeypatch.setattr(schedule, "_WORTH_FORKING", 0)
+    monkeypatch.setattr(parallel, "usable_cores", lambda: 2)
+    monkeypatch.setattr(parallel, "can_fork", lambda: forked)
+    error = cli("inspect", "bad.npz", "--json").json["error"]
+    assert (error["kind"], "layer.22" in error["message"]) == ("file", True)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or parallel.usable_cores() < 2, reason="nothing forks")
+@pytest.mark.parametrize(
+    ("victim", "number", "code"),
+    [
+        ("parent", signal.SIGKILL, -9),
+        ("parent", signal.SIGTERM, 143),
+        ("worker", signal.SIGKILL, 2),
+    ],
+)
+def test_no_worker_outlives_a_kill_and_no_verdict_comes_of_one(tmp_path, victim, number, code):
+    for at in range(64):
+        with open(tmp_path / f"{at}.raw", "wb") as sparse:
+            sparse.truncate(128 << 20)
+    command = [sys.executable, "-m", "tensorctl", "inspect", tmp_path, "--raw", "float32"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        while not (workers := parent.children()):
+            assert parent.poll() is None
+            time.sleep(0.01)
+        (parent if victim == "parent" else workers[0]).send_signal(number)
+        # The pipe closes only when every process that holds it has ended.
+        assert (parent.communicate(timeout=60)[0], parent.returncode) == (b"", code)

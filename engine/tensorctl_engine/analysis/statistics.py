@@ -14,9 +14,9 @@ from tensorctl_engine.backends.summary import Summary
 from tensorctl_engine.core.layout import Index
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
-from tensorctl_engine.io.sources import checksums_deferred
 from tensorctl_engine.ops.moments import moments
 from tensorctl_engine.ops.reduce import reduce
+from tensorctl_engine.runtime.checksums import checksums_deferred
 from tensorctl_engine.runtime.schedule import read_stack, run_stacked
 
 
@@ -47,7 +47,6 @@ def statistics(tensor: Tensor) -> Statistics:
     return _of_alike([tensor])[0]
 
 
-@checksums_deferred()
 def statistics_of_each(tensors: Sequence[Tensor]) -> list[Statistics]:
     def of_group(group: list[int]) -> list[Statistics]:
         return _of_alike([tensors[at] for at in group])

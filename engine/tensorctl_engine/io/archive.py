@@ -27,6 +27,7 @@ from tensorctl_engine.io.validation import (
     damaged,
     spare_bytes,
 )
+from tensorctl_engine.runtime.checksums import defer
 from tensorctl_engine.runtime.parallel import imap
 
 _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # signature, flags, lengths of name and extra field
@@ -183,7 +184,7 @@ class _StoredMember(ByteRange):
             return
         if len(offsets) == 1 and length >= min(self.size, 4096) and offsets[0] not in self._runs:
             self._runs[offsets[0]] = length, zlib_ng.crc32(target[:length])
-        if length == self.size or not self._verify_later():
+        if length == self.size or not defer(self.verify):
             self.verify()
 
     def verify(self) -> None:

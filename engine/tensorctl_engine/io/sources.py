@@ -15,33 +15,14 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from typing import IO, Any
 
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.io.validation import damaged
+from tensorctl_engine.runtime.checksums import defer
 
 CHUNK_BYTES = 1 << 18
-
-_deferred: ContextVar[dict[ByteSource, None] | None] = ContextVar("deferred", default=None)
-
-
-@contextmanager
-def checksums_deferred() -> Iterator[None]:
-    """Let checksums ride on the reads that the block makes, and check them as it ends.
-
-    Nothing computed in the block may be shown or kept before then. Outside such a block, a source
-    is checked by a pass of its own before its first byte is given out.
-    """
-    sources: dict[ByteSource, None] = {}
-    token = _deferred.set(sources)
-    try:
-        yield
-    finally:
-        _deferred.reset(token)
-    for source in sources:
-        source.verify()
 
 
 class ByteSource(ABC):
@@ -75,12 +56,6 @@ class ByteSource(ABC):
 
     def verify(self) -> None:  # noqa: B027
         """Raise unless its bytes match their checksum, where it has one."""
-
-    def _verify_later(self) -> bool:
-        """Whether a `checksums_deferred` block will see to that."""
-        if (sources := _deferred.get()) is not None:
-            sources[self] = None
-        return sources is not None
 
     def release(self) -> None:  # noqa: B027
         """See `Storage.release`."""
@@ -242,7 +217,7 @@ class StreamedSource(ByteSource):
                     current = _Pass(self._checked(), self.size)
                     current.read_into(memoryview(bytearray(offsets[0])))
                 if current and current.position == offsets[0]:
-                    if offsets[0] + length < self.size and not self._verify_later():
+                    if offsets[0] + length < self.size and not defer(self.verify):
                         self.verify()
                     current.read_into(target[:length])
                     self._pass = current

@@ -13,10 +13,10 @@ from tensorctl_engine.core.errors import UsageError, choose
 from tensorctl_engine.core.layout import Box, Layout, checked_axes
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import FRESH, Workspace
-from tensorctl_engine.io.sources import checksums_deferred
 from tensorctl_engine.ops.fills import fill_constant
 from tensorctl_engine.ops.reductions import REDUCTIONS, Passes, Reduction
 from tensorctl_engine.runtime import parallel
+from tensorctl_engine.runtime.checksums import checksums_deferred
 from tensorctl_engine.runtime.sweep import for_each_box
 
 

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import os
+import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from concurrent import futures
+from functools import partial
+from typing import Any, TypeVar
 
+from tensorctl_engine.runtime import progress
 from tensorctl_engine.runtime.machine import usable_cores
 
 Item = TypeVar("Item")
@@ -19,6 +25,10 @@ MAX_THREADS = 12
 # For work that holds some megabytes in each thread, which together must fit the memory budget.
 ANALYSIS_THREADS = 4
 
+# Set by a program that owns its process. Work that takes many short calls to NumPy is a third
+# faster in processes, which do not queue for the interpreter lock between them.
+may_fork = contextvars.ContextVar("may_fork", default=False)
+_forked_work = contextvars.ContextVar[Callable[[Any], Any]]("forked_work")
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 
 
@@ -27,11 +37,16 @@ def thread_count() -> int:
 
 
 def imap(
-    work: Callable[[Item], Result], items: Iterable[Item], max_threads: int = MAX_THREADS
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    max_threads: int = MAX_THREADS,
+    *,
+    forked: bool = False,
 ) -> Iterator[Result]:
     """`map` on threads, with a bounded number of items under way. Nested calls run in line.
 
-    An item should be worth a few milliseconds, since handing one over costs about 50 µs.
+    An item should be worth a few milliseconds, since handing one over costs about 50 µs. With
+    `forked` the workers are processes, so items and results are pickled and all else is lost.
     """
     rest = iter(items)
     first = list(itertools.islice(rest, 2))
@@ -40,18 +55,17 @@ def imap(
         yield from map(work, itertools.chain(first, rest))
         return
 
-    from concurrent.futures import Future, ThreadPoolExecutor
-
     def run(item: Item) -> Result:
         _inside_worker.set(True)
         return work(item)
 
     # A pool for each call: one that was kept would be dead in a forked child.
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[Result]] = deque()
+    pool = _forked_pool(threads, run) if forked else futures.ThreadPoolExecutor(threads)
+    pending: deque[futures.Future[Result]] = deque()
     try:
         for item in itertools.chain(first, rest):
-            pending.append(pool.submit(contextvars.copy_context().run, run, item))
+            call = _run_forked if forked else partial(contextvars.copy_context().run, run)
+            pending.append(pool.submit(call, item))
             if len(pending) > 3 * threads:
                 yield pending.popleft().result()
         while pending:
@@ -59,6 +73,35 @@ def imap(
     finally:
         interrupted = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
         pool.shutdown(wait=not interrupted, cancel_futures=True)
+
+
+def can_fork() -> bool:
+    """Another thread might hold a lock that a child would then wait on for ever."""
+    return may_fork.get() and sys.platform == "linux" and threading.active_count() == 1
+
+
+def _forked_pool(count: int, work: Callable[[Any], Any]) -> futures.Executor:
+    import multiprocessing  # only long work gains what this takes to import
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+        os._exit(1)
+
+    def start() -> None:
+        _forked_work.set(work)
+        progress.listener.set(None)
+        # A terminal signals every process. The parent alone answers.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        threading.Thread(target=end_with_parent, daemon=True).start()
+
+    return futures.ProcessPoolExecutor(count, multiprocessing.get_context("fork"), start)
+
+
+def _run_forked(item: Any) -> Any:
+    return _forked_work.get()(item)
 
 
 def batched(items: Iterable[Item], count: int) -> Iterator[list[Item]]:

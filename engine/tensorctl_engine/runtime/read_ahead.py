@@ -16,6 +16,8 @@ from tensorctl_engine.runtime import parallel
 Task = TypeVar("Task")
 
 _SHORTEST_RUN_BYTES = 64 << 10
+# Several tasks are fetched ahead, and must still be in the cache when their turn comes.
+_LONGEST_RUN_BYTES = 256 << 20
 
 
 def fetched(tasks: Iterable[Task], fetch_for: Callable[[Task], None]) -> Iterator[Task]:
@@ -35,4 +37,6 @@ def fetch(tensors: Iterable[Tensor], boxes: Sequence[Box] = ()) -> None:
             start, stop = min(end.span.start for end in ends), max(end.span.stop for end in ends)
             size = tensor.dtype.itemsize
             if _SHORTEST_RUN_BYTES // size <= stop - start <= 2 * (len(boxes) or 1) * ends[0].size:
-                tensor.storage.prefetch(start * size, stop * size)
+                tensor.storage.prefetch(
+                    start * size, min(stop * size, start * size + _LONGEST_RUN_BYTES)
+                )

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import TypeVar
 
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.runtime import parallel, progress
+from tensorctl_engine.runtime.checksums import checksums_deferred
 from tensorctl_engine.runtime.read_ahead import fetch, fetched
 
 Result = TypeVar("Result")
 
 _TASK_BYTES = 8 << 20
+# Handling a tensor takes as long as this many of its bytes do.
+_TENSOR_COST = 32 << 10
+_WORTH_FORKING = 256 << 20
 _LARGEST_FOR_ONE_THREAD = 128 << 20
 # Below this size the time goes to Python, where a second thread only queues for the lock.
 _SMALLEST_FOR_THREADS = 128 << 10
@@ -21,6 +26,7 @@ _LARGEST_STACKED = 1 << 14
 _STACK_ELEMENTS = 1 << 17
 
 
+@checksums_deferred()
 def run_jobs(
     work: Callable[[int], Result],
     jobs: Sequence[Sequence[Tensor]],
@@ -28,39 +34,46 @@ def run_jobs(
     *,
     reads_all: bool = True,
 ) -> list[Result]:
-    """`work(i)` for each job `i`, which reads the tensors `jobs[i]`.
+    """`work(i)` for each job `i`, which reads the tensors `jobs[i]` and changes nothing.
 
     Large jobs run one after another, with the threads inside each. The others run side by side.
     """
     sizes = [sum(tensor.nbytes for tensor in job) for job in jobs]
-    threads = min(parallel.thread_count(), parallel.ANALYSIS_THREADS)
-    large = max(_TASK_BYTES, min(sum(sizes) // (4 * threads), _LARGEST_FOR_ONE_THREAD))
+    costs = [size + _TENSOR_COST * len(job) for job, size in zip(jobs, sizes, strict=True)]
+    workers = min(parallel.thread_count(), parallel.ANALYSIS_THREADS)
+    in_files = all(tensor.storage.address is None for job in jobs for tensor in job)
+    forked = reads_all and in_files and sum(costs) >= _WORTH_FORKING and parallel.can_fork()
+    large = sum(costs) // (2 * workers)
+    if not forked:
+        large = max(_TASK_BYTES, min(large // 2, _LARGEST_FOR_ONE_THREAD))
     shared = {
         at
         for at, (job, size) in enumerate(zip(jobs, sizes, strict=True))
-        if size >= _SMALLEST_FOR_THREADS * len(job)
+        if (forked or size >= _SMALLEST_FOR_THREADS * len(job))
         and (size < large or any(tensor.storage.sequential for tensor in job))
     }
+
+    def run(at: int) -> Result:
+        result = work(at)
+        for tensor in jobs[at]:
+            tensor.storage.release()
+        return result
+
+    def run_batch(batch: list[int]) -> dict[int, Result]:
+        with checksums_deferred() if forked else nullcontext():
+            return {at: run(at) for at in batch}
+
+    batches = _batches(sorted(shared, key=lambda at: -costs[at]), costs)
+    if reads_all:
+        batches = fetched(batches, lambda batch: fetch(t for at in batch for t in jobs[at]))
     results: dict[int, Result] = {}
     with progress.task(label, sum(sizes)) as advance:
-
-        def run(batch: list[int]) -> None:
-            for at in batch:
-                if sizes[at] < large:
-                    results[at] = work(at)
-                    advance(sizes[at])
-                else:
-                    with progress.part_of(advance, sizes[at]):
-                        results[at] = work(at)
-                for tensor in jobs[at]:
-                    tensor.storage.release()
-
-        largest_first = sorted(shared, key=lambda at: -sizes[at])
-        batches = _batches(largest_first, sizes)
-        if reads_all:
-            batches = fetched(batches, lambda batch: fetch(t for at in batch for t in jobs[at]))
-        deque(parallel.imap(run, batches, parallel.ANALYSIS_THREADS), maxlen=0)
-        run([at for at in range(len(jobs)) if at not in shared])
+        for done in parallel.imap(run_batch, batches, workers, forked=forked):
+            results |= done
+            advance(sum(sizes[at] for at in done))
+        for at in sorted(set(range(len(jobs))) - shared):
+            with progress.part_of(advance, sizes[at]):
+                results[at] = run(at)
     return [results[at] for at in range(len(jobs))]
 
 

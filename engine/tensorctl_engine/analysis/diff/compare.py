@@ -25,8 +25,8 @@ from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance, has_default
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
-from tensorctl_engine.io.sources import checksums_deferred
 from tensorctl_engine.ops.reduce import reduce
+from tensorctl_engine.runtime.checksums import checksums_deferred
 from tensorctl_engine.runtime.schedule import read_stack, run_stacked
 
 # A rounding fails where the values that it flushed to zero held more of the norm than this.
@@ -48,7 +48,6 @@ def compare(
     return _compare(actual, expected, Criteria(tolerance, exact, cast, max_rel_l2), explain=True)
 
 
-@checksums_deferred()
 def compare_pairs(
     pairs: Sequence[tuple[Tensor, Tensor, Criteria]], *, explain: bool = True
 ) -> list[Comparison]:

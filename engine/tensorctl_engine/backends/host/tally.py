@@ -34,7 +34,7 @@ Result = TypeVar("Result")
 Rewrite = Callable[[Array, Array, Workspace], tuple[Array, Array] | None]
 
 # Of each side, once widened. A block needs about eight times that in its workspace.
-_BLOCK_BYTES = 3 << 19
+_BLOCK_BYTES = 2 << 20
 _NOTHING = Tally()
 
 
