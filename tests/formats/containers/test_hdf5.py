@@ -1,3 +1,4 @@
+import os
 import zipfile
 
 import numpy as np
@@ -132,6 +133,21 @@ def test_a_file_on_which_the_library_spins_is_refused(path, monkeypatch):
         opened(path)
     monkeypatch.undo()
     assert opened(CONTAINERS / "hdf5/dtypes.h5").tensors
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_reads_through_a_process_of_its_own():
+    path = CONTAINERS / "hdf5/chunked.h5"
+    sound, shared = repr(values(path)), helper.call.__self__
+    parents = shared._process
+    if not (child := os.fork()):
+        try:
+            os._exit(repr(values(path)) != sound or shared._process is parents)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert (repr(values(path)), shared._process) == (sound, parents)
 
 
 def test_without_h5py_the_error_gives_the_install_command(monkeypatch):

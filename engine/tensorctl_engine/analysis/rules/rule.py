@@ -56,7 +56,7 @@ class Rule(NamedTuple):
 
     def for_biases(self) -> Rule:
         """The rule that pairs, as they are, the biases beside its two tensors."""
-        return Rule(*(_LAST_PART.sub("bias", name, 1) for name in (self.actual, self.expected)))
+        return Rule(_LAST_PART.sub("bias", self.actual), _LAST_PART.sub("bias", self.expected))
 
     def joins(self, actual: Collection[str], expected: Collection[str]) -> bool:
         """Whether both of its tensors are there, once its numbers are filled in."""

@@ -27,7 +27,15 @@ class _Helper:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
+        self._inherited: list[object] = []
         atexit.register(self._stop)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._disown)
+
+    def _disown(self) -> None:
+        """A forked child starts its own. The parent's is kept, as closing its pipes could write."""
+        self._inherited.append(self._process)
+        self._process, self._lock = None, threading.Lock()
 
     def call(self, source: ByteSource, job: str, *arguments: object) -> Any:
         """The result of the function `job` of `library.py` on this file."""
