@@ -91,11 +91,6 @@ def cell(value: Any) -> str:
     return number(value, 3) if isinstance(value, float) else bare(value)
 
 
-def some(names: Sequence[object], most: int) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + more
-
-
 def drawn_with(signs: str, ascii_signs: str) -> str:
     """Whichever standard output can carry."""
     return signs if (sys.stdout.encoding or "").lower().startswith("utf") else ascii_signs

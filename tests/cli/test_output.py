@@ -184,3 +184,14 @@ def test_csv_has_a_row_for_the_input_and_one_for_the_result(cli):
     first, second = csv.DictReader(io.StringIO(cli(*line.split()).out))
     assert (first["tensor"], first["strides"], first["place"]) == ("input", "-3,1", "cpu")
     assert (second["place"], second["copy.verdict"]) == ("sim:0", "ok")
+
+
+@pytest.mark.parametrize("other", ["a.npy", "wide.npy"])
+def test_the_columns_of_csv_keep_their_places(cli, other):
+    for name, shape in (("a.npy", "2"), ("wide.npy", "3")):
+        cli("create", "--shape", shape, "-o", name)
+    assert cli("diff", "a.npy", other, "--format", "csv").out.startswith(
+        "name,dtype,shape,finite,verdict,elements,mismatches,first_at,max_abs,max_abs_at,max_rel,"
+        "max_ulp,rtol,atol,matched_nonfinite,rounded_to_zero,worst,why,expected_dtype,"
+        "expected_shape,"
+    )

@@ -2,7 +2,11 @@
 
 from tensorctl.commands.diff.divergence import DIVERGENCE_TYPES, divergence_fields
 from tensorctl.commands.shared.checkpoint_view import CAVEAT_TYPES, caveat_fields, metadata_field
-from tensorctl.commands.shared.comparison_view import COMPARISON_TYPES, comparison_fields
+from tensorctl.commands.shared.comparison_view import (
+    COMPARISON_TYPES,
+    WHOLE_ERRORS,
+    comparison_fields,
+)
 from tensorctl.output.fields import Caseless, Indices, Sometimes
 from tensorctl.output.report import Fields
 from tensorctl_engine.analysis.diff.run import Diff, DiffRow
@@ -19,6 +23,14 @@ _SIDE_TYPES = {
     "strides": Indices,
 }
 _EXPECTED_KEYS = [f"expected_{key}" for key in _SIDE_TYPES]
+# Scripts may take these from CSV by their position.
+_FIRST_COLUMNS = dict.fromkeys(
+    [
+        *("name", "dtype", "shape", "finite"),
+        *(key for key in COMPARISON_TYPES if key not in WHOLE_ERRORS),
+        *("expected_dtype", "expected_shape"),
+    ]
+)
 _MAP_TYPES = {"rows_per_cell": int, "columns_per_cell": int, "shares": [[float]]}
 ROW_TYPES = {
     "name": str,
@@ -50,6 +62,7 @@ def _side(entry: SavedTensor | None) -> tuple[object, ...]:
 def row_fields(row: DiffRow) -> Fields:
     pair, rule = row.pair, row.pair.rule
     return {
+        **_FIRST_COLUMNS,
         "name": pair.name,
         **dict(zip(_SIDE_TYPES, _side(pair.actual), strict=True)),
         "nbytes": pair.actual and stored_bytes(pair.actual),

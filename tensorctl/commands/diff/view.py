@@ -13,10 +13,11 @@ from tensorctl.commands.shared.comparison_view import detail_lines
 from tensorctl.commands.shared.listing import Order
 from tensorctl.options.declare import Option
 from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
-from tensorctl.output.text import bracketed, cell, counted, number, some
+from tensorctl.output.text import bracketed, cell, counted, number
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tensorctl_engine.analysis.diff.run import Diff, DiffOptions, DiffRow
 from tensorctl_engine.analysis.diff.verdict import Verdict
+from tensorctl_engine.core.wording import some
 
 _DETAILED_UNASKED = 5
 _MOST_ULPS_SHOWN, _MOST_LONE_ROWS = 9999, 20

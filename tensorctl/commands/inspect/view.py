@@ -10,10 +10,11 @@ from typing import NamedTuple
 from tensorctl.commands.shared.checkpoint_view import caveat_lines, metadata_text
 from tensorctl.commands.shared.tensor_view import preview
 from tensorctl.output.report import Fields, Line, Section, Table
-from tensorctl.output.text import bracketed, byte_size, cell, counted, drawn_with, some
+from tensorctl.output.text import bracketed, byte_size, cell, counted, drawn_with
 from tensorctl_engine.analysis.inspection import Inspected, Totals
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue
 
 _LAYOUT = ("dtype", "encoding", "shape", "strides", "place", "contiguous")

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tensorctl.output.report import Fields, Line
-from tensorctl.output.text import bare, some
+from tensorctl.output.text import bare
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue, Unread
 
 CAVEAT_TYPES = {
@@ -32,7 +33,7 @@ def caveat_lines(notes: Sequence[str], unread: Sequence[Unread]) -> Iterator[Lin
         files.setdefault((each.set_aside, each.reason), []).append(each.name or each.file)
     for (set_aside, reason), names in files.items():
         label, tone = ("set aside", None) if set_aside else ("not read", "warn")
-        yield Line(f"{label}: {some(names, 10)} ({reason})", tone)
+        yield Line(f"{label}: {some(list(dict.fromkeys(names)), 10)} ({reason})", tone)
 
 
 def csv_rows(fields: Fields) -> list[Fields]:

@@ -11,17 +11,24 @@ from tensorctl_engine.core.layout import Index
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.tensor import Tensor
 
-_MEASURE_TYPES = {
-    **dict.fromkeys(("mismatches", "max_ulp", "matched_nonfinite", "rounded_to_zero"), int),
-    **dict.fromkeys(("first_at", "max_abs_at"), Indices),
-    **dict.fromkeys(("max_abs", "max_rel", "rtol", "atol", "rel_l2", "cosine", "mean_abs"), float),
-    "worst": [{"index": Indices, "actual": Elements(), "expected": Elements("expected_dtype")}],
-}
+WHOLE_ERRORS = ("rel_l2", "cosine", "mean_abs")
+# In the order of the columns of CSV.
 COMPARISON_TYPES = {
     "verdict": Verdict,
     "elements": int,
-    **_MEASURE_TYPES,
+    "mismatches": int,
+    "first_at": Indices,
+    "max_abs": float,
+    "max_abs_at": Indices,
+    "max_rel": float,
+    "max_ulp": int,
+    "rtol": float,
+    "atol": float,
+    "matched_nonfinite": int,
+    "rounded_to_zero": int,
+    "worst": [{"index": Indices, "actual": Elements(), "expected": Elements("expected_dtype")}],
     "why": {"kind": WhyKind, "detail": str},
+    **dict.fromkeys(WHOLE_ERRORS, float),
 }
 
 
@@ -30,10 +37,9 @@ def comparison_fields(
 ) -> Fields:
     """`position` turns an index of what was compared into the one to report."""
     found, judge, why = comparison.tally, comparison.judge, comparison.why
-    fields: Fields = {"verdict": comparison.verdict, "elements": actual.size if actual else None}
-    if found is None or judge is None:
-        fields |= dict.fromkeys(_MEASURE_TYPES)
-    else:
+    fields: Fields = dict.fromkeys(COMPARISON_TYPES)
+    fields |= {"verdict": comparison.verdict, "elements": actual.size if actual else None}
+    if found and judge:
         floats = judge.dtypes[0].inexact or judge.dtypes[1].inexact
         fields |= {
             "mismatches": found.mismatches,
