@@ -11,7 +11,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from functools import partial
 from typing import Any, TypeVar
 
 from tensorctl_engine.runtime import progress
@@ -64,8 +63,8 @@ def imap(
     pending: deque[futures.Future[Result]] = deque()
     try:
         for item in itertools.chain(first, rest):
-            call = _run_forked if forked else partial(contextvars.copy_context().run, run)
-            pending.append(pool.submit(call, item))
+            call: Any = [_run_forked] if forked else [contextvars.copy_context().run, run]
+            pending.append(pool.submit(*call, item))
             if len(pending) > 3 * threads:
                 yield pending.popleft().result()
         while pending:
