@@ -18,13 +18,14 @@ from tensorctl_engine.analysis.diff.against import compare_reductions
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.tolerance import given_tolerance
 from tensorctl_engine.ops.reduce import reduce
+from tensorctl_engine.ops.reductions import REDUCTIONS
 from tensorctl_engine.runtime import trace
 
 
 def run(
     options: TensorOptions,
     op: Annotated[
-        str, Option("--op", metavar="mean|sum|min|max|std|nonfinite|nan", help="The reduction.")
+        str, Option("--op", metavar="|".join(REDUCTIONS), help="The reduction.")
     ] = "mean",
     axis: Annotated[
         list[str] | None,

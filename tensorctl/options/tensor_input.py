@@ -12,7 +12,7 @@ from tensorctl.options.parsing import (
 )
 from tensorctl_engine.core.dtypes import FLOAT32, DType
 from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.core.named_layouts import LayoutSpec
+from tensorctl_engine.core.named_layouts import LAYOUTS, LayoutSpec
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.slice_text import parse_slice
 from tensorctl_engine.core.tensor import Tensor
@@ -57,8 +57,7 @@ class TensorOptions:
         Option(
             "--layout",
             metavar="LAYOUT",
-            help="dense, transposed, stepped, padded, reversed, offset, broadcast, "
-            "channels-last, or strides in elements.",
+            help=f"{', '.join(LAYOUTS)}, or strides in elements.",
         ),
     ] = None
     slice: Annotated[
