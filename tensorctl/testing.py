@@ -42,7 +42,7 @@ def assert_matches(actual: Any, expected: Any, **options: Any) -> None:
     ours, theirs = (
         open_checkpoint(os.fspath(side), comparing.reading.parsed())
         if isinstance(side, _PATH)
-        else checkpoint_of(side, label, like_a_file=has_file)
+        else checkpoint_of(side, label, like_a_file=has_file, dequantized=parsed.dequantize)
         for label, side in sides.items()
     )
     result = diff(ours, theirs, parsed)

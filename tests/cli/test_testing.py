@@ -50,6 +50,16 @@ def test_each_option_of_diff_changes_the_verdict(actual, options):
     assert_matches({"fc": actual}, STATE, **options)
 
 
+def test_a_nest_is_dequantized_whatever_config_lies_about(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')
+    scale = abs(WEIGHT).max(axis=1, keepdims=True) / 127
+    export = {"weight": np.rint(WEIGHT / scale).astype(np.int8), "weight_scale": scale}
+    assert_matches(export, {"weight": WEIGHT}, dequantize=True)
+    with pytest.raises(AssertionError, match="scaled"):
+        assert_matches(export, {"weight": WEIGHT * 1.1}, dequantize=True)
+
+
 def test_rules_are_a_path(tmp_path):
     rules = tmp_path / "rules.toml"
     rules.write_text(
@@ -71,6 +81,8 @@ def test_what_lies_beside_the_tensors_of_two_nests_is_compared(ours, theirs):
     ("side", "options", "said"),
     [
         ({}, {}, "holds no tensors"),
+        (object(), {}, "such as a state_dict"),
+        ({"fc.mode": "train", "fc": {"mode": "eval", "weight": WEIGHT}}, {}, "named 'fc.mode'"),
         ({**STATE, "cache": object()}, {}, "cache cannot be decoded"),
         (STATE, {"rtoll": 1}, "did you mean 'rtol'"),
         (STATE, {"rtol": -1}, "0 or more"),

@@ -290,3 +290,23 @@ def test_control_c_ends_the_program_and_keeps_what_it_ran():
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait() == 1
     assert list(recorded()) == NAMES
+
+
+@pytest.mark.parametrize("chosen_by", ["record", "diff"])
+@pytest.mark.parametrize(("factor", "expected"), [(1, "null"), (1.2, "wide")])
+def test_first_allows_for_half_floats_in_modules_that_are_left_out(
+    record, cli, chosen_by, factor, expected
+):
+    only = ["--only", "wide"]
+    for dtype, scale in (("float32", 1), ("float16", factor)):
+        body = f"""
+        Chain(
+            narrow=Apply(lambda a: a.astype("{dtype}")),
+            wide=Apply(lambda a: a.astype("float32") * {scale}),
+        )(Tensor(np.random.default_rng(0).random(64, "float32")))
+        """
+        record(body, *only * (chosen_by == "record"))
+        os.rename("run.safetensors", f"{dtype}.safetensors")
+    files = "float16.safetensors", "float32.safetensors"
+    result = cli("diff", *files, "--first", "--get", "divergence.name", *only)
+    assert result.out.strip() == expected

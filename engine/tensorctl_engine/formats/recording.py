@@ -4,14 +4,15 @@ Under the key `tensorctl.recording` is the text of a JSON object:
 
     version  1
     tensors  in order of execution: `name`, `place`, `strides`, and `dtype` for complex128, which
-             safetensors lacks and which is stored as float64 with a last axis of 2
+             safetensors lacks and which is stored as float64 with a last axis of 2; `after`
+             lists the dtypes first seen, since the tensor before, in outputs that were left out
     notes    what the recording leaves out
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -34,13 +35,16 @@ class Recorded(NamedTuple):
     strides: tuple[int, ...]
     start: int  # in bytes from the end of the header
     nbytes: int
+    after: Sequence[DType] = ()
 
 
 def header_of(tensors: Sequence[Recorded], notes: Sequence[str]) -> bytes:
     """The JSON header of a recording of these tensors, which are in order of execution."""
     entries, facts = {}, []
-    for name, dtype, shape, place, strides, start, nbytes in tensors:
+    for name, dtype, shape, place, strides, start, nbytes, after in tensors:
         facts.append({"name": name, "place": str(place), "strides": strides})
+        if after:
+            facts[-1]["after"] = [each.name for each in after]
         if dtype == COMPLEX128:
             facts[-1]["dtype"], dtype, shape = dtype.name, FLOAT64, (*shape, 2)
         offsets = [start, start + nbytes]
@@ -72,11 +76,7 @@ def as_recorded(checkpoint: Checkpoint, file: str) -> Checkpoint:
     # Another program may have added or dropped tensors, and kept the metadata.
     stored = {saved.name: saved for saved in checkpoint.tensors}
     try:
-        listed = [
-            _restored(stored.pop(facts["name"]), facts)
-            for facts in body["tensors"]
-            if facts["name"] in stored
-        ]
+        listed = list(_in_order(stored, body["tensors"]))
         notes = [f"{file}: " + note for note in body["notes"]]
     except (KeyError, TypeError, ValueError):
         raise damaged(file, "its list of recorded tensors makes no sense") from None
@@ -86,10 +86,25 @@ def as_recorded(checkpoint: Checkpoint, file: str) -> Checkpoint:
     )
 
 
+def _in_order(
+    stored: dict[str | None, SavedTensor], listed: Iterable[dict[str, Any]]
+) -> Iterator[SavedTensor]:
+    """Each is taken out of `stored`."""
+    coarsest = FLOAT64
+    for facts in listed:
+        saved = stored.pop(facts["name"], None)
+        own = [saved.tensor.dtype] if saved else []
+        for dtype in (*map(DType.parse, facts.get("after", ())), *own):
+            if dtype.inexact and dtype.precision < coarsest.precision:
+                coarsest = dtype
+        if saved:
+            yield _restored(saved, facts, coarsest)
+
+
 _place = cache(Place.parse)
 
 
-def _restored(saved: SavedTensor, facts: dict[str, Any]) -> SavedTensor:
+def _restored(saved: SavedTensor, facts: dict[str, Any], coarsest: DType) -> SavedTensor:
     content, strides = saved.tensor, tuple(facts["strides"])
     if "dtype" in facts and (content.dtype, content.shape[-1:]) == (FLOAT64, (2,)):
         content = content.view(Layout.dense(content.shape[:-1]), COMPLEX128)
@@ -99,4 +114,5 @@ def _restored(saved: SavedTensor, facts: dict[str, Any]) -> SavedTensor:
         content=content,
         saved_place=_place(facts["place"]),
         saved_strides=strides if len(strides) == len(content.shape) else None,
+        coarsest_so_far=coarsest,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import Place
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.recording import Recorded
 from tensorctl_engine.record.agent.nests import dotted
 from tensorctl_engine.record.agent.recorder import Choices
@@ -55,7 +57,13 @@ class Journal:
 
     def _name_tensors(self) -> None:
         uses: Counter[str] = Counter({"__metadata__": 1})  # safetensors keeps this name for itself
-        for event in self._having("tensor"):
+        unsaved: list[DType] = []
+        for event in self._events:
+            if "unsaved" in event:
+                with suppress(UsageError):
+                    unsaved.append(_dtype(event["unsaved"]))
+            if "tensor" not in event:
+                continue
             if "gradient_of" in event:
                 name = self._awaited.pop(event["gradient_of"]) + ".grad"
             else:
@@ -64,18 +72,19 @@ class Journal:
             if event.get("awaits"):
                 self._awaited[event["number"]] = name
             try:
-                self.tensors.append(self._spooled(name, event))
+                self.tensors.append(self._spooled(name, event, unsaved))
+                unsaved = []
             except UsageError as error:
                 self._lost.setdefault(str(error).partition(";")[0], []).append(name)
 
-    def _spooled(self, name: str, event: Event) -> Spooled:
+    def _spooled(self, name: str, event: Event, unsaved: list[DType]) -> Spooled:
         if "reason" in event:
             raise UsageError(event["reason"])
         dtype, shape, place = _dtype(event["dtype"]), tuple(event["shape"]), _place(event["place"])
         if dtype.stored_bits < 8:
             raise UsageError(f"{dtype} cannot be recorded")
         strides, start, nbytes = tuple(event["strides"]), event["start"], event["nbytes"]
-        tensor = Recorded(name, dtype, shape, place, strides, start, nbytes)
+        tensor = Recorded(name, dtype, shape, place, strides, start, nbytes, unsaved)
         return Spooled(tensor, event["part"])
 
     def omissions(self) -> list[str]:
@@ -134,5 +143,4 @@ def _unused(name: str, uses: Counter[str], mark: str = "#") -> str:
 
 
 def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:3]) + f" and {len(listed) - 3:,} more" * (len(listed) > 3)
+    return some(list(names), 3)

@@ -280,3 +280,29 @@ def test_a_recipe_tells_that_an_export_was_calibrated(tmp_path):
     assert "is calibrated" in failure(
         joined(parts_of("int4"), tmp_path, config_of("int4")).tensor, WEIGHT
     )
+
+
+def int8_rows(weight, scales):
+    """The codes come from exact scales, which are rounded only to be stored."""
+    exact = abs(weight).max(axis=1, keepdims=True) / 127
+    return {"weight": np.rint(weight / exact).astype("int8"), "weight_scale": exact.astype(scales)}
+
+
+def test_a_float16_scale_may_be_subnormal(tmp_path):
+    weight = np.random.default_rng(0).standard_normal((16, 256), "float32") * 0.02
+    weight *= np.logspace(0, -6, 16, dtype="float32")[:, np.newaxis]
+    assert judged(joined(int8_rows(weight, "float16"), tmp_path).tensor, weight).passed
+    parts = int8_rows(weight, "float16")
+    parts["weight_scale"][5] *= 1.1
+    assert "row 5 of ACTUAL" in failure(joined(parts, tmp_path).tensor, weight)
+
+
+def test_one_clipped_outlier_is_no_factor_on_the_whole():
+    weight = np.random.default_rng(0).standard_normal((32, 256), "float32") * 0.02
+    weight[3, 7] = 40
+
+    def mxfp4(values):
+        return ggml("MXFP4", blocks=gguf.quantize(values, gguf.GGMLQuantizationType.MXFP4))
+
+    assert judged(mxfp4(weight), weight).verdict == "quantized"
+    assert failure(mxfp4(weight * 1.03), weight)

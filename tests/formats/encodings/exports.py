@@ -36,6 +36,7 @@ def checkpoint_of(parts, folder, config=None):
     if config is not None:
         (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
     file = str(folder / "model.safetensors")
+    (folder / "model.safetensors").touch()
     arrays = {f"layer.{name}": share_array(np.asarray(part)) for name, part in parts.items()}
     return Checkpoint([SavedTensor(file, name, tensor) for name, tensor in arrays.items()])
 

@@ -176,3 +176,17 @@ def test_parts_and_configs_that_make_no_sense_decode_or_are_refused(export, tmp_
         except TensorctlError:
             refused += 1
     assert 0 < refused < 60
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((4, 12), 0), ((12, 4), 0), ((4, 12), 1)])
+def test_a_vector_of_scales_goes_with_the_axis_of_its_length(tmp_path, shape, axis):
+    codes, scales = np.ones(shape, np.int8), np.arange(1, 1 + shape[axis], dtype=np.float32)
+    tensor = joined({"weight": codes, "weight_scale": scales}, tmp_path).tensor
+    assert np.array_equal(tensor.numpy(), codes * np.expand_dims(scales, 1 - axis))
+
+
+@pytest.mark.parametrize(("shape", "count"), [((4, 4), 4), ((4, 12), 3)])
+def test_a_vector_of_scales_is_not_guessed_at(tmp_path, shape, count):
+    parts = {"weight": np.ones(shape, np.int8), "weight_scale": np.ones(count, np.float32)}
+    with pytest.raises(FileError, match="in doubt"):
+        joined(parts, tmp_path)

@@ -161,11 +161,15 @@ class _Noise:
 
     def _floors(self, step: Step, name: str) -> tuple[float, float]:
         """What the dtypes explain, of the mean error and of rel_l2."""
-        dtypes = [side.tensor.dtype for side in step.pair[1:3] if side]
-        bits = min(dtype.precision for dtype in dtypes if dtype.inexact)
+        sides = [side for side in step.pair[1:3] if side]
+        bits = min(side.tensor.dtype.precision for side in sides if side.tensor.dtype.inexact)
+        # Under autocast, float32 outputs carry the noise of tensors that may not be followed.
+        fewest = min([bits, *(s.coarsest_so_far.precision for s in sides if s.coarsest_so_far)])
         # Half floats are summed in float32, but wider ones lose bits in their own long sums. An
         # 8-bit float is only stored, and its effect on what follows is measured.
-        self._rounding = max(self._rounding, 2.0 ** -(bits - 3 if bits > 16 else max(bits, 8)))
+        self._rounding = max(
+            self._rounding, 2.0 ** -(fewest - 3 if fewest > 16 else max(fewest, 8))
+        )
         far = max(_FAR_NOISE * self._rounding, 2.0 ** (1 - bits))
         if _is_gradient(name):
             # An input that noise moves across a ReLU's corner changes its gradient entirely.

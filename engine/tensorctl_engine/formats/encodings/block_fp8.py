@@ -22,6 +22,7 @@ class BlockFp8(Scheme):
 
     def join(self, weight: str) -> Tensor:
         codes, scales = self.take(weight, "float8"), self.take_scales(f"{weight}_scale_inv")
+        scales = self.oriented(scales, codes.shape)
         block = self.config.get("weight_block_size")
         stated = [self.block(block, "weight_block_size")] if block and scales.size > 1 else []
         group = self.group(codes.shape, scales.shape, stated)

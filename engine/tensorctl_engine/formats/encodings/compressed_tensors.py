@@ -46,6 +46,7 @@ class CompressedTensors(Scheme):
         codes = self.take(self.codes_name, "int8", "int32", "uint8", "float8", "float6", "float4")
         scales = self.take_scales(f"{weight}_scale")
         shape, field, kind, bits = self._codes(weight, codes, scales)
+        scales = self.oriented(scales, shape)
         stated = self._stated(kind, bits if field.bits or kind == "float" else None)
         group = self.group(shape, scales.shape, [self._stated_group(args) for args in stated])
         searched = any("mse" in str(args.get("observer")) for args in stated)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from tensorctl_engine.core.errors import LimitError, option
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
@@ -39,13 +40,15 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
     tensors = _by_name(checkpoint)
     self_described = {saved.file for saved in checkpoint.tensors if saved.encoding}
     files = {saved.file for saved in checkpoint.tensors} - self_described
-    folders = {os.path.dirname(file) for file in files if not file.lower().endswith(".onnx")}
-    configs = {folder: _read_config(folder) for folder in sorted(folders)}
+    # Standard input and a program's own tensors lie in no folder.
+    beside = [f for f in sorted(files) if os.path.exists(f) and not f.lower().endswith(".onnx")]
+    read_config = cache(_read_config)
+    configs = {file: read_config(os.path.dirname(file)) for file in beside}
     joined: dict[str | None, SavedTensor] = {}
     taken: set[str | None] = set()
     for scheme, name, weight in _claims(tensors):
         codes = tensors[name]
-        config = configs.get(os.path.dirname(codes.file), {}) if scheme.methods else {}
+        config = configs.get(codes.file, {}) if scheme.methods else {}
         parts = scheme(name, tensors, config)
         if config and config["quant_method"] not in scheme.methods:
             raise parts.refusal(f"it is not stored as '{config['quant_method']}' stores a weight")

@@ -61,6 +61,16 @@ class Scheme(ABC):
         scales = self.take(name, "float", "bfloat", "uint8")
         return scales if scales.dtype.inexact else scales.view(scales.layout, E8M0)
 
+    def oriented(self, scales: Tensor, shape: Shape) -> Tensor:
+        """A vector of scales for a matrix has one for each row, or one for each column."""
+        if len(scales.shape) != 1 or len(shape) != 2 or scales.size == 1:
+            return scales
+        if scales.size not in shape or (shape[0] == shape[1] and not self.config):
+            raise self.refusal(
+                f"scales of {list(scales.shape)} for {list(shape)} leave the grouping in doubt"
+            )
+        return self.reshaped(scales, (scales.size, 1)) if scales.size == shape[0] else scales
+
     def take_column_groups(self, name: str, columns: int, groups: int) -> Tensor:
         indices = self.take(name, "int32", "int64", shape=(columns,))
         values = indices.numpy()

@@ -63,6 +63,7 @@ class Recorder:
         self._thread = _Thread()
         self._lock = threading.RLock()
         self._notes: set[str] = set()
+        self._unsaved_dtypes: set[object] = set()
         self._count = 0
         self._last_error = 0
         if self._only_model is not None:
@@ -173,6 +174,10 @@ class Recorder:
                 self._spool_values(tensor, name, **facts)
                 if awaits:
                     self._await_gradient(tensor, name, number)
+            elif (dtype := tensor.dtype) not in self._unsaved_dtypes:
+                # Its rounding reaches the tensors that are saved after it.
+                self._unsaved_dtypes.add(dtype)
+                self._spool.log(unsaved=str(dtype))
         return bool(tensors)
 
     def _await_gradient(self, tensor: Any, name: str, number: int) -> None:
