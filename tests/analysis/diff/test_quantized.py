@@ -4,6 +4,7 @@ import pytest
 
 from tensorctl_engine.analysis.diff import quantized
 from tensorctl_engine.analysis.diff.compare import compare
+from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tensorctl_engine.analysis.rules.views import rearranged
 from tensorctl_engine.core.storage import HostStorage
 from tensorctl_engine.core.tensor import share_array
@@ -46,6 +47,10 @@ def q8_0(values):
 
 def judged(tensor, original, **options):
     return compare(tensor, share_array(original), cast=True, **options)
+
+
+def map_of(actual, expected):
+    return mismatch_map(actual, expected, compare(actual, expected).judge)
 
 
 def failure(tensor, original):
@@ -200,6 +205,8 @@ def test_a_rearranged_side_is_judged_in_its_own_blocks(pattern):
     original[1, 5] += 0.02
     found = compare(share_array(original), view).tally
     assert (found.mismatches, found.first_at, found.worst[0].at) == (1, (1, 5), (1, 5))
+    down, across, shares = map_of(share_array(original), view)
+    assert np.argwhere(shares).tolist() == [[1 // down, 5 // across]]
 
 
 def test_an_order_is_named_through_the_noise():
@@ -306,3 +313,11 @@ def test_one_clipped_outlier_is_no_factor_on_the_whole():
 
     assert judged(mxfp4(weight), weight).verdict == "quantized"
     assert failure(mxfp4(weight * 1.03), weight)
+
+
+def test_the_map_shows_a_fault_that_lies_in_the_whole():
+    levels = np.random.default_rng(0).integers(-7, 8, (16, 64)).astype("float32")
+    levels[:, ::32] = -8
+    blocks = gguf.quantize(levels * 1.03, gguf.GGMLQuantizationType.Q4_0)
+    shares = map_of(ggml("Q4_0", blocks=blocks), share_array(levels)).shares
+    assert np.array_equal(shares, levels != 0)

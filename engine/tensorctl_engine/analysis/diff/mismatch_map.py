@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorctl_engine.analysis.diff.quantized import compare_quantized
 from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.tally import Rows, sweep_rows
 from tensorctl_engine.core.blocks import positions_in
@@ -34,19 +37,27 @@ def mismatch_map(actual: Tensor, expected: Tensor, judge: Judge) -> MismatchMap:
     order = actual.layout.memory_order
     steps = Layout.dense(actual.shape).permuted(order).strides
 
-    def count(blocks: Rows, workspace: Workspace) -> Array:
-        counts = np.zeros(heights.size * widths.size, np.int64)
+    counts, lock = np.zeros(heights.size * widths.size, np.int64), threading.Lock()
+
+    def add(wrong: Array) -> None:
+        rows = wrong // width
+        cells = rows // down * widths.size + (wrong - rows * width) // across
+        found = np.bincount(cells, minlength=counts.size)
+        with lock:
+            counts[:] += found
+
+    def count(blocks: Rows, workspace: Workspace) -> None:
         for (box, _), (first, second) in blocks:
             flags = judge.mismatches(judge.measure(first, second, workspace), workspace)
             if flags is None or not flags.any():
                 continue
             positions = positions_in(tuple(box[axis] for axis in order), steps, np)
-            wrong = positions.reshape(-1)[flags[0]]
-            rows = wrong // width
-            cells = rows // down * widths.size + (wrong - rows * width) // across
-            counts += np.bincount(cells, minlength=counts.size)
-        return counts
+            add(positions.reshape(-1)[flags[0]])
 
-    counts = sum(sweep_rows([actual, expected], count, "mapping"), np.zeros((), np.int64))
+    if judge.by_encoding:
+        compare_quantized(actual, expected, add)
+        judge = Judge(judge.dtypes)  # where no element is at fault by itself, all that differ are
+    if not counts.any():
+        deque(sweep_rows([actual, expected], count, "mapping"), maxlen=0)
     shares = counts.reshape(heights.size, widths.size) / np.outer(heights, widths)
     return MismatchMap(down, across, shares.tolist())

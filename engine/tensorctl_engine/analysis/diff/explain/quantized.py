@@ -130,7 +130,9 @@ def _scaled(encoding: Encoding, slope: float, noisiness: float, side: int) -> Wh
 
 def _place(encoding: Encoding, top: int, left: int, bottom: int, right: int) -> str:
     """A rectangle in words, widened to the columns that share a scale."""
-    width = encoding.group[1] if encoding.group[1] < encoding.columns else 1
+    width = encoding.group[1]
+    if width >= encoding.columns >= 2 * (right - left):  # a few values under a whole row's scale
+        width = 1
     bottom, right = min(bottom, encoding.rows), min(right + -right % width, encoding.columns)
     parts = []
     for word, first, last, count in (
