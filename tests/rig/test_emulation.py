@@ -69,6 +69,7 @@ def test_only_float32_subnormals_are_flushed(cupy):
 
 def test_there_is_a_second_card(cupy):
     array = cupy.asarray(HOST)
+    cupy.cuda.Device().synchronize()  # or the other card could copy before the upload
     with cupy.cuda.Device(1):
         other = array.copy()
         assert cupy.cuda.runtime.pointerGetAttributes(other.data.ptr).device == 1
