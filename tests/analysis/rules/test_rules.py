@@ -2,12 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType, GGUFWriter, quants
 
 from tensorctl_engine.analysis.diff.run import DiffOptions, diff
 from tensorctl_engine.analysis.rules.file import load_rules, rules_as_toml
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
 from tensorctl_engine.core.errors import TensorctlError, UsageError
-from tensorctl_engine.formats import Checkpoint
+from tensorctl_engine.formats import Checkpoint, open_checkpoint
 from tests.analysis.ports import as_in_gguf, checkpoint, failures, interleaved, llama, normal
 
 SAMPLE = Path(__file__).with_name("version_1.toml")
@@ -192,6 +193,22 @@ def test_the_built_in_rules_pair_biases_and_stacked_experts():
     wrong = ["blk.1.attn_k.bias", "blk.1.ffn_up_exps.weight[1]", "blk.1.ffn_up_exps.weight[2]"]
     assert failures(diff(*sides)) == dict.fromkeys(wrong, "different")
     assert len(failures(diff(*sides[::-1]))) == 3
+
+
+def test_swapped_slices_of_a_quantised_stack_are_named(tmp_path):
+    stack, kind = normal(3, 8, 32), GGMLQuantizationType.Q8_0
+    writer = GGUFWriter(tmp_path / "m.gguf", "other")
+    writer.add_tensor("stack", quants.quantize(stack[[0, 2, 1]], kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    options = DiffOptions(rules=Rules([Rule("stack", "e.{n}", "{n}")]))
+    experts = checkpoint({f"e.{n}": expert for n, expert in enumerate(stack)})
+    rows = diff(open_checkpoint(str(tmp_path / "m.gguf")), experts, options).rows
+    assert [row.comparison.why.detail for row in rows if not row.passed] == [
+        f"ACTUAL equals EXPECTED's e.{n}" for n in (2, 1)
+    ]
 
 
 def test_k_has_its_own_count_of_heads_or_else_that_of_q():

@@ -13,6 +13,7 @@ from tensorctl_engine.analysis.rules.rule import Rule, escaped
 from tensorctl_engine.core.errors import TensorctlError
 
 _FIELDS = "nmk"
+_WEIGHT_NAMES = ("weight", "kernel", "scale")
 _MOST_TEMPLATES = 64  # for one pair
 
 _Numbers = tuple[tuple[str, bool], ...]  # each field's value, and whether it counts the layers
@@ -54,7 +55,7 @@ def with_biases(rules: Sequence[Rule]) -> list[Rule]:
     """The rule for a weight takes in that for its bias, where the bias is only renamed."""
     biases = set(rules) & {rule.for_biases() for rule in rules}
     weights: dict[Rule, Rule] = {}
-    for rule in rules:
+    for rule in sorted(rules, key=lambda rule: not rule.actual.endswith(_WEIGHT_NAMES)):
         if rule not in biases and not _sliced_names(rule) and rule.for_biases() in biases:
             weights.setdefault(rule.for_biases(), rule)
     return [
