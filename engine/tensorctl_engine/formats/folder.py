@@ -243,7 +243,7 @@ class _FolderReader:
         if is_fault and not self._is_skipped(path):
             self.faults.append(str(error))
             self.could_skip |= not is_model
-        elif is_fault or may_hold_weights(path):
+        elif is_fault or may_hold_weights(path) or (row_by_suffix(path) and not unknown):
             self._leave(path, re.sub(f"^{re.escape(path)} ", "it ", str(error)))
 
 
