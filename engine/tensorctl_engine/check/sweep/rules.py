@@ -154,7 +154,7 @@ def inplace(cases: Cases) -> Iterator[Case]:
 
 def degenerate(cases: Cases) -> Iterator[Case]:
     writer, ordinary, backward = cases.writer, cases.subject.form, cases.subject.backward
-    asks = "With no elements or no axes, is the result free of stray memory, in the usual dtype?"
+    asks = "When empty or 0-d, is there no stray memory, and the usual dtype?"
     dtypes = "[getattr(x, 'dtype', None) for x in parts(call({}))]"
     for name, shapes in _degenerate_shapes(ordinary.tensors).items():
         form = ordinary.reshaped(shapes)
