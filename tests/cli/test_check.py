@@ -280,9 +280,8 @@ def test_calls_run_alone_and_have_baselines_junit_and_repros(check, tmp_path):
     (tmp_path / "before.json").write_text(out)
     assert check("numpy --calls mine/calls.txt --baseline before.json")[0] == 0
     write_calls(tmp_path, "refuses", "wrong")
-    code, out = check(
-        "numpy --calls mine/calls.txt --baseline before.json --junit j.xml --only strided/*-stepped-*"
-    )
+    options = "--baseline before.json --junit j.xml --only strided/*-stepped-*"
+    code, out = check(f"numpy --calls mine/calls.txt {options}")
     (failure,) = ElementTree.parse("j.xml").iterfind(".//failure")
     assert code == 1
     assert "mykernels.wrong(float32[3,5])" in failure.get("message")
