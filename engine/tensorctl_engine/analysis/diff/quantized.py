@@ -28,7 +28,7 @@ from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.backends.host.rearrange import packed
 from tensorctl_engine.backends.host.tally import Region, tally, tally_rows
 from tensorctl_engine.backends.tally import Tally
-from tensorctl_engine.core.blocks import block_shape, boxes, positions_in
+from tensorctl_engine.core.blocks import block_shape, boxes
 from tensorctl_engine.core.dtypes import FLOAT32, FLOAT64
 from tensorctl_engine.core.layout import Box, Index, Layout, inverse, ravel, unravel
 from tensorctl_engine.core.storage import view_of
@@ -241,9 +241,10 @@ class _Survey:
             faults = Faults.of(patch, original, flags)
             in_view.reshape(inside.shape)[...] = view_of(flags, inside, flags.dtype)
             if self.watch:
-                steps = Layout.dense(layout.shape).permuted(order).strides
-                positions = positions_in(tuple(box[axis] for axis in order), steps, np)
-                self.watch(positions.reshape(-1)[in_view[0]])
+                window = Layout.dense(layout.shape).window(box).permuted(order)
+                for wrong in promises.flagged(in_view):
+                    index = np.unravel_index(wrong, window.shape)
+                    self.watch(window.offset + np.dot(window.strides, index))
         decoded = packed(view_of(patch.values, inside, patch.values.dtype), workspace)
         rows = decoded.reshape(1, -1), widened.reshape(1, -1)
         actual, expected = rows[self.side], rows[1 - self.side]

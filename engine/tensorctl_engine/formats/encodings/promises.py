@@ -98,10 +98,17 @@ def _misrounded(
             allowed = levels.least_half_gap * scale
         distance = np.abs(error, out=workspace.take(grid.shape, np.float32))
         plain = np.less_equal(distance, allowed, out=workspace.take(grid.shape, np.bool_))
-        where = np.flatnonzero(np.logical_not(plain, out=plain))
-    for start in range(0, where.size, _TESTED_AT_ONCE):
-        some = where[start : start + _TESTED_AT_ONCE]
-        yield some[~_are_nearest(encoding, rounding, grid, pair, some)]
+        for some in flagged(np.logical_not(plain, out=plain)):
+            yield some[~_are_nearest(encoding, rounding, grid, pair, some)]
+
+
+def flagged(flags: Array) -> Iterator[Array]:
+    """The flat positions of the flags that are set, a bounded number at a time."""
+    flat, count = flags.reshape(-1), np.count_nonzero(flags)
+    step = flat.size if count <= _TESTED_AT_ONCE else _TESTED_AT_ONCE
+    for start in range(0, flat.size if count else 0, step):
+        if (some := np.flatnonzero(flat[start : start + step])).size:
+            yield some + start
 
 
 def _are_nearest(

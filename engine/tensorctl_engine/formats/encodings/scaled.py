@@ -112,8 +112,9 @@ class Scaled(Encoding):
         zero = None if self._zeros is None else _spread(self._zeros, down, across, workspace)
         if zero is not None:
             values -= zero
+            np.multiply(np.negative(zero, out=zero), scale, out=zero)
         values *= scale
-        grid = Grid((down.size, across.size), scale, None if zero is None else -zero * scale)
+        grid = Grid((down.size, across.size), scale, zero)
         return Patch(rows, columns, values, grid)
 
 
