@@ -22,7 +22,8 @@ seconds = time.perf_counter() - started
 print(f"\\n[{seconds}, {usage.ru_maxrss}, {os.waitstatus_to_exitcode(status)}]", file=sys.stderr)
 """
 _RSS_PER_MIB = 1 << (20 if sys.platform == "darwin" else 10)
-_MIN_RUNS, _MAX_RUNS, _ENOUGH_SECONDS = 2, 15, 1.5
+# A job is repeated until this much time is spent. One that takes less than twice that, runs twice.
+_MAX_RUNS, _ENOUGH_SECONDS = 15, 1.0
 
 
 class Timing(NamedTuple):
@@ -40,10 +41,10 @@ def peer(name: str, *arguments: object) -> list[object]:
 
 
 def _best(attempt: Callable[[], Timing]) -> Timing:
-    runs: list[Timing] = []
-    while len(runs) < _MIN_RUNS or (
-        len(runs) < _MAX_RUNS and sum(run.seconds for run in runs) < _ENOUGH_SECONDS
-    ):
+    runs = [attempt()]
+    if runs[0].seconds < 2 * _ENOUGH_SECONDS:
+        runs.append(attempt())
+    while len(runs) < _MAX_RUNS and sum(run.seconds for run in runs) < _ENOUGH_SECONDS:
         runs.append(attempt())
     return min(runs)
 

@@ -1,4 +1,4 @@
-"""`moveaxis --contiguous`, `copy` with its verification, and `create`, on 1 GiB."""
+"""`moveaxis --contiguous` on 4 GiB; `copy` with its verification, and `create`, on 1 GiB."""
 
 import filecmp
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ from benchmarks.data import noise, saved
 from benchmarks.harness import Row, peer, tensorctl, time_process, versus, with_mean
 
 MOVES = (
-    ("2-D", (16384, 16384), "float32", 0, 1),
-    ("NCHW to NHWC", (256, 64, 128, 128), "float32", 1, 3),
-    ("NHWC to NCHW", (256, 128, 128, 64), "float32", 3, 1),
-    ("2-D complex64", (8192, 16384), "complex64", 0, 1),
+    ("2-D", (32768, 32768), "float32", 0, 1),
+    ("NCHW to NHWC", (1024, 64, 128, 128), "float32", 1, 3),
+    ("NHWC to NCHW", (1024, 128, 128, 64), "float32", 3, 1),
+    ("2-D complex64", (16384, 32768), "complex64", 0, 1),
 )
 
 

@@ -1,4 +1,4 @@
-"""`reduce` on 1 GiB files. A peer whose answer is off by more than 2% does not count."""
+"""`reduce` on 4 GiB files. A peer whose answer is off by more than 2% does not count."""
 
 import json
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.data import GIB, Array, answer, noise, numpy_dtype, saved
 from benchmarks.harness import Row, peer, tensorctl, time_process, versus, with_mean
 
+CHECKED = 1 << 22  # of the results
 CASES = (
     ("(N)", (-1,), (0,)),
     ("(16384, N) axis 0", (16384, -1), (0,)),
@@ -23,11 +24,11 @@ CASES = (
 def run(folder: Path) -> Iterator[Row]:
     means = []
     for dtype in ("float32", "float16", "bfloat16"):
-        flat = noise((GIB // numpy_dtype(dtype).itemsize,), dtype)
+        flat = noise((4 * GIB // numpy_dtype(dtype).itemsize,), dtype)
         for name, shape, axes in CASES:
             means.append(_case(folder, f"mean {dtype} {name}", flat.reshape(shape), "mean", axes))
     yield from with_mean("mean", means)
-    square = noise((16384, 16384))
+    square = noise((16384, 65536))
     for op in ("sum", "min", "max", "std", "nonfinite"):
         yield _case(folder, f"{op} float32 (16384, N) axis 0", square, op, (0,))
 
@@ -39,9 +40,15 @@ def _case(folder: Path, job: str, array: Array, op: str, axes: tuple[int, ...]) 
     if op == "nonfinite":
         truth = np.count_nonzero(~np.isfinite(array), axes)
     else:
-        truth = getattr(array.astype(np.float64), op)(axes)
+        truth = getattr(array, op)(axes, **{} if op in ("min", "max") else {"dtype": np.float64})
+    truth = np.ravel(truth)[:CHECKED]
+
+    def agrees(result: Path, rtol: float, atol: float) -> bool:
+        found = answer(result, array.dtype).ravel()[:CHECKED]
+        return np.allclose(found.astype(np.float64), truth, rtol, atol)
+
     step = float(ml_dtypes.finfo(array.dtype).eps)
-    if not np.allclose(answer(out, array.dtype).astype(np.float64), truth, step, 1e-7):
+    if not agrees(out, step, 1e-7):
         raise RuntimeError(f"{job}: our answer is wrong")
     arguments = path, op, json.dumps(axes), theirs
     scripts = {"numpy": peer("reduce_numpy", *arguments), "torch": peer("reduce_torch", *arguments)}
@@ -50,6 +57,6 @@ def _case(folder: Path, job: str, array: Array, op: str, axes: tuple[int, ...]) 
     peers = {}
     for name, script in scripts.items():
         timing = time_process(script, writes=theirs)
-        if np.allclose(answer(theirs, array.dtype).astype(np.float64), truth, 0.02, 0.002):
+        if agrees(theirs, 0.02, 0.002):
             peers[name] = timing
     return versus(job, ours, peers)

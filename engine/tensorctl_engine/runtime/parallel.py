@@ -22,7 +22,8 @@ Result = TypeVar("Result")
 # NumPy holds the interpreter lock between calls, so more threads than this only queue for it.
 MAX_THREADS = 12
 # For work that holds some megabytes in each thread, which together must fit the memory budget.
-ANALYSIS_THREADS = 4
+ANALYSIS_THREADS = 3
+ANALYSIS_PROCESSES = 4
 
 # Set by a program that owns its process. Work that takes many short calls to NumPy is a third
 # faster in processes, which do not queue for the interpreter lock between them.

@@ -40,9 +40,10 @@ def run_jobs(
     """
     sizes = [sum(tensor.nbytes for tensor in job) for job in jobs]
     costs = [size + _TENSOR_COST * len(job) for job, size in zip(jobs, sizes, strict=True)]
-    workers = min(parallel.thread_count(), parallel.ANALYSIS_THREADS)
     in_files = all(tensor.storage.address is None for job in jobs for tensor in job)
     forked = reads_all and in_files and sum(costs) >= _WORTH_FORKING and parallel.can_fork()
+    most = parallel.ANALYSIS_PROCESSES if forked else parallel.ANALYSIS_THREADS
+    workers = min(parallel.thread_count(), most)
     large = sum(costs) // (2 * workers)
     if not forked:
         large = max(_TASK_BYTES, min(large // 2, _LARGEST_FOR_ONE_THREAD))
