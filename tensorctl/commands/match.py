@@ -50,9 +50,7 @@ def run(
         inputs = [*files_behind(comparing.actual), *files_behind(comparing.expected)]
         refuse_overwriting(str(output), inputs)
     result = match(*comparing.open(), options)
-    report = diff_report(result.diff, options, listing)
-    for row, exception in zip(report.judged_rows, result.exceptions, strict=True):
-        row["exception"] = exception
+    report = diff_report(result.diff, options, listing, exception=result.exceptions)
 
     def write(ok: bool, files: ExitStack) -> None:
         if output is not None:

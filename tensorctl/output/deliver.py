@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import TextIO
 
@@ -41,28 +41,28 @@ def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
         _print(text, stream)
         if not (style == "json" and report.report_to_stderr):
             failures = (failure_message(outcome) for outcome in outcomes if not outcome["ok"])
-            _print("".join(f"tensorctl: {printable(each)}\n" for each in failures), sys.stderr)
+            _print((f"tensorctl: {printable(each)}\n" for each in failures), sys.stderr)
     return 0 if ok else 1
 
 
-def _print(text: str, stream: TextIO) -> None:
+def _print(text: Iterable[str], stream: TextIO) -> None:
     try:
         with suppress(BrokenPipeError):
-            stream.write(text)
+            stream.writelines(text)
             stream.flush()
     except OSError as error:
         raise FileError(f"cannot write the report: {error.strerror or error}") from error
 
 
-def _bare_rows(report: Report, whole: Fields, paths: list[str]) -> str:
+def _bare_rows(report: Report, whole: Fields, paths: list[str]) -> list[str]:
     fields = [Field.named(path, {**report.types, **_OWN_TYPES}, report.row_types) for path in paths]
-    return "".join(
+    return [
         "\t".join(printable(bare(field.value_in(row, whole))) for field in fields) + "\n"
         for row in (report.rows if any(field.of_rows for field in fields) else [whole])
-    )
+    ]
 
 
-def _rendered(report: Report, whole: Fields, style: str, stream: TextIO) -> str:
+def _rendered(report: Report, whole: Fields, style: str, stream: TextIO) -> Iterable[str]:
     if style == "json":
         return render.as_json(whole)
     if style == "csv":
@@ -74,6 +74,6 @@ def _rendered(report: Report, whole: Fields, style: str, stream: TextIO) -> str:
         if not ("expect" in whole and isinstance(section, Line) and section.promises_exit)
     )
     if style == "markdown":
-        return render.as_markdown(sections)
+        return [render.as_markdown(sections)]
     coloured = stream.isatty() and not os.environ.get("NO_COLOR")
-    return render.as_text(sections, render.terminal_width(stream) or report.width, coloured)
+    return [render.as_text(sections, render.terminal_width(stream) or report.width, coloured)]

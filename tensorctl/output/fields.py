@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorctl.output.report import Fields, Types
+from tensorctl.output.report import Fields, Rows, Types
 from tensorctl_engine.core.errors import UsageError, suggestion
 
 
@@ -87,7 +87,7 @@ class Field(NamedTuple):
             if value is None or isinstance(value, Unknown):
                 break
             if isinstance(key, int):
-                present = isinstance(value, list | tuple) and key < len(value)
+                present = isinstance(value, list | tuple | Rows) and key < len(value)
             else:
                 present = key in value
             if not present:

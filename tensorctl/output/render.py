@@ -1,46 +1,59 @@
 """The four output formats."""
 
 import csv
-import io
 import itertools
 import json
 import os
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import TextIO
 
 from tensorctl.output import tables
-from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
+from tensorctl.output.fields import OnDemand, Unknown
+from tensorctl.output.report import Drawing, Fields, Line, Report, Rows, Section, Table
 from tensorctl.output.text import bare, csv_text, markdown_text, printable, strict_json
 
 _COLOURS = {"good": "32", "bad": "31", "warn": "33"}
 
 
-def as_json(whole: Fields) -> str:
+def as_json(whole: Fields) -> Iterator[str]:
+    """One object, in pieces, so that a long list of rows is never held as text."""
+    for position, (key, value) in enumerate(whole.items()):
+        yield f"{', ' if position else '{'}{json.dumps(key)}: "
+        if isinstance(value, list | Rows):
+            yield "["
+            yield from (", " * bool(at) + _json(row) for at, row in enumerate(value))
+            yield "]"
+        else:
+            yield _json(value)
+    yield "}\n"
 
-    return json.dumps(strict_json(whole), allow_nan=False) + "\n"
+
+def _json(value: object) -> str:
+    return json.dumps(strict_json(value), allow_nan=False)
 
 
-def as_csv(report: Report) -> str:
+def as_csv(report: Report) -> Iterator[str]:
     """The JSON's rows, with nested fields under dotted names."""
     rows = report.csv_rows() if report.csv_rows else report.rows
-    flat = [_flattened(strict_json(row)) for row in rows]
-    named = flat or [_flattened(strict_json(row)) for row in report.judged_rows[:1]]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, {key: None for row in named for key in row}, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(flat)
-    return text.getvalue()
+    header = {key: key for row in rows or report.judged_rows[:1] for key, _ in _flattened(row)}
+    cells = ({key: _csv_cell(value) for key, value in _flattened(row)} for row in rows)
+    # `writerow` returns what `write` does, which here is the line.
+    writer = csv.DictWriter(SimpleNamespace(write=str), header, lineterminator="\n")
+    return map(writer.writerow, itertools.chain([header], cells))
 
 
-def _flattened(fields: Fields, prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
+def _flattened(fields: Fields, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in fields.items():
         if isinstance(value, dict):
-            flat.update(_flattened(value, f"{prefix}{key}."))
-        else:
-            flat[prefix + key] = "" if value is None else csv_text(bare(value))
-    return flat
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif not isinstance(value, OnDemand):
+            yield prefix + key, value
+
+
+def _csv_cell(value: object) -> str:
+    return "" if value is None or isinstance(value, Unknown) else csv_text(bare(value))
 
 
 def as_markdown(sections: Iterable[Section]) -> str:

@@ -4,11 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 Fields = dict[str, Any]
 Types = Mapping[str, Any]  # see fields.py
+
+
+@dataclass
+class Rows(Sequence[Fields]):
+    """Rows that are made each time they are read, where there may be too many to keep."""
+
+    make: Callable[[int], Fields]
+    positions: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, at: Any) -> Any:
+        found = self.positions[at]
+        return Rows(self.make, found) if isinstance(at, slice) else self.make(found)
 
 
 class Table(NamedTuple):
@@ -72,7 +88,7 @@ class Report(NamedTuple):
     @property
     def rows(self) -> Sequence[Fields]:
         subject = self.fields if self.subject is None else self.fields[self.subject]
-        return subject if isinstance(subject, list) else [subject]
+        return subject if isinstance(subject, list | Rows) else [subject]
 
     @property
     def judged_rows(self) -> Sequence[Fields]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorctl.output.fields import OnDemand, Unknown
+from tensorctl.output.report import Rows
 
 
 def printable(text: str) -> str:
@@ -41,7 +42,7 @@ def strict_json(value: Any) -> Any:
         return {key: strict_json(item) for key, item in value.items() if type(item) is not OnDemand}
     if kind is Unknown:
         return None
-    if kind is list or kind is tuple:
+    if kind is list or kind is tuple or kind is Rows:
         return [strict_json(item) for item in value]
     return str(value).strip("()") if isinstance(value, complex) else str(value)
 
@@ -55,7 +56,6 @@ def bare(value: Any) -> str:
         return ",".join(map(bare, value))
     if type(value) in (int, float):
         return repr(value)
-
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 

@@ -12,7 +12,7 @@ from tensorctl.commands.shared.checkpoint_view import caveat_lines, csv_rows, me
 from tensorctl.commands.shared.comparison_view import detail_lines
 from tensorctl.commands.shared.listing import Order
 from tensorctl.options.declare import Option
-from tensorctl.output.report import Drawing, Fields, Line, Report, Section, Table
+from tensorctl.output.report import Drawing, Fields, Line, Report, Rows, Section, Table
 from tensorctl.output.text import bracketed, cell, counted, number
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tensorctl_engine.analysis.diff.run import Diff, DiffOptions, DiffRow
@@ -20,7 +20,7 @@ from tensorctl_engine.analysis.diff.verdict import Verdict
 from tensorctl_engine.core.wording import some
 
 _DETAILED_UNASKED = 5
-_MOST_ULPS_SHOWN, _MOST_LONE_ROWS = 9999, 20
+_MOST_ULPS_SHOWN, _MOST_LONE_ROWS, _MOST_ROWS = 9999, 20, 100
 _MEASURES = ("rel_l2", "cosine", "mismatches", "max_abs", "mean_abs", "max_rel", "max_ulp")
 _LEAST_NEEDED_FIRST = (
     "mean_abs",
@@ -32,8 +32,6 @@ _LEAST_NEEDED_FIRST = (
     "encoding",
 )
 
-Entry = tuple[DiffRow, Fields]
-
 
 @dataclass
 class Listing(Order):
@@ -43,19 +41,23 @@ class Listing(Order):
     map: Annotated[bool, Option("--map", help="Draw where the mismatches lie.")] = False
 
 
-def diff_report(result: Diff, options: DiffOptions, listing: Listing | None = None) -> Report:
-    """`all_rows` has the fields of each of `result.rows`, and `tensors` those that are listed."""
-    listing = listing or Listing()
-    rows = [row_fields(row) for row in result.rows]
+def diff_report(
+    result: Diff, options: DiffOptions, listing: Listing, **columns: Sequence[object]
+) -> Report:
+    """`columns` are further fields, each with a value for each of `result.rows`."""
+    if listing.map:
+        columns["map"] = [_map(row) for row in result.rows]
+
+    def fields(at: int) -> Fields:
+        return row_fields(result.rows[at]) | {key: values[at] for key, values in columns.items()}
+
+    rows = Rows(fields, range(len(result.rows)))
     order = listing.sorted(range(len(rows)), rows, ROW_TYPES)
-    entries = [(result.rows[at], rows[at]) for at in order]
-    for row, fields in entries if listing.map else ():
-        fields["map"] = _map(row)
-    whole = {"tensors": [rows[at] for at in order[: listing.top]], **whole_fields(result)}
+    whole = {"tensors": Rows(fields, order[: listing.top]), **whole_fields(result)}
     return Report(
         whole,
         REPORT_TYPES,
-        lambda: _sections(result, options, entries, listing),
+        lambda: _sections(result, options, rows, order, listing),
         "tensors",
         # The second is no field, so that no --expect can replace it.
         {
@@ -75,41 +77,34 @@ def _map(row: DiffRow) -> Fields | None:
 
 
 def _sections(
-    result: Diff, options: DiffOptions, entries: Sequence[Entry], listing: Listing
+    result: Diff, options: DiffOptions, fields: Rows, order: Sequence[int], listing: Listing
 ) -> Iterator[Section]:
-    sort_field = listing.field(ROW_TYPES)
-    listed = [entry for entry in entries if listing.all or sort_field or not entry[0].passed]
-    listed = listed[: listing.top]
+    rows, sort_field = result.rows, listing.field(ROW_TYPES)
+    listed = [at for at in order if listing.all or sort_field or not rows[at].passed][: listing.top]
     plain = listing == Listing(map=listing.map)
     if course := result.course:
         yield from divergence_sections(course)
         if plain:  # hundreds of rows would scroll the answer away
             parting = course.divergence and course.steps[course.divergence.at].pair
-            listed = [entry for entry in listed if entry[0].pair is parting]
-    lone = [row for row, _ in listed if not _has_details(row)]
-    if plain and len(lone) > _MOST_LONE_ROWS:
-        listed = [(row, fields) for row, fields in listed if _has_details(row)]
-    else:
-        lone = []
-    if listed:
-        yield _table(listed, sort_field and sort_field.path)
+            listed = [at for at in listed if rows[at].pair is parting]
+    failing = [at for at in listed if _has_details(rows[at])]
+    lone = [rows[at] for at in listed if not _has_details(rows[at])]
+    listed, lone = (failing, lone) if plain and len(lone) > _MOST_LONE_ROWS else (listed, [])
+    tabled = listed
+    if plain:  # of too many, those with a cause are kept
+        tabled = sorted(sorted(listed, key=lambda at: not rows[at].comparison.why)[:_MOST_ROWS])
+    if tabled:
+        yield _table([(rows[at], fields[at]) for at in tabled], sort_field and sort_field.path)
+    if len(tabled) < len(listed):
+        yield Line(f"--all lists {len(listed) - len(tabled):,} more, and --sort orders them")
     for verdict in dict.fromkeys(row.comparison.verdict for row in lone):
         names = [_name(row) for row in lone if row.comparison.verdict == verdict]
         yield Line(f"{verdict}: {some(names, 3)}{' (--all lists them)' * (len(names) > 3)}", "bad")
-    failing = [(row, fields) for row, fields in listed if _has_details(row)]
     # After the first, only a cause or a shape adds much to the table.
-    telling = failing[:1] + [
-        e for e in failing[1:] if e[1]["why"] or e[1]["verdict"] == Verdict.SHAPE
-    ]
+    telling = failing[:1] + [at for at in failing[1:] if _has_cause_or_shape(rows[at])]
     detailed = failing if listing.all or listing.map else telling[:_DETAILED_UNASKED]
-    for row, fields in detailed:
-        yield Line(_name(row), "bad")
-        yield Line(f"  {_headline(row, fields)}")
-        yield from detail_lines(fields, row.comparison, 3 if listing.all or not detailed[1:] else 1)
-        if row.pair.actual and row.pair.expected and fields["place"] != fields["expected_place"]:
-            yield Line(f"  on {fields['place']}, and EXPECTED on {fields['expected_place']}")
-        if fields.get("map"):
-            yield _map_drawing(fields["map"])
+    for at in detailed:
+        yield from _details(rows[at], fields[at], 3 if listing.all or len(detailed) == 1 else 1)
     if len(detailed) < len(failing):
         yield Line(f"--all gives the details of {len(failing) - len(detailed):,} more")
     if detailed and not listing.map:
@@ -128,7 +123,21 @@ def _has_details(row: DiffRow) -> bool:
     return not row.passed and bool(row.comparison.why or (row.pair.actual and row.pair.expected))
 
 
-def _table(entries: Sequence[Entry], sorted_by: str | None) -> Table:
+def _has_cause_or_shape(row: DiffRow) -> bool:
+    return bool(row.comparison.why) or row.comparison.verdict == Verdict.SHAPE
+
+
+def _details(row: DiffRow, fields: Fields, most_elements: int) -> Iterator[Section]:
+    yield Line(_name(row), "bad")
+    yield Line(f"  {_headline(row, fields)}")
+    yield from detail_lines(fields, row.comparison, most_elements)
+    if row.pair.actual and row.pair.expected and fields["place"] != fields["expected_place"]:
+        yield Line(f"  on {fields['place']}, and EXPECTED on {fields['expected_place']}")
+    if fields.get("map"):
+        yield _map_drawing(fields["map"])
+
+
+def _table(entries: Sequence[tuple[DiffRow, Fields]], sorted_by: str | None) -> Table:
     keys = ["verdict", *_MEASURES, "encoding", "why"]
     if sorted_by in entries[0][1] and sorted_by not in (*keys, "name"):
         keys.append(sorted_by)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tensorctl.output.report import Fields, Line
+from tensorctl.output.report import Fields, Line, Rows
 from tensorctl.output.text import bare
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue, Unread
@@ -36,7 +36,7 @@ def caveat_lines(notes: Sequence[str], unread: Sequence[Unread]) -> Iterator[Lin
         yield Line(f"{label}: {some(list(dict.fromkeys(names)), 10)} ({reason})", tone)
 
 
-def csv_rows(fields: Fields) -> list[Fields]:
+def csv_rows(fields: Fields) -> Sequence[Fields]:
     """The tensors. What is said of them all is in further columns of the first row.
 
     With no tensor to list, a row stands alone only for a note or something unread.
@@ -45,5 +45,5 @@ def csv_rows(fields: Fields) -> list[Fields]:
     rest["metadata"] = bare(rest["metadata"])  # one column, whatever its keys
     if not (fields["tensors"] or fields["notes"] or fields["unread"]):
         return []
-    first, *others = fields["tensors"] or [{"name": None}]
-    return [first | rest, *others]
+    rows = fields["tensors"] or [{"name": None}]
+    return Rows(lambda at: rows[at] if at else rows[0] | rest, range(len(rows)))

@@ -19,10 +19,12 @@ from tensorctl_engine.analysis.sampling import (
 )
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import SavedTensor
 
 # Of fewer elements, two tensors of small integers are often equal by chance.
 _FEWEST_INTEGERS = 16
+_SAMPLED_AT_ONCE = 1024
 
 
 def twin_causes(
@@ -85,15 +87,28 @@ def _twins(
     for ours, theirs in by_shape.values():
         if theirs and not (len(theirs) == 1 and ours == theirs):
             positions = sample_positions(sought[ours[0]].size)
-            samples = gather_each([sought[at] for at in ours], positions)
-            others = gather_each([among[at].tensor for at in theirs], positions)
-            # A constant tensor is like too many others, and has a spread of 0.
-            limits = spread(samples) / 4
-            for start, distances in squared_distances(samples, others):
-                for row, column in enumerate(distances.argmin(axis=1).tolist(), start):
-                    near = np.square(samples[row] - others[column]).sum() < limits[row]
-                    if near and ours[row] != theirs[column]:
-                        guesses.append((ours[row], theirs[column]))
+            others = np.empty((len(theirs), len(positions)))
+            for start, samples in _sampled([among[at].tensor for at in theirs], positions):
+                others[start : start + len(samples)] = samples
+            for start, samples in _sampled([sought[at] for at in ours], positions):
+                found = ((ours[start + row], theirs[at]) for row, at in _nearest(samples, others))
+                guesses += [(at, twin) for at, twin in found if at != twin]
     jobs = [(sought[at], among[twin].tensor, criteria[at]) for at, twin in guesses]
     judged = compare_pairs(jobs, explain=False)
     return (guess for guess, found in zip(guesses, judged, strict=True) if found.passed)
+
+
+def _sampled(tensors: Sequence[Tensor], positions: Array) -> Iterator[tuple[int, Array]]:
+    """The samples of some tensors at a time, with the number of the first."""
+    for start in range(0, len(tensors), _SAMPLED_AT_ONCE):
+        yield start, gather_each(tensors[start : start + _SAMPLED_AT_ONCE], positions)
+
+
+def _nearest(samples: Array, others: Array) -> Iterator[tuple[int, int]]:
+    """The number of each sample that is near any of `others`, and that of the nearest."""
+    # A constant tensor is like too many others, and has a spread of 0.
+    limits = spread(samples) / 4
+    for start, distances in squared_distances(samples, others):
+        for row, column in enumerate(distances.argmin(axis=1).tolist(), start):
+            if np.square(samples[row] - others[column]).sum() < limits[row]:
+                yield row, column
