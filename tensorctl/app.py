@@ -115,7 +115,7 @@ def _overview(
 
     \b
     Example:
-      tensorctl reduce --shape 2,0,4 --axis 1
+      tensorctl diff export.safetensors model.safetensors --cast
     """
 
 

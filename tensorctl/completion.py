@@ -16,7 +16,7 @@ from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.errors import TensorctlError
 from tensorctl_engine.core.named_layouts import LAYOUTS
 from tensorctl_engine.core.place import USUAL_PLACES
-from tensorctl_engine.formats import open_checkpoint
+from tensorctl_engine.formats import ReadOptions, open_checkpoint
 
 
 def complete(words: Sequence[str], commands: Collection[str]) -> list[str]:
@@ -36,25 +36,28 @@ def complete(words: Sequence[str], commands: Collection[str]) -> list[str]:
     declared = [option for _, option in parameters_of(function)]
     options = {flag: option for option in declared for flag in option.flags}
     name, equals, value = current.partition("=")
+    reading = ReadOptions(dequantize="--dequantize" in before)
     if before[-1] in options and options[before[-1]].metavar:
-        return _values(options[before[-1]], current)
+        return _values(options[before[-1]], current, reading)
     if equals and name in options:
-        kind, *found = _values(options[name], value)
+        kind, *found = _values(options[name], value, reading)
         return [kind, *(f"{name}={word}" for word in found)]
     arguments = [option for option in declared if not option.flags]
     if current.startswith("-") or not arguments:
         return _answer([*options, "--help"], current)
-    return _values(arguments[0], current)
+    return _values(arguments[0], current, reading)
 
 
 def _answer(candidates: Iterable[str], current: str) -> list[str]:
     return ["words", *(word for word in candidates if word.startswith(current))]
 
 
-def _values(option: Option, current: str) -> list[str]:
+def _values(option: Option, current: str, reading: ReadOptions) -> list[str]:
     match (option.metavar or "").strip("[]."):
         case "INPUT" | "FILE" | "ACTUAL" | "EXPECTED" | "PATH" | "DIR" | "COMMAND":
-            return _answer(_names_in_file(current), current) if "::" in current else ["files"]
+            return (
+                _answer(_names_in_file(current, reading), current) if "::" in current else ["files"]
+            )
         case "FRAMEWORK":
             return _answer(FRAMEWORKS, current)
         case "PLACE":
@@ -70,14 +73,14 @@ def _values(option: Option, current: str) -> list[str]:
             return _answer((word for word in choices.split("|") if word.islower()), current)
 
 
-def _names_in_file(current: str) -> list[str]:
+def _names_in_file(current: str, reading: ReadOptions) -> list[str]:
     file = current.partition("::")[0]
     path = os.path.expanduser(file)
     # A pipe would be used up, or would never answer.
     if not (os.path.isfile(path) or os.path.isdir(path)):
         return []
     try:
-        names = [entry.name for entry in open_checkpoint(path).tensors]
+        names = [entry.name for entry in open_checkpoint(path, reading).tensors]
     except TensorctlError:
         return []
     return [f"{file}::{name}" for name in names if name and name.isprintable()]

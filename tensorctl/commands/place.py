@@ -8,6 +8,7 @@ Example:
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
+from tensorctl.commands.shared.tensor_view import reasons_unavailable
 from tensorctl.options.declare import Argument
 from tensorctl.output.report import Line, Report, Section, Table
 from tensorctl.output.text import byte_size
@@ -63,7 +64,7 @@ def compare(
 
 
 def require(
-    places: Annotated[list[str], Argument(metavar="PLACE...", help="The places that must work.")],
+    places: Annotated[list[str], Argument(metavar="PLACE", help="The places that must work.")],
 ) -> Report:
     """Exit 0 if these places work, 1 if there is no such card, 2 if it cannot be used.
 
@@ -102,4 +103,4 @@ def _sections(statuses: Sequence[PlaceStatus]) -> Iterator[Section]:
     ]
     tones = [None if status.available else "warn" for status in statuses]
     yield Table(["place", "available", "name", "free", "total"], rows, ["free", "total"], tones)
-    yield from (Line(status.reason) for status in statuses if status.reason)
+    yield from map(Line, reasons_unavailable(statuses))

@@ -37,7 +37,7 @@ _TYPES = {
 
 def run(
     command: Annotated[
-        list[str], Argument(metavar="COMMAND...", help="The program and its arguments, after --.")
+        list[str], Argument(metavar="COMMAND", help="The program and its arguments, after --.")
     ],
     output: Annotated[
         str, Option("-o", "--output", metavar="FILE", help="The .safetensors file to write.")

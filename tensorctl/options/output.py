@@ -17,7 +17,11 @@ class OutputOptions:
     json: Annotated[bool, Option("--json", help="Short for --format json.")] = False
     get: Annotated[
         list[str] | None,
-        Option("--get", metavar="FIELD[,FIELD]", help="Print only these fields, bare."),
+        Option(
+            "--get",
+            metavar="FIELD[,FIELD]",
+            help="Print only these fields, with tabs between them.",
+        ),
     ] = None
     expect: Annotated[
         list[str] | None,

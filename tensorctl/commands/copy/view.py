@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tensorctl.commands.shared.tensor_view import reasons_unavailable
 from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import byte_size, counted
 from tensorctl_engine.core.named_layouts import LAYOUTS
@@ -74,7 +75,7 @@ def matrix_sections(cells: Sequence[Cell], left_out: Sequence[PlaceStatus]) -> I
         f"{ok} ok, {refused} refused (-), {wrong} wrong",
         "bad" if wrong else "good",
     )
-    yield from (Line(f"left out: {status.reason}", "warn") for status in left_out)
+    yield from (Line(f"left out: {reason}", "warn") for reason in reasons_unavailable(left_out))
 
 
 def _grid_table(columns: Sequence[str], grid: Sequence[Sequence[str]]) -> Table:

@@ -27,7 +27,8 @@ def advice_lines(result: Diff, options: DiffOptions) -> Iterator[Line]:
         yield Line("one side holds quantised weights and scales: try --dequantize", "warn")
     elif result.suggest_match:
         yield Line("tensorctl match can pair the other names by their values", "warn")
-    if any(row.comparison.verdict == Verdict.DTYPE for row in result.rows):
+    verdicts = {row.comparison.verdict for row in result.rows}
+    if Verdict.DTYPE in verdicts and not result.suggest_dequantize:  # that implies --cast
         yield Line("--cast compares across dtypes", "warn")
     if additions := _passing_additions(result, options):
         yield Line(f"would pass with {' or '.join(additions)}", "warn", promises_exit=True)

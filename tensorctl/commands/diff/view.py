@@ -96,10 +96,12 @@ def _sections(
     if tabled:
         yield _table([(rows[at], fields[at]) for at in tabled], sort_field and sort_field.path)
     if len(tabled) < len(listed):
-        yield Line(f"--all lists {len(listed) - len(tabled):,} more, and --sort orders them")
+        yield Line(f"--all lists {len(listed) - len(tabled):,} more, as does --sort rel_l2")
     for verdict in dict.fromkeys(row.comparison.verdict for row in lone):
         names = [_name(row) for row in lone if row.comparison.verdict == verdict]
         yield Line(f"{verdict}: {some(names, 3)}{' (--all lists them)' * (len(names) > 3)}", "bad")
+    if failing and (lone or len(tabled) < len(listed)):
+        yield Line("")
     # After the first, only a cause or a shape adds much to the table.
     telling = failing[:1] + [at for at in failing[1:] if _has_cause_or_shape(rows[at])]
     detailed = failing if listing.all or listing.map else telling[:_DETAILED_UNASKED]
@@ -141,6 +143,8 @@ def _table(entries: Sequence[tuple[DiffRow, Fields]], sorted_by: str | None) -> 
     keys = ["verdict", *_MEASURES, "encoding", "why"]
     if sorted_by in entries[0][1] and sorted_by not in (*keys, "name"):
         keys.append(sorted_by)
+    if sorted_by != "max_ulp" and any((f["max_ulp"] or 0) > _MOST_ULPS_SHOWN for _, f in entries):
+        keys.remove("max_ulp")  # steps are worth counting only between near values
     columns = {key: [_cell(fields, key) for _, fields in entries] for key in keys}
     columns = {key: cells for key, cells in columns.items() if set(cells) - {"-", ""}}
     return Table(
@@ -154,14 +158,16 @@ def _table(entries: Sequence[tuple[DiffRow, Fields]], sorted_by: str | None) -> 
 
 def _cell(fields: Fields, key: str) -> str:
     value = fields[key]
+    if key == "why" and fields["verdict"] == Verdict.DTYPE:
+        return f"{fields['dtype']}, not {fields['expected_dtype']}"
     if key == "why":
         return value["kind"] if value else ""
     if key == "encoding":
         return value or fields["expected_encoding"] or ""
     if key == "cosine" and value is not None:
         return f"{value:.6f}"
-    if key == "max_ulp" and value and value > _MOST_ULPS_SHOWN:
-        return "-"
+    if key == "mismatches" and value is not None:
+        return f"{value:,}"
     return cell(value)
 
 

@@ -20,7 +20,7 @@ from tensorctl_engine.formats import Checkpoint, ReadOptions, open_checkpoint
 def run(
     files: Annotated[
         list[str],
-        Argument(metavar="FILE...", help="Files, FILE::NAME, folders, or - for standard input."),
+        Argument(metavar="FILE", help="Files, FILE::NAME, folders, or - for standard input."),
     ],
     *,
     summary: Annotated[

@@ -85,6 +85,10 @@ def _tables(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Ite
         if odd:
             yield columns(_LAYOUT[2:], odd)._replace(dispensable=["shape"])
         shared = " ".join(rows[0][key] for key in alike if isinstance(rows[0][key], str))
+        if "encoding" in keys and "dtype" in alike and shared:
+            shared = f"read as {rows[0]['dtype']}" + (
+                f" from {rows[0]['encoding']}" * ("encoding" in alike)
+            )
         usual = f"contiguous and on {place}"
         if not odd:
             yield Line(f"all are {shared}, {usual}" if shared else f"all are {usual}")

@@ -1,6 +1,6 @@
-"""A tensor's fields, its row in a table, a preview of its values, and a picture of its storage."""
+"""A tensor's fields, its row in a table, a preview of its values, its storage and its place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import takewhile
 from math import prod
@@ -15,6 +15,7 @@ from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.named_layouts import cells_of
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.ops.probe import PlaceStatus
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.runtime.trace import Event
 
@@ -153,3 +154,14 @@ def trace_section(events: Sequence[Event]) -> Section:
         for e in events
     ]
     return Table(["event", "place", "bytes"], rows, ["bytes"])
+
+
+def reasons_unavailable(statuses: Sequence[PlaceStatus]) -> Iterator[str]:
+    """Places that are missing for one reason share it."""
+    by_cause: dict[str, list[PlaceStatus]] = {}
+    for status in statuses:
+        if status.reason:
+            by_cause.setdefault(status.reason.split(": ", 1)[-1], []).append(status)
+    for cause, group in by_cause.items():
+        places = " and ".join(str(status.place) for status in group)
+        yield f"{places} are not available: {cause}" if group[1:] else str(group[0].reason)
