@@ -76,7 +76,6 @@ def run(arguments: list[str]) -> int:
 
 
 def _report(error: Exception, arguments: list[str]) -> None:
-
     kind, message = _describe(error)
     arguments = list(itertools.takewhile("--".__ne__, arguments))  # the rest is no option of ours
     wants_json = "--json" in arguments or _given(arguments, ("--format",), "json")
@@ -100,7 +99,6 @@ def _given(arguments: list[str], names: tuple[str, ...], value: str) -> bool:
 
 
 def _describe(error: Exception) -> tuple[str, str]:
-
     if isinstance(error, TensorctlError):
         return error.kind, str(error)
     if isinstance(error, MemoryError):

@@ -16,7 +16,6 @@ def run(
     Example:
       source <(tensorctl completion bash)
     """
-
     name = f"tensorctl.{choose(shell, ('bash', 'zsh', 'fish'), 'shell')}"
     package = Path(__file__).parents[1]
     # A wheel carries the scripts inside the package; a checkout has them beside it.

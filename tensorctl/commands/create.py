@@ -1,6 +1,6 @@
 """tensorctl create."""
 
-from tensorctl.commands.shared.tensor_job import check_output, tensor_report
+from tensorctl.commands.shared.tensor_job import tensor_report
 from tensorctl.options.tensor_input import TensorInput, TensorOptions
 from tensorctl.output.report import Report
 from tensorctl_engine.runtime import trace
@@ -15,8 +15,6 @@ def run(options: TensorOptions) -> Report:
     Example:
       tensorctl create --shape 4,6 --layout stepped --place sim:0 --memory
     """
-
-    check_output(options)
     source = TensorInput(options, default_shape="0")
     with trace.recording() as events:
         result = source.make()

@@ -2,13 +2,7 @@
 
 from typing import Annotated
 
-from tensorctl.commands.shared.tensor_job import (
-    NO_FINDINGS,
-    against_findings,
-    against_place,
-    check_output,
-    tensor_report,
-)
+from tensorctl.commands.shared.tensor_job import against_findings, against_place, tensor_report
 from tensorctl.options.declare import Option
 from tensorctl.options.parsing import parse_axes
 from tensorctl.options.tensor_input import Against, TensorInput, TensorOptions
@@ -34,7 +28,6 @@ def run(
     Example:
       tensorctl moveaxis --shape 2,3,4 --dtype complex64 --source 0 --destination -1
     """
-
     axes = parse_axes(source_axes, "--source"), parse_axes(destination_axes, "--destination")
     other = against_place(against, options)
 
@@ -42,12 +35,11 @@ def run(
         view = moveaxis(tensor, *axes)
         return contiguous(view) if dense else view
 
-    check_output(options)
     source = TensorInput(options)
     with trace.recording() as events:
         tensor = source.make()
         result = moved(tensor)
-    findings = NO_FINDINGS
+    findings = None
     if other is not None:
         comparison = compare(result, moved(source.make(other)), exact=True)
         findings = against_findings(other, result, comparison)

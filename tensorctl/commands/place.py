@@ -33,7 +33,6 @@ def list_places() -> Report:
     Example:
       tensorctl place list --get place,available
     """
-
     return _report(probe_places(), {})
 
 
@@ -72,7 +71,6 @@ def require(
     Example:
       tensorctl place require cpu sim:0
     """
-
     statuses = [probe(place) for place in [Place.parse(text) for text in places]]
     for status in statuses:
         if status.broken:

@@ -1,4 +1,4 @@
-"""tensorctl record"""
+"""tensorctl record."""
 
 import signal
 from collections import Counter
@@ -10,7 +10,7 @@ from tensorctl.options.common import Only, Skip
 from tensorctl.options.declare import Argument, Option
 from tensorctl.output.fields import Indices
 from tensorctl.output.report import Line, Report, Section
-from tensorctl.output.text import byte_size
+from tensorctl.output.text import byte_size, counted
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.record.agent.recorder import Choices
@@ -81,7 +81,7 @@ def run(
 
 def _sections(recording: Recording, status: int) -> Iterator[Section]:
     tensors = recording.tensors
-    count = f"{len(tensors):,} tensor{'s' * (len(tensors) > 1)}"
+    count = counted(len(tensors), "tensor")
     places = Counter(tensor.place for tensor in tensors)
     where = ", ".join(
         f"{number:,} on {place}" if len(places) > 1 else f"on {place}"

@@ -2,13 +2,7 @@
 
 from typing import Annotated
 
-from tensorctl.commands.shared.tensor_job import (
-    NO_FINDINGS,
-    against_findings,
-    against_place,
-    check_output,
-    tensor_report,
-)
+from tensorctl.commands.shared.tensor_job import against_findings, against_place, tensor_report
 from tensorctl.options.common import Atol, Rtol
 from tensorctl.options.declare import Option
 from tensorctl.options.parsing import parse_axes, parse_tolerance
@@ -44,18 +38,16 @@ def run(
     Example:
       tensorctl reduce --shape 2,0,4 --axis 1 --against sim:0
     """
-
     axes = parse_axes(axis, "--axis") if axis else None
     given = parse_tolerance(rtol, "--rtol"), parse_tolerance(atol, "--atol")
     other = against_place(against, options)
     if other is None and given != (None, None):
         raise UsageError("--rtol and --atol are for --against; name a place to compare with")
-    check_output(options)
     source = TensorInput(options)
     with trace.recording() as events:
         tensor = source.make()
         result = reduce(tensor, op, axes, keepdims=keepdims)
-    findings = NO_FINDINGS
+    findings = None
     if other is not None:
         twin = source.make(other)
         reference = reduce(twin, op, axes, keepdims=keepdims)

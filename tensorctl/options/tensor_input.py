@@ -1,22 +1,20 @@
 """The options with which create, reduce, moveaxis and copy name a tensor, and that tensor."""
 
+import sys
 from dataclasses import dataclass
 from typing import Annotated
 
 from tensorctl.options.common import Reading
 from tensorctl.options.declare import Argument, Option
-from tensorctl.options.parsing import (
-    parse_layout,
-    parse_literal,
-    parse_shape,
-)
+from tensorctl.options.parsing import parse_layout, parse_literal, parse_shape
 from tensorctl_engine.core.dtypes import FLOAT32, DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.named_layouts import LAYOUTS, LayoutSpec
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.slice_text import parse_slice
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats import open_one
+from tensorctl_engine.formats import files_behind, open_one, writing
+from tensorctl_engine.io.atomic import refuse_overwriting
 from tensorctl_engine.ops.creation import create, new_tensor
 
 
@@ -91,6 +89,7 @@ class TensorInput:
     def __init__(
         self, options: TensorOptions, *, default_shape: str | None = None, fill: str = "arange"
     ) -> None:
+        _check_output(options)
         forms = {"INPUT": options.input, "--shape": options.shape, "--data": options.data}
         given = [form for form, value in forms.items() if value is not None]
         if len(given) > 1:
@@ -138,6 +137,17 @@ class TensorInput:
         else:
             tensor = new_tensor(data, dtype=dtype, place=place, layout=layout)
         return tensor if self._slice is None else tensor[self._slice]
+
+
+def _check_output(options: TensorOptions) -> None:
+    """Refuse a bad -o before any work is done."""
+    if options.output is None:
+        return
+    writing.format_for(options.output)
+    if options.output == "-" and sys.stdout.isatty():
+        raise UsageError("-o - writes binary data; pipe or redirect it")
+    if options.output != "-" and options.input is not None:
+        refuse_overwriting(options.output, files_behind(options.input))
 
 
 def _parse_fill(text: str) -> str | complex:

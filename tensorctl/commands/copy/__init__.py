@@ -9,7 +9,7 @@ from tensorctl.commands.copy.view import (
     copy_lines,
     matrix_sections,
 )
-from tensorctl.commands.shared.tensor_job import Findings, check_output, tensor_report
+from tensorctl.commands.shared.tensor_job import Findings, tensor_report
 from tensorctl.options.declare import Option
 from tensorctl.options.parsing import parse_layout
 from tensorctl.options.tensor_input import TensorInput, TensorOptions
@@ -62,9 +62,7 @@ def run(
 
 
 def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: str) -> Report:
-
     layout = parse_layout(to_layout, "--to-layout")
-    check_output(options)
     source = TensorInput(options, fill="random")
     with trace.recording() as events:
         tensor = source.make()
@@ -83,7 +81,6 @@ def _one_copy(options: TensorOptions, to: Place, to_layout: str | None, mode: st
 def _every_pair(
     options: TensorOptions, to: Place | None, to_layout: str | None, mode: str
 ) -> Report:
-
     if options.output is not None or options.trace or options.memory:
         raise UsageError("-o, --trace and --memory are for one copy; leave out --matrix")
     source = TensorInput(options, default_shape=_MATRIX_SHAPE, fill="random")

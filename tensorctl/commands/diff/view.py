@@ -22,15 +22,7 @@ from tensorctl_engine.core.wording import some
 _DETAILED_UNASKED = 5
 _MOST_ULPS_SHOWN, _MOST_LONE_ROWS, _MOST_ROWS = 9999, 20, 100
 _MEASURES = ("rel_l2", "cosine", "mismatches", "max_abs", "mean_abs", "max_rel", "max_ulp")
-_LEAST_NEEDED_FIRST = (
-    "mean_abs",
-    "max_rel",
-    "max_ulp",
-    "cosine",
-    "max_abs",
-    "mismatches",
-    "encoding",
-)
+_LEAST_NEEDED_FIRST = ("mean_abs", "max_rel", "max_ulp", "cosine", "max_abs", "mismatches")
 
 
 @dataclass
@@ -152,7 +144,7 @@ def _table(entries: Sequence[tuple[DiffRow, Fields]], sorted_by: str | None) -> 
         list(zip([_name(row) for row, _ in entries], *columns.values(), strict=True)),
         [*_MEASURES, "elements", "nbytes"],
         [None if row.passed else "bad" for row, _ in entries],
-        [key for key in _LEAST_NEEDED_FIRST if key != sorted_by],
+        [key for key in (*_LEAST_NEEDED_FIRST, "encoding") if key != sorted_by],
     )
 
 

@@ -92,10 +92,10 @@ def _tables(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Ite
         usual = f"contiguous and on {place}"
         if not odd:
             yield Line(f"all are {shared}, {usual}" if shared else f"all are {usual}")
-        elif facts := [f"all are {shared}"] * bool(shared) + [f"the others are {usual}"] * (
-            len(odd) < len(rows)
-        ):
-            yield Line("; ".join(facts))
+        elif len(odd) < len(rows):
+            yield Line(f"all are {shared}; " * bool(shared) + f"the others are {usual}")
+        elif shared:
+            yield Line(f"all are {shared}")
 
     return [columns(keys)._replace(narrow=narrow)] if len(rows) <= _FEW_ROWS else narrow()
 
@@ -140,9 +140,8 @@ def metadata_lines(metadata: Mapping[str, MetadataValue], *, in_full: bool) -> I
     if len(line := f"metadata: {', '.join(entries)}") < 80:
         yield from [Line(line)] if entries else []
     elif in_full:
-        entries += [f"and {len(names) - _FEW_ROWS:,} more, which --json lists"] * (
-            len(names) > _FEW_ROWS
-        )
+        if len(names) > _FEW_ROWS:
+            entries.append(f"and {len(names) - _FEW_ROWS:,} more, which --json lists")
         yield from (Line(text) for text in ("metadata:", *(f"  {each}" for each in entries), ""))
     else:
         yield Line(f"metadata: {some(names, 2)}")
@@ -203,8 +202,8 @@ def _last_line(listed: Listed) -> Line:
     odd, wrong = ([f"{n:,} {word}" for word, n in c.items() if n] for c in (oddities, faults))
     health = wrong or ["all finite"] * measured + [f"all fit {listed.fits}"] * bool(listed.fits)
     unread = sum(not each.set_aside for each in listed.checkpoint.unread)
-    limits = ["values not read"] * (not measured) + [f"{counted(unread, 'file')} not read"] * bool(
-        unread
-    )
+    limits = [] if measured else ["values not read"]
+    if unread:
+        limits.append(f"{counted(unread, 'file')} not read")
     tone = "bad" if wrong else "warn" if unread else "good" if measured else None
     return Line("; ".join(", ".join(part) for part in (sizes, odd, health, limits) if part), tone)

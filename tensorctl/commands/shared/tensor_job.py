@@ -17,8 +17,7 @@ from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats import files_behind, writing
-from tensorctl_engine.io.atomic import refuse_overwriting
+from tensorctl_engine.formats import writing
 from tensorctl_engine.runtime.trace import Event
 
 
@@ -40,19 +39,6 @@ _EXTRA_TYPES = {
     ],
     "memory": [int],
 }
-NO_FINDINGS = Findings({}, {}, (), {})
-
-
-def check_output(options: TensorOptions) -> None:
-    """Refuse a bad -o before any work is done."""
-    if options.output is None:
-        return
-
-    writing.format_for(options.output)
-    if options.output == "-" and sys.stdout.isatty():
-        raise UsageError("-o - writes binary data; pipe or redirect it")
-    if options.output != "-" and options.input is not None:
-        refuse_overwriting(options.output, files_behind(options.input))
 
 
 def against_place(against: str | None, options: TensorOptions) -> Place | None:
@@ -63,7 +49,6 @@ def against_place(against: str | None, options: TensorOptions) -> Place | None:
 
 
 def against_findings(place: Place, result: Tensor, comparison: Comparison) -> Findings:
-
     fields = {"against": {"place": place, **comparison_fields(comparison, result)}}
     sections = against_lines(place, result, comparison)
     types = {"against": {"place": Place, **COMPARISON_TYPES}}
@@ -75,9 +60,10 @@ def tensor_report(
     source: TensorInput,
     tensors: Mapping[str, Tensor],
     events: list[Event],
-    findings: Findings = NO_FINDINGS,
+    findings: Findings | None = None,
 ) -> Report:
     """`tensors` holds the `result`, after the `input` where there is one."""
+    findings = findings or Findings({}, {}, (), {})
     result, to_stdout = tensors["result"], options.output == "-"
     fields: Fields = {
         role: views.tensor_fields(each, source.name) for role, each in tensors.items()

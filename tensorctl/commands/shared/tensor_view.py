@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorctl.output.fields import Elements, Indices, OnDemand, Sometimes
 from tensorctl.output.report import Drawing, Fields, Line, Section, Table
-from tensorctl.output.text import bare, bracketed, byte_size
+from tensorctl.output.text import byte_size, cell
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.named_layouts import cells_of
@@ -60,7 +60,6 @@ def layout_fields(tensor: Tensor, name: str | None) -> Fields:
 def tensor_fields(tensor: Tensor, name: str | None) -> Fields:
     @cache
     def count(op: str) -> int:
-
         if op == "nan" and not count("nonfinite"):
             return 0
         return int(reduce(tensor, op).tolist())
@@ -84,17 +83,10 @@ def has_few_values(tensor: Tensor) -> bool:
 
 
 def tensor_table(tensors: Mapping[str, Tensor]) -> Table:
-    headers = ["tensor", "dtype", "shape", "strides", "offset", "place", "contiguous", "bytes"]
+    keys = ["dtype", "shape", "strides", "offset", "place", "contiguous"]
+    headers = ["tensor", *keys, "bytes"]
     rows = [
-        [
-            *(role, str(tensor.dtype), bracketed(tensor.shape), bracketed(tensor.strides)),
-            *(
-                str(tensor.offset),
-                str(tensor.place),
-                bare(tensor.contiguous),
-                byte_size(tensor.nbytes),
-            ),
-        ]
+        [role, *(cell(layout_fields(tensor, None)[key]) for key in keys), byte_size(tensor.nbytes)]
         for role, tensor in tensors.items()
     ]
 
@@ -140,7 +132,7 @@ def memory_drawing(tensor: Tensor, cells: Sequence[int]) -> Drawing:
     lines += np.array2string(np.reshape(cells, tensor.shape), _LINE_WIDTH).splitlines()
     if max(cells) < _MAX_DRAWN_CELLS:
         used = set(cells)
-        strip = "".join("#" if cell in used else "." for cell in range(max(cells) + 1))
+        strip = "".join("#" if at in used else "." for at in range(max(cells) + 1))
         lines += ["", "the storage from cell 0 (# an element, . a gap)"]
         lines += [strip[at : at + 64] for at in range(0, len(strip), 64)]
     return Drawing(lines)
