@@ -36,7 +36,7 @@ def run(
 
     \b
     Example:
-      tensorctl reduce --shape 2,0,4 --axis 1 --against sim:0
+      tensorctl reduce --shape 2,3,4 --axis 1 --place sim:0 --against cpu
     """
     axes = parse_axes(axis, "--axis") if axis else None
     given = parse_tolerance(rtol, "--rtol"), parse_tolerance(atol, "--atol")

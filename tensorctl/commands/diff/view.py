@@ -88,7 +88,7 @@ def _sections(
     if tabled:
         yield _table([(rows[at], fields[at]) for at in tabled], sort_field and sort_field.path)
     if len(tabled) < len(listed):
-        yield Line(f"--all lists {len(listed) - len(tabled):,} more, as does --sort rel_l2")
+        yield Line(f"--all lists {len(listed) - len(tabled):,} more")
     for verdict in dict.fromkeys(row.comparison.verdict for row in lone):
         names = [_name(row) for row in lone if row.comparison.verdict == verdict]
         yield Line(f"{verdict}: {some(names, 3)}{' (--all lists them)' * (len(names) > 3)}", "bad")
