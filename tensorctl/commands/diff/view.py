@@ -132,7 +132,7 @@ def _details(row: DiffRow, fields: Fields, most_elements: int) -> Iterator[Secti
 
 
 def _table(entries: Sequence[tuple[DiffRow, Fields]], sorted_by: str | None) -> Table:
-    keys = ["verdict", *_MEASURES, "encoding", "why"]
+    keys = ["verdict", *_MEASURES, "encoding", "dtypes", "why"]
     if sorted_by in entries[0][1] and sorted_by not in (*keys, "name"):
         keys.append(sorted_by)
     if sorted_by != "max_ulp" and any((f["max_ulp"] or 0) > _MOST_ULPS_SHOWN for _, f in entries):
@@ -144,14 +144,15 @@ def _table(entries: Sequence[tuple[DiffRow, Fields]], sorted_by: str | None) -> 
         list(zip([_name(row) for row, _ in entries], *columns.values(), strict=True)),
         [*_MEASURES, "elements", "nbytes"],
         [None if row.passed else "bad" for row, _ in entries],
-        [key for key in (*_LEAST_NEEDED_FIRST, "encoding") if key != sorted_by],
+        [key for key in (*_LEAST_NEEDED_FIRST, "encoding", "dtypes") if key != sorted_by],
     )
 
 
 def _cell(fields: Fields, key: str) -> str:
+    if key == "dtypes":
+        differ = fields["verdict"] == Verdict.DTYPE
+        return f"{fields['dtype']}, not {fields['expected_dtype']}" if differ else ""
     value = fields[key]
-    if key == "why" and fields["verdict"] == Verdict.DTYPE:
-        return f"{fields['dtype']}, not {fields['expected_dtype']}"
     if key == "why":
         return value["kind"] if value else ""
     if key == "encoding":
