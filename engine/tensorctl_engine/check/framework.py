@@ -69,7 +69,7 @@ class Target:
 
     @property
     def header(self) -> list[str]:
-        lines = ["import numpy as np", self.framework.imports]
+        lines = ["import numpy as np", self.framework.imports.removeprefix("import numpy as np\n")]
         if self.offers(enter := f"enter:{self.place.kind}"):
             lines.append(self.code(enter, number=self.place.number))
         return list(dict.fromkeys(lines))

@@ -160,4 +160,5 @@ def _run(selection: Selection, results: Results, inputs: list[str]) -> Report:
         if results.junit:
             write_junit(results.junit, gate)
 
-    return report(gate, baseline is not None, results.repro)._replace(finish=write_files)
+    shown = report(gate, baseline is not None, results.repro, selection.calls is not None)
+    return shown._replace(finish=write_files)

@@ -24,10 +24,13 @@ def operation_of(case_id: str) -> str:
     return case_id.partition("-")[0]
 
 
-def like_failures(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Groups that probably have one cause each."""
+def like_failures(rows: Iterable[Row], own_calls: bool = False) -> Iterator[list[Row]]:
+    """Groups that probably have one cause each. A user's kernels are mended one by one."""
     for group in grouped(rows, _symptom):
         operations = grouped(group, lambda row: operation_of(row.check.id))
+        if own_calls and len(operations) <= MANY_OPERATIONS:
+            yield from operations
+            continue
         if _symptom(group[0])[-1] or (group[0].check.asks and len(operations) > MANY_OPERATIONS):
             yield group
             continue
@@ -45,7 +48,7 @@ def _inputs(rows: Iterable[Row]) -> frozenset[str]:
 def _symptom(row: Row) -> tuple[Hashable, ...]:
     """It ends in what went wrong, unless that is just wrong values."""
     check = row.check
-    error = re.match(r"\w+(Error|Exception)\b.{0,60}", check.got or "")
+    error = re.match(r"(\w+(Error|Exception)\b|[A-Za-z_]\w*:).{0,60}", check.got or "")
     kind = re.match(r"dtype|shape|\d+ results|no answer|.*? SIG[A-Z]+", check.got or "")
     cause = (
         (check.asks and kind and kind[0])

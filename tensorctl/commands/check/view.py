@@ -14,6 +14,7 @@ from tensorctl_engine.check.baseline import Change, Gate, Row
 from tensorctl_engine.check.case import DEFECTS, Status
 from tensorctl_engine.check.result import Check, Job
 from tensorctl_engine.core.place import Place
+from tensorctl_engine.core.wording import some
 
 LOST = "passed in the baseline, and was not there to run now"
 LONGEST_VALUE = 140
@@ -57,7 +58,7 @@ def listing(jobs: Sequence[Job]) -> Report:
     )
 
 
-def report(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Report:
+def report(gate: Gate, has_baseline: bool, repro_folder: str | None, own_calls: bool) -> Report:
     fields: Fields = {
         "checks": [
             vars(row.check) | {"was": row.was, "change": row.change}
@@ -76,7 +77,7 @@ def report(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Report:
     return Report(
         fields,
         _REPORT_TYPES,
-        lambda: _sections(gate, has_baseline, repro_folder),
+        lambda: _sections(gate, has_baseline, repro_folder, own_calls),
         "checks",
         verdicts,
         row_name=itemgetter("id"),
@@ -89,7 +90,9 @@ def finding(check: Check) -> str:
     return "; ".join(part for part in (check.call, check.reason, seen) if part)
 
 
-def _sections(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Iterator[Section]:
+def _sections(
+    gate: Gate, has_baseline: bool, repro_folder: str | None, own_calls: bool
+) -> Iterator[Section]:
     for rows in grouped(gate.rows, lambda row: (row.check.framework, row.check.place)):
         first = rows[0].check
         title = f"{first.framework} {first.version} on {first.place}"
@@ -100,7 +103,7 @@ def _sections(gate: Gate, has_baseline: bool, repro_folder: str | None) -> Itera
         yield Line(title)
         yield _summary(rows)
         shown = (row for row in rows if row.blocks or row.check.status == Status.WARN)
-        for group in sorted(like_failures(shown), key=lambda group: not group[0].blocks):
+        for group in sorted(like_failures(shown, own_calls), key=lambda group: not group[0].blocks):
             yield from _group_lines(group)
             yield Line("")
         yield from _skips(rows)
@@ -127,7 +130,8 @@ def _skips(rows: Iterable[Row]) -> Iterator[Line]:
     # A config's lines are skipped one by one, under their numbers and the names of their APIs.
     groups = grouped(skipped, lambda check: re.sub(r"\d+|paddle\.\S+", "", check.reason or ""))
     for group in list(groups)[:MOST_NAMED]:
-        yield Line(f"Skipped: {group[0].reason}{_and_more(group)}")
+        call = f"{group[0].call}: " if group[0].asks else ""
+        yield Line(f"Skipped: {call}{group[0].reason}{_and_more(group)}")
     if skipped:
         yield Line("")
 
@@ -152,8 +156,7 @@ def _group_lines(group: Sequence[Row]) -> Iterator[Line]:
 
 def _spread(rows: Iterable[Row], most: int = MOST_NAMED) -> str:
     names = list(dict.fromkeys(operation_of(row.check.id).partition("/")[2] for row in rows))
-    shown = names if len(names) <= most else [*names[:most], f"and {len(names) - most:,} more"]
-    return f", in {', '.join(shown)}" if len(names) > 1 else ""
+    return f", in {some(names, most)}" if len(names) > 1 else ""
 
 
 def _details(group: Sequence[Row]) -> str:

@@ -50,7 +50,22 @@ def refuses_views(x):
 
 
 def small_and_wrong(x):
-    return as_if_dense(x) * np.float32(1e-5)
+    return as_if_dense(x) * np.float32(1e-12)
+
+
+def all_rounding(x):
+    return (x - x.mean(-1, keepdims=True)).sum(-1)
+
+
+def total(x):
+    return float(x.sum())
+
+
+def never_zeroed(x):
+    sums = np.empty(x.shape[1:], x.dtype)
+    for row in x:
+        sums += row
+    return sums
 
 
 def ignores_out(x, out=None):
@@ -87,8 +102,7 @@ def dies_of_empty(x):
 
 
 def leaves_sums_unwritten(x):
-    # More than NumPy keeps in a cache of its own.
-    return x.sum(0) if len(x) else np.empty(1024, x.dtype)[: x.shape[1]]
+    return x.sum(0) if len(x) else np.empty(x.shape[1], x.dtype)
 
 
 def empty_in_float64(x):

@@ -25,6 +25,7 @@ RIGHT = [
     "right_into(float32[3,5], float32[3,5])",
     "scaled_by_length(float32[3,5])",
     "noisy(float32[3,5])",
+    "all_rounding(float32[4,4096])",
 ]
 # A call, and its cases that are not to pass.
 FAULTS = {
@@ -116,6 +117,22 @@ def test_gradient(gradients):
     assert defects(checks, lines[1]) == {f"gradient/{each}-upstream" for each in WRITTEN}
     assert defects(checks, lines[2]) == {"gradient/alone-x0", "gradient/alone-x1"}
     assert statuses(checks, lines[3]) == {"gradient/dense": "warn"}
+
+
+def test_a_number_has_no_gradient(gradients):
+    checks = sweep(["total(float32[3,5])"], "*")
+    assert {check.family for check in checks.values()} == {"strided", "inplace", "degenerate"}
+
+
+@pytest.mark.skipif(not ON_GLIBC, reason="stray memory shows only with glibc")
+def test_a_small_accumulator_that_is_never_zeroed():
+    line = "never_zeroed(float32[3,5])"
+    assert "strided/dense" in defects(sweep([line], "strided"), line)
+
+
+def test_a_repro_of_one_tensor_is_short(checks):
+    check = next(each for name, each in checks.items() if "ignores_strides-stepped-x1" in name)
+    assert len([line for line in check.repro.splitlines() if line and line[0] != "#"]) <= 23
 
 
 def test_across():

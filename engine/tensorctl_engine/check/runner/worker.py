@@ -160,7 +160,7 @@ def describe(values: dict[str, Any], differ: bool) -> dict[str, str]:
             distance = np.abs(got.astype(complex) - expected.astype(complex))
             worst = np.unravel_index(np.argmax(np.where(unequal, distance, -1)), got.shape)
             where = [int(index) for index in worst]
-            return {name: f"{value[worst]} at {where}" for name, value in values.items()}
+            return {name: f"{value[worst]!s} at {where}" for name, value in values.items()}
     return {name: describe_value(value) for name, value in values.items()}
 
 

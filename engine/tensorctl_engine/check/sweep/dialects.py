@@ -35,6 +35,8 @@ class Dialect:
     """Source that defines `gradients`, where it has them."""
     seed: str = ""
     """Seeds its own generator."""
+    drain: str = ""
+    """Takes the blocks in its own cache of freed memory, which M_PERTURB does not reach."""
     to_host: str = ""
     """Where it has no CPU of its own: the statement that turns the listed calls to NumPy."""
     lazy_modules: Sequence[str] = ()
@@ -45,7 +47,12 @@ class Dialect:
 
 
 DIALECTS = {
-    "numpy": Dialect("numpy.txt", "np.ndarray", differences=differences.NUMPY),
+    "numpy": Dialect(
+        "numpy.txt",
+        "np.ndarray",
+        drain="""[np.empty(n, "u1") for n in [*range(1024)] * 7]  # empties NumPy's cache""",
+        differences=differences.NUMPY,
+    ),
     "cupy": Dialect(
         "numpy.txt",
         "cupy.ndarray",

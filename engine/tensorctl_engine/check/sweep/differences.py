@@ -29,7 +29,11 @@ FACTORISATIONS = Difference(
     "the signs and the order of the factors are not unique",
 )
 UNUSUAL_DTYPE = Difference(
-    ids("degenerate", "bincount histogramdd fft_fftn fft_ifftn fft_rfftn fft_irfftn"),
+    ids(
+        "degenerate",
+        "bincount histogram histogramdd fft_fftn fft_ifftn fft_rfftn fft_irfftn "
+        "lstsq linalg_lstsq eigvalsh linalg_eigvalsh",
+    ),
     "the dtype is not the usual one, but the docs do not say which it is to be",
     status=Status.WARN,
     got="^dtype",
@@ -53,6 +57,7 @@ CUPY = [
 JAX = [FACTORISATIONS, UNUSUAL_DTYPE]
 PADDLE = [
     FACTORISATIONS,
+    UNUSUAL_DTYPE,
     Difference(
         ids("*", "as_complex"),
         "it refuses a last axis that is not contiguous, which its docs do not say",
@@ -83,4 +88,28 @@ PADDLE = [
         got="^dtype",
     ),
 ]
-TORCH = [FACTORISATIONS]
+TORCH = [
+    FACTORISATIONS,
+    UNUSUAL_DTYPE,
+    Difference(
+        ids("out", "nn_functional_gelu nn_functional_avg_pool3d"),
+        "out is written as if it were dense, but the docs do not list it",
+        status=Status.WARN,
+    ),
+    Difference(
+        ids("out", "nn_functional_linear"),
+        "a transposed out is refused, but the docs do not list out",
+        "must match the size of tensor",
+        Status.WARN,
+    ),
+    Difference(
+        ids("position", "fmod remainder", "subnormal-x1-*"),
+        "the quotient overflows; the docs warn that a result may then overflow too",
+        status=Status.WARN,
+    ),
+    Difference(
+        ids("gradient", "median nanmedian", "broadcast-x0-*"),
+        "the values tie, and the docs warn that any of them may then get the gradient",
+        status=Status.WARN,
+    ),
+]

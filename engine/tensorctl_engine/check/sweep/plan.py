@@ -15,7 +15,7 @@ from tensorctl_engine.check.sweep.dialects import DIALECTS, Dialect
 from tensorctl_engine.check.sweep.differences import OWN_CALLS
 from tensorctl_engine.check.sweep.rules import RULES, cases_of
 from tensorctl_engine.check.sweep.scripts import Form, Writer
-from tensorctl_engine.check.sweep.survey import Subject, survey
+from tensorctl_engine.check.sweep.survey import Subject, survey, with_own_floors
 from tensorctl_engine.core.errors import UsageError
 
 LISTS = Path(__file__).with_name("lists")
@@ -93,6 +93,9 @@ class Sweep:
         }
         for tries in zip(*surveys.values(), strict=True) if self.own else ():
             _require_checkable(tries)
+        for target in targets if self.own else ():
+            if tried := surveys.get(target.place):
+                surveys[target.place] = with_own_floors(Writer(target, self.dialect), tried, ask)
 
         def cases_on(target: Target) -> Iterator[Case]:
             writer = Writer(target, self.dialect)

@@ -4,10 +4,17 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tensorctl_engine.check.case import Case, case_id
+from tensorctl_engine.check.case import EQUAL, Case, case_id
 from tensorctl_engine.check.cases.operand import Shape
 from tensorctl_engine.check.sweep.calls import Argument
-from tensorctl_engine.check.sweep.scripts import Form, Writer, agreement, fill_new_memory
+from tensorctl_engine.check.sweep.scripts import (
+    USUAL_FLOOR,
+    Form,
+    Writer,
+    agreement,
+    fill_new_memory,
+    one_agrees,
+)
 from tensorctl_engine.check.sweep.survey import Backward, Subject
 
 READ_LAYOUTS = (
@@ -29,6 +36,7 @@ SAME_DTYPES = (
     '        got, expected = f"dtype {got}", f"dtype {expected}"',
     "        np.testing.assert_equal(got, expected)",
 )
+SAME_DTYPE = ('got, expected = f"dtype {dtypes}", f"dtype {usual}"', *EQUAL)
 REPEATABLE = "Does it run, and give the same twice, whatever new memory holds?"
 SEED = "import random; random.seed(0); np.random.seed(0)"
 VARIES = "its results vary from run to run, so they cannot be compared"
@@ -55,12 +63,18 @@ class Cases:
         return Case(
             case_id(self.rule, call.operation, *details, call.digest),
             _shared(steps),
-            agreement(self.subject.rtol),
+            self.verdict(form),
             _shared(self.writer.preamble(form, reference)),
             premise=_shared([fill_new_memory(), form.data, *premise]),
             call=call.text,
             asks=asks,
         )
+
+    def verdict(self, form: Form) -> tuple[str, ...]:
+        subject = self.subject
+        if subject.simple and not (form.written or form.is_backward):
+            return one_agrees(subject.rtol if subject.results[0].inexact else 0, subject.floor)
+        return agreement(subject.rtol, subject.floor)
 
     def run(self, form: Form, function: str = "call", **given: str) -> str:
         return f"read({function}({self.writer.tensors(form, **given)}))"
@@ -68,8 +82,12 @@ class Cases:
     def twice(self, form: Form) -> list[str]:
         """The same call over two kinds of stray memory."""
         seed = [self.writer.dialect.seed, SEED] if self.subject.varies else []
-        first, second = (f"{name} = {self.run(form)}" for name in ("wanted", "found"))
-        return [*seed, first, fill_new_memory(0x38), *seed, second]
+        drain = self.writer.dialect.drain
+        first, second = (
+            [*seed, *([f"before_{name} = {drain}"] if drain else []), f"{name} = {self.run(form)}"]
+            for name in ("wanted", "found")
+        )
+        return [*first, fill_new_memory(0x38), *second]
 
     def on_views(self, asks: str, form: Form, layouts: Sequence[str]) -> Iterator[Case]:
         """Each tensor that is only read, as a view in each layout."""
@@ -91,7 +109,8 @@ class Cases:
                 "Does it write what its plain form returns?", ["dense"], form, premise, steps, plain
             )
             # A comparison in place, for one, stores its truth values as floats.
-            yield replace(case, verdict=agreement(self.subject.rtol, dtypes=False))
+            verdict = agreement(self.subject.rtol, self.subject.floor, dtypes=False)
+            yield replace(case, verdict=verdict)
         for position, index in enumerate(form.written, -len(form.written)):
             for view in self.writer.views(form.tensors[index], WRITE_LAYOUTS, writable=True):
                 premise = [
@@ -106,7 +125,8 @@ class Cases:
 
     def gradients(self, backward: Backward, upstream: bool = True) -> Form:
         gradient = self.subject.results[backward.output] if upstream else None
-        return self.subject.form.backward(backward.output, backward.inputs, gradient)
+        output = None if self.subject.simple else backward.output
+        return self.subject.form.backward(output, backward.inputs, gradient)
 
 
 def _shared(lines: Sequence[str]) -> tuple[str, ...]:
@@ -156,6 +176,10 @@ def degenerate(cases: Cases) -> Iterator[Case]:
     writer, ordinary, backward = cases.writer, cases.subject.form, cases.subject.backward
     asks = "When empty or 0-d, is there no stray memory, and the usual dtype?"
     dtypes = "[getattr(x, 'dtype', None) for x in parts(call({}))]"
+    same_dtypes: Sequence[str] = SAME_DTYPES
+    if writer.simple:
+        dtypes = "call({})[0].dtype" if ordinary.written else "call({}).dtype"
+        same_dtypes = SAME_DTYPE
     for name, shapes in _degenerate_shapes(ordinary.tensors).items():
         form = ordinary.reshaped(shapes)
         premise = [
@@ -165,7 +189,7 @@ def degenerate(cases: Cases) -> Iterator[Case]:
             f"dtypes = {dtypes.format(writer.tensors(form))}",
         ]
         case = cases.case(asks, [name], ordinary, premise)
-        yield replace(case, verdict=(*case.verdict, *SAME_DTYPES))
+        yield replace(case, verdict=(*case.verdict, *same_dtypes))
         if backward and backward.works:
             form = cases.gradients(backward, upstream=False).reshaped(shapes)
             yield cases.case(asks, [name, "backward"], form, cases.twice(form))
@@ -205,6 +229,8 @@ def gradient(cases: Cases) -> Iterator[Case]:
 def position(cases: Cases) -> Iterator[Case]:
     if not cases.subject.elementwise:
         return
+    # Extreme values give other results than those that the floor was measured on.
+    cases = replace(cases, subject=replace(cases.subject, floor=USUAL_FLOOR))
     ordinary = cases.subject.form
     one = (1,) * max(len(ordinary.tensors[0].shape), 1)
     form = ordinary.reshaped([one] * len(ordinary.tensors))
@@ -247,7 +273,7 @@ def across(cases: Cases) -> Iterator[Case]:
         case = cases.case(
             "Does this place give what the CPU gives?", [name], form, [here, *on_host]
         )
-        verdict = agreement(max(subject.rtol, ACROSS_RTOL), dtypes=not to_host)
+        verdict = agreement(max(subject.rtol, ACROSS_RTOL), subject.floor, dtypes=not to_host)
         yield replace(case, verdict=verdict, cards=target.cards())
 
 
@@ -267,4 +293,4 @@ FOR_VARYING_CALLS = ("strided", "inplace", "degenerate")
 def cases_of(rule: str, writer: Writer, subject: Subject) -> Iterator[Case]:
     """A call that does not run has one case, which says so."""
     if (rule == "strided" or subject.runs) and (rule in FOR_VARYING_CALLS or not subject.varies):
-        yield from RULES[rule](Cases(rule, writer, subject))
+        yield from RULES[rule](Cases(rule, replace(writer, simple=subject.simple), subject))

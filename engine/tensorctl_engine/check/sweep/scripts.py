@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
+from tensorctl_engine.check.case import SAME_ARRAY
 from tensorctl_engine.check.cases.operand import LAYOUTS, Operand, operands
 from tensorctl_engine.check.framework import Target
 from tensorctl_engine.check.sweep.calls import Argument
@@ -13,6 +14,8 @@ from tensorctl_engine.check.sweep.dialects import Dialect
 # Far above what another order of adding changes, and far below what a misplaced element does.
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2e-4}
 FINEST_TOLERANCE = 1e-8
+# Results smaller than this are judged as if they were this large, since they may be all rounding.
+USUAL_FLOOR = 0.01
 ON_GLIBC = platform.libc_ver()[0] == "glibc"
 
 PARTS = """\
@@ -33,6 +36,10 @@ class Form:
     written: tuple[int, ...] = ()
     """What these hold afterwards is part of its result."""
 
+    @property
+    def is_backward(self) -> bool:
+        return self.source.startswith("gradients(")
+
     def definition(self, name: str = "call") -> str:
         result = ", ".join([self.source, *(f"x{index}" for index in self.written)])
         return f"def {name}({names(range(len(self.tensors)))}):\n    return {result}\n"
@@ -42,9 +49,12 @@ class Form:
         lines = (f"data{index} = {each.data()}" for index, each in enumerate(self.tensors))
         return "\n".join(["rng = np.random.default_rng(0)", *lines])
 
-    def backward(self, output: int, inputs: Sequence[int], upstream: Argument | None) -> "Form":
-        """The gradients of one of its results. The gradient from upstream is one more tensor."""
-        function = f"lambda {names(inputs)}: parts({self.source})[{output}]"
+    def backward(
+        self, output: int | None, inputs: Sequence[int], upstream: Argument | None
+    ) -> "Form":
+        """The gradients of a result, or of the only one. That from upstream is one more tensor."""
+        result = self.source if output is None else f"parts({self.source})[{output}]"
+        function = f"lambda {names(inputs)}: {result}"
         last = f", x{len(self.tensors)}" if upstream else ""
         tensors = (*self.tensors, upstream) if upstream else self.tensors
         return Form(f"gradients({function}, [{names(inputs)}]{last})", tensors)
@@ -75,7 +85,7 @@ def tolerance(dtypes: Iterable[str]) -> float:
 
 
 @cache
-def agreement(rtol: float, dtypes: bool = True) -> tuple[str, ...]:
+def agreement(rtol: float, floor: float = 0, dtypes: bool = True) -> tuple[str, ...]:
     """The verdict: `found` is `wanted`, but for rounding."""
     kind = "({0}.shape, {0}.dtype)" if dtypes else "{0}.shape"
     return (
@@ -84,9 +94,22 @@ def agreement(rtol: float, dtypes: bool = True) -> tuple[str, ...]:
         "for got, expected in zip(found, wanted):",
         f"    np.testing.assert_equal(str({kind.format('got')}), str({kind.format('expected')}))",
         f'    rtol = {rtol:g} if expected.dtype.kind in "fc" else 0',
-        "    scale = np.abs(expected[np.isfinite(expected)].astype(complex)).max(initial=0.01)",
+        f"    scale = np.abs(expected[np.isfinite(expected)] + 0j).max(initial={floor:g})",
         "    if not np.array_equal(got, expected):",
         "        np.testing.assert_allclose(got, expected, rtol, atol=rtol * scale)",
+    )
+
+
+@cache
+def one_agrees(rtol: float, floor: float) -> tuple[str, ...]:
+    """`agreement`, in fewer words, for a single array. No `rtol` asks for equal values."""
+    scale = f"np.abs(expected[np.isfinite(expected)]).max(initial={floor:g})"
+    return (
+        "(got,), (expected,) = found, wanted",
+        SAME_ARRAY[0],
+        f"np.testing.assert_allclose(got, expected, {rtol:g}, atol={rtol:g} * {scale})"
+        if rtol
+        else SAME_ARRAY[1],
     )
 
 
@@ -96,10 +119,18 @@ class Writer:
 
     target: Target
     dialect: Dialect
+    simple: bool = False
+    """The call returns one tensor, and NumPy has all its dtypes, so the scripts can be shorter."""
 
     @cached_property
     def helpers(self) -> str:
         array = self.target.read("x")
+        if self.simple:
+            return (
+                "import ctypes\n\ndef read(result):\n"
+                "    tensors = result if isinstance(result, (tuple, list)) else [result]\n"
+                f"    return [np.array({array}) for x in tensors if x is not None]\n"
+            )
         if self.target.offers("to_float32"):  # NumPy has no bfloat16 and no 8-bit floats
             narrow = '"bfloat" in str(x.dtype) or "float8" in str(x.dtype)'
             wide = self.target.code("to_float32", x="x")
@@ -115,9 +146,10 @@ class Writer:
         return f"isinstance({name}, {self.dialect.tensor_type})"
 
     def preamble(self, form: Form, reference: Form | None = None) -> tuple[str, ...]:
-        backward = [self.dialect.gradients] if form.source.startswith("gradients(") else []
+        backward = [self.dialect.gradients] if form.is_backward else []
         second = [reference.definition("reference")] if reference else []
-        return (self.helpers, *backward, form.definition(), *second)
+        *first, last = (self.helpers, *backward, form.definition(), *second)
+        return (*first, last.rstrip())
 
     def tensors(self, form: Form, data: str = "data{}", **given: str) -> str:
         """Source for new dense tensors of the form's data, but for those given by name."""

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 from tensorctl_engine.check.cases.operand import ALL_DTYPES
 from tensorctl_engine.check.runner.interpreter import Outcome
 from tensorctl_engine.check.sweep.calls import Argument, Call
-from tensorctl_engine.check.sweep.scripts import Form, Writer, fill_new_memory, names, tolerance
+from tensorctl_engine.check.sweep.scripts import (
+    USUAL_FLOOR,
+    Form,
+    Writer,
+    fill_new_memory,
+    names,
+    tolerance,
+)
 
 Ask = Callable[[Sequence[str]], Sequence[Outcome]]
 
@@ -27,6 +34,8 @@ dtypes = [str(getattr(x, "dtype", a.dtype)).split(".")[-1] for x, a in zip(parts
 got = dict(
     results=[(dtype, a.shape) for dtype, a in zip(dtypes, first)],
     changed=changed,
+    bare={is_tensor},
+    numbers=[i for i, x in enumerate(parts(result)) if not hasattr(x, "dtype")],
     varies=not all(map(same, first, second)),
     finite=all(np.isfinite(a).all() for a in first),
     all_nan=any(a.size for a in first) and all(np.isnan(a).all() for a in first),
@@ -57,6 +66,18 @@ for shape in data0.shape, *[(1,) * (data0.ndim - 1) + (size,) for size in (1, 3)
     picks = rng.integers(0, data0.size, shape)
     for a, b in zip(usual, read(call({picked}))):
         got = got and bool(np.allclose(a.take(picks), b, {rtol}, {rtol}, equal_nan=True))"""
+# A result that changes wholly when the inputs are nudged is what rounding left of a zero.
+NOISE = """\
+first = read(call({tensors}))
+for data in [{inexact}]:
+    data *= 1 + {rtol} / 10 * rng.uniform(-1, 1, data.shape)
+got = 0
+for a, b in zip(first, read(call({tensors}))):
+    if a.dtype.kind in "fc" and a.shape == b.shape and abs(a - b).sum() > abs(a).sum() / 4:
+        size = float(abs(a).max() + abs(b).max())
+        got = max(got, size) if size < 20 * {rtol} else got"""
+# Some steps of float16's subnormals, once multiplied by its tolerance.
+FLOAT16_FLOOR = 2e-5
 HAS_PLAIN = "call({tensors})\ngot = True"
 # A function that swallows any keyword has no `out`, unless it writes there.
 TAKES_OUT = """\
@@ -91,14 +112,28 @@ class Subject:
     varies: bool = False
     finite: bool = True
     all_nan: bool = False
+    bare: bool = False
+    """It returns one tensor, and not a number or a collection."""
+    numbers: Sequence[int] = ()
+    """The results that are Python's numbers."""
     has_plain: bool = False
     takes_out: bool = False
     elementwise: bool = False
     backward: Backward | None = None
+    floor: float = USUAL_FLOOR
 
     @property
     def rtol(self) -> float:
         return tolerance(each.dtype for each in (*self.form.tensors, *self.results))
+
+    @property
+    def simple(self) -> bool:
+        dtypes = {each.dtype for each in (*self.form.tensors, *self.results)}
+        return self.bare and dtypes <= {*ALL_DTYPES} - {"bfloat16"}
+
+    @property
+    def differentiable_results(self) -> list[int]:
+        return [index for index in _inexact(self.results) if index not in self.numbers]
 
     @property
     def plain(self) -> Form:
@@ -107,7 +142,8 @@ class Subject:
 
 def try_ordinary(writer: Writer, calls: Sequence[Call], ask: Ask) -> list[Subject]:
     subjects = [Subject(call, Form(call.source, call.tensors)) for call in calls]
-    scripts = [_script(writer, each, each.form, ORDINARY) for each in subjects]
+    is_tensor = writer.is_tensor("result")
+    scripts = [_script(writer, each, each.form, ORDINARY, is_tensor=is_tensor) for each in subjects]
     return list(map(_after_ordinary, subjects, ask(scripts)))
 
 
@@ -131,10 +167,30 @@ def survey(
         elif answer:
             facts = {"backward": Backward(*answer)}
         else:
-            tried = Backward(_inexact(subject.results)[0], _inexact(subject.form.tensors), False)
+            tried = Backward(
+                subject.differentiable_results[0], _inexact(subject.form.tensors), False
+            )
             facts = {"backward": tried}
         subjects[index] = replace(subject, **facts)
     return subjects
+
+
+def with_own_floors(writer: Writer, subjects: Sequence[Subject], ask: Ask) -> list[Subject]:
+    """Nobody has reviewed the sizes of a user's results: tiny ones may be signal, or rounding."""
+    questions = []
+    for index, subject in enumerate(subjects):
+        forms = [subject.form] if subject.runs and not subject.varies else []
+        if forms and (backward := subject.backward) and backward.works:
+            upstream = subject.results[backward.output]
+            forms.append(subject.form.backward(backward.output, backward.inputs, upstream))
+        for form in forms:
+            inexact = ", ".join(f"data{each}" for each in _inexact(form.tensors))
+            questions.append((index, _script(writer, subject, form, NOISE, inexact=inexact)))
+    floors = [FLOAT16_FLOOR * (each.rtol == tolerance(["float16"])) for each in subjects]
+    for (index, _), outcome in zip(questions, ask([each for _, each in questions]), strict=True):
+        if not (outcome.error or outcome.died) and (noise := json.loads(outcome.got or "")):
+            floors[index] = max(floors[index], USUAL_FLOOR, 2 * noise / subjects[index].rtol)
+    return [replace(each, floor=floor) for each, floor in zip(subjects, floors, strict=True)]
 
 
 def _after_ordinary(subject: Subject, outcome: Outcome) -> Subject:
@@ -151,7 +207,8 @@ def _after_ordinary(subject: Subject, outcome: Outcome) -> Subject:
     else:
         written = ()
     form = replace(subject.form, written=written)
-    return Subject(call, form, results, **{k: facts[k] for k in ("varies", "finite", "all_nan")})
+    fields = ("varies", "finite", "all_nan", "bare", "numbers")
+    return Subject(call, form, results, **{name: facts[name] for name in fields})
 
 
 def _inexact(tensors: Sequence[Argument]) -> list[int]:
@@ -180,7 +237,7 @@ def _questions(writer: Writer, subject: Subject, rules: Collection[str]) -> dict
     if "position" in rules and len(shapes) == 1 and not any(each.values for each in form.tensors):
         picked = writer.tensors(form, "data{}.take(picks)")
         questions["elementwise"] = _script(writer, subject, form, ELEMENTWISE, picked=picked)
-    inputs, outputs = _inexact(form.tensors), _inexact(subject.results)
+    inputs, outputs = _inexact(form.tensors), subject.differentiable_results
     needed = {"gradient", "degenerate", "across"}.intersection(rules)
     if needed and writer.dialect.gradients and inputs and outputs and not form.written:
         script = _script(writer, subject, form, DIFFERENTIABLE, inputs=inputs, outputs=outputs)
