@@ -271,6 +271,12 @@ def test_one_cause_in_a_hundred_calls_is_one_entry_and_hides_no_other(check, tmp
     assert "call      mykernels.refuses(float32[3,5])" in out
 
 
+def test_each_of_a_few_kernels_has_its_own_entry(check, tmp_path):
+    write_calls(tmp_path, "wrong1", "wrong2")
+    _, out = check("numpy --calls mine/calls.txt --only strided/*-stepped-*")
+    assert out.count("FAIL  strided/wrong") == 2
+
+
 def test_calls_run_alone_and_have_baselines_junit_and_repros(check, tmp_path):
     write_calls(tmp_path, "right", "refuses")
     code, out = check("numpy --calls mine/calls.txt --json --repro repros")

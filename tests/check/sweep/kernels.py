@@ -114,7 +114,8 @@ def vector_sqrt(x):
 
 
 class OnCard(np.ndarray):
-    pass
+    def get(self):
+        return np.asarray(self)
 
 
 def on(data, place):

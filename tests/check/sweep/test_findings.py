@@ -83,6 +83,16 @@ def test_a_call_that_a_release_lacks_is_unsupported():
     assert [check.status for name, check in checks.items() if "narrow" in name] == ["unsupported"]
 
 
+def test_gradients_that_cancel_raise_no_alarm(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from torch.nn.functional import batch_norm\n"
+        "def fused(x, bias): return batch_norm(x + bias, None, None, training=True)\n"
+    )
+    calls = parse_calls("import mine\nmine.fused(float32[33,64], float32[64])")
+    checks = sweep("torch", "gradient", calls=replace(calls, folder=str(tmp_path)))
+    assert {check.status for check in checks.values()} == {"pass"}
+
+
 def test_a_custom_backward_that_assumes_a_dense_gradient(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import torch\n"

@@ -144,6 +144,15 @@ def test_across():
     ]
 
 
+def test_across_where_the_host_is_numpy(monkeypatch):
+    dialect = replace(DIALECTS["numpy"], to_host="pass", tensor_type="kernels.OnCard")
+    monkeypatch.setitem(DIALECTS, "numpy", dialect)
+    cards_only = replace(TOY, places={"gpu": '"gpu"'}, calls={**TOY.calls, "read": "{x}.get()"})
+    lines = ["double(float32[3,5])", "wrong_on_card(float32[3,5])"]
+    checks = sweep(lines, "across", framework=cards_only)
+    assert [check.status for check in checks.values()] == ["pass", "fail"]
+
+
 def test_across_is_skipped_without_a_card():
     no_card = replace(TOY, calls={**TOY.calls, "cards": "0"})
     checks = sweep(["double(float32[3,5])"], "across", "inplace", framework=no_card)

@@ -8,7 +8,6 @@ from tensorctl_engine.check.case import EQUAL, Case, case_id
 from tensorctl_engine.check.cases.operand import Shape
 from tensorctl_engine.check.sweep.calls import Argument
 from tensorctl_engine.check.sweep.scripts import (
-    USUAL_FLOOR,
     Form,
     Writer,
     agreement,
@@ -70,9 +69,14 @@ class Cases:
             asks=asks,
         )
 
+    def on_other_values(self) -> "Cases":
+        """The floor was measured on ordinary ones. Equal rows, for one, may cancel."""
+        floor = max(self.subject.floor, self.subject.size)
+        return replace(self, subject=replace(self.subject, floor=floor))
+
     def verdict(self, form: Form) -> tuple[str, ...]:
         subject = self.subject
-        if subject.simple and not (form.written or form.is_backward):
+        if self.writer.simple and not (form.written or form.is_backward):
             return one_agrees(subject.rtol if subject.results[0].inexact else 0, subject.floor)
         return agreement(subject.rtol, subject.floor)
 
@@ -97,7 +101,8 @@ class Cases:
             for view in self.writer.views(tensor, () if index in form.written else layouts):
                 premise = [*self.writer.view(view, index), f"wanted = {self.run(form)}"]
                 steps = [f"found = {self.run(form, **{name: 'view'})}"]
-                yield self.case(asks, [view.layout, label], form, premise, steps)
+                cases = self.on_other_values() if view.layout == "broadcast" else self
+                yield cases.case(asks, [view.layout, label], form, premise, steps)
 
     def into_views(self, form: Form, plain: Form | None) -> Iterator[Case]:
         """Each tensor that is written: it gets the plain result, and as a view, only it does."""
@@ -125,7 +130,7 @@ class Cases:
 
     def gradients(self, backward: Backward, upstream: bool = True) -> Form:
         gradient = self.subject.results[backward.output] if upstream else None
-        output = None if self.subject.simple else backward.output
+        output = None if self.writer.simple else backward.output
         return self.subject.form.backward(output, backward.inputs, gradient)
 
 
@@ -229,8 +234,7 @@ def gradient(cases: Cases) -> Iterator[Case]:
 def position(cases: Cases) -> Iterator[Case]:
     if not cases.subject.elementwise:
         return
-    # Extreme values give other results than those that the floor was measured on.
-    cases = replace(cases, subject=replace(cases.subject, floor=USUAL_FLOOR))
+    cases = cases.on_other_values()
     ordinary = cases.subject.form
     one = (1,) * max(len(ordinary.tensors[0].shape), 1)
     form = ordinary.reshaped([one] * len(ordinary.tensors))
@@ -293,4 +297,6 @@ FOR_VARYING_CALLS = ("strided", "inplace", "degenerate")
 def cases_of(rule: str, writer: Writer, subject: Subject) -> Iterator[Case]:
     """A call that does not run has one case, which says so."""
     if (rule == "strided" or subject.runs) and (rule in FOR_VARYING_CALLS or not subject.varies):
-        yield from RULES[rule](Cases(rule, replace(writer, simple=subject.simple), subject))
+        reads_ndarrays = rule == "across" and writer.dialect.to_host
+        writer = replace(writer, simple=subject.simple and not reads_ndarrays)
+        yield from RULES[rule](Cases(rule, writer, subject))

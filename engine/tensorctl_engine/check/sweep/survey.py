@@ -71,11 +71,12 @@ NOISE = """\
 first = read(call({tensors}))
 for data in [{inexact}]:
     data *= 1 + {rtol} / 10 * rng.uniform(-1, 1, data.shape)
-got = 0
+noise = 0
 for a, b in zip(first, read(call({tensors}))):
     if a.dtype.kind in "fc" and a.shape == b.shape and abs(a - b).sum() > abs(a).sum() / 4:
         size = float(abs(a).max() + abs(b).max())
-        got = max(got, size) if size < 20 * {rtol} else got"""
+        noise = max(noise, size) if size < 20 * {rtol} else noise
+got = noise, max([0, *(float(abs(a).max(initial=0)) for a in first if a.dtype.kind in "fc")])"""
 # Some steps of float16's subnormals, once multiplied by its tolerance.
 FLOAT16_FLOOR = 2e-5
 HAS_PLAIN = "call({tensors})\ngot = True"
@@ -121,6 +122,8 @@ class Subject:
     elementwise: bool = False
     backward: Backward | None = None
     floor: float = USUAL_FLOOR
+    size: float = USUAL_FLOOR
+    """Of its ordinary results, up to 1: the floor where other values make them cancel."""
 
     @property
     def rtol(self) -> float:
@@ -186,11 +189,16 @@ def with_own_floors(writer: Writer, subjects: Sequence[Subject], ask: Ask) -> li
         for form in forms:
             inexact = ", ".join(f"data{each}" for each in _inexact(form.tensors))
             questions.append((index, _script(writer, subject, form, NOISE, inexact=inexact)))
-    floors = [FLOAT16_FLOOR * (each.rtol == tolerance(["float16"])) for each in subjects]
+    measured = [
+        replace(each, floor=FLOAT16_FLOOR * (each.rtol == tolerance(["float16"])), size=1)
+        for each in subjects
+    ]
     for (index, _), outcome in zip(questions, ask([each for _, each in questions]), strict=True):
-        if not (outcome.error or outcome.died) and (noise := json.loads(outcome.got or "")):
-            floors[index] = max(floors[index], USUAL_FLOOR, 2 * noise / subjects[index].rtol)
-    return [replace(each, floor=floor) for each, floor in zip(subjects, floors, strict=True)]
+        if not (outcome.error or outcome.died):
+            subject, (noise, size) = measured[index], json.loads(outcome.got or "")
+            floor = max(subject.floor, noise and max(USUAL_FLOOR, 2 * noise / subject.rtol))
+            measured[index] = replace(subject, floor=floor, size=min(subject.size, size))
+    return measured
 
 
 def _after_ordinary(subject: Subject, outcome: Outcome) -> Subject:
