@@ -148,8 +148,7 @@ class Writer:
     def preamble(self, form: Form, reference: Form | None = None) -> tuple[str, ...]:
         backward = [self.dialect.gradients] if form.is_backward else []
         second = [reference.definition("reference")] if reference else []
-        *first, last = [self.helpers, *backward, form.definition(), *second]
-        return (*first, last.rstrip())
+        return (self.helpers, *backward, *second, form.definition().rstrip())
 
     def tensors(self, form: Form, data: str = "data{}", **given: str) -> str:
         """Source for new dense tensors of the form's data, but for those given by name."""
