@@ -153,5 +153,5 @@ def test_a_forked_child_reads_through_a_process_of_its_own():
 def test_without_h5py_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(helper, "find_spec", lambda name: None)
     monkeypatch.setattr(helper, "call", helper._Helper().call)
-    with pytest.raises(FileError, match=r"pip install 'tensorctl\[hdf5\]'"):
+    with pytest.raises(FileError, match="pip install h5py"):
         opened(CONTAINERS / "hdf5/dtypes.h5")

@@ -57,7 +57,7 @@ class _Helper:
         return value
 
     def _start(self, file: str) -> subprocess.Popen[bytes]:
-        advice = "pip install 'tensorctl[hdf5]'"
+        advice = "pip install h5py, or install tensorctl with its hdf5 extra"
         if not find_spec("h5py"):
             raise UnsupportedFormatError(f"{file} is HDF5, which takes h5py to read; {advice}")
         script = f"from {__package__}.library import serve; serve()"
