@@ -185,3 +185,10 @@ def test_a_bad_axis_is_an_error(axis):
 def test_infinities_survive_the_merging_of_partial_results(place, op, value):
     tensor = engine.create((4, 100_000), value, dtype="float64", place=place)
     assert engine.reduce(tensor, op, 1).tolist() == [value] * 4
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32"])
+def test_a_float64_deviation_keeps_its_last_bits_beside_a_large_mean(place, dtype):
+    pairs = np.random.default_rng(0).integers(1_900_000_000, 2_140_000_000, (200, 2))
+    found = engine.reduce(engine.new_tensor(pairs, dtype=dtype, place=place), "std", 1)
+    assert found.tolist() == pytest.approx((np.ptp(pairs, axis=1) / 2).tolist(), rel=1e-15)

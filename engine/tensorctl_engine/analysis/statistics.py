@@ -77,7 +77,14 @@ def _of_alike(tensors: Sequence[Tensor]) -> list[Statistics]:
     counts, *sums = np.array([(each.finite, each.total, each.squares) for each in summaries]).T
     varying = np.array([each.low < each.high for each in summaries])
     with np.errstate(all="ignore"):
-        means, deviations = moments(np, counts, (sums[0], sums[1]), sum_again, varying)
+        means, deviations = moments(
+            np,
+            counts,
+            (sums[0], sums[1]),
+            sum_again,
+            varying,
+            to_the_last_bits=tensors[0].dtype.precision > 24,
+        )
     return list(map(_finished, tensors, summaries, means.tolist(), deviations.tolist()))
 
 

@@ -147,10 +147,15 @@ def elementwise(*tensors: Tensor) -> list[Tensor]:
 _dtype_of = cache(DType.parse)  # NumPy takes microseconds to name a dtype
 
 
+def can_share(array: Array) -> bool:
+    """Whether a layout can describe the array's own memory."""
+    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
+
+
 def share_array(array: Array, place: Place = CPU) -> Tensor:
     """A tensor over a NumPy array's own memory, or over a copy where no layout can describe it."""
     dtype = _dtype_of(array.dtype)
-    if not array.dtype.isnative or any(stride % dtype.itemsize for stride in array.strides):
+    if not can_share(array):
         array = array.astype(dtype.numpy, order="C")
     shape = checked_shape(array.shape)
     if array.flags.c_contiguous:

@@ -11,7 +11,7 @@ from tensorctl_engine.backends import backend_for
 from tensorctl_engine.core.dtypes import DTYPES, DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import CPU, PINNED, Place
-from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.core.tensor import Tensor, can_share, share_array
 
 # DLDeviceType
 _HOST_PLACES = {1: CPU, 3: PINNED}
@@ -41,7 +41,8 @@ def from_dlpack(producer: Any) -> Tensor:
     """A tensor that shares the producer's memory, on its place and with its strides."""
     if isinstance(producer, Tensor):
         return producer.view(producer.layout)
-    if isinstance(producer, np.ndarray) and producer.dtype.type.__module__ == "ml_dtypes":
+    # NumPy would refuse the types of ml_dtypes, and its older releases make the rest read-only.
+    if isinstance(producer, np.ndarray) and can_share(producer):
         return share_array(producer)
     if not hasattr(producer, "__dlpack_device__"):
         raise UsageError(f"a {type(producer).__name__} does not offer DLPack")

@@ -12,7 +12,7 @@ from tensorctl_engine.backends.base import PlacedArray
 # argument marks the groups that are wanted; the others may be anything.
 PowerSums = Callable[[PlacedArray, float, PlacedArray], tuple[PlacedArray, PlacedArray]]
 
-# E[x²] - E[x]² is used only where it cancels no more than this share of E[x²].
+# E[x²] - E[x]² is used only where it leaves at least this share of E[x²].
 _WELL_CONDITIONED = 2.0**-8
 # Powers of two, which scale exactly. They bring any float64 sum of squares into range.
 _RESCUE = 2.0**600
@@ -30,10 +30,13 @@ def moments(
     first_sums: tuple[PlacedArray, PlacedArray],
     sum_again: PowerSums,
     unknown: PlacedArray,
+    *,
+    to_the_last_bits: bool,
 ) -> Moments:
     """`first_sums` are about a center of 0. Ordinary values need no others.
 
-    `unknown` marks the groups whose result is wanted. Call it with NumPy's warnings off.
+    `unknown` marks the groups whose result is wanted. Without `to_the_last_bits`, a deviation may
+    be off by 1e-13 of itself. Call it with NumPy's warnings off.
     """
     total, squares = first_sums
     mean = total / count
@@ -46,7 +49,9 @@ def moments(
     ):
         wanted = unknown & in_this_range
         if scale == 1:
-            wanted &= ~(std * std > squares / count * _WELL_CONDITIONED)
+            wanted &= ~(
+                std * std > squares / count * (0.5 if to_the_last_bits else _WELL_CONDITIONED)
+            )
         if not wanted.any():
             continue
         if scale < 1:

@@ -108,7 +108,8 @@ def _real_std(passes: Passes) -> PlacedArray:
     sums = power_sums()
     # Only the squares of float64 can leave the range, so for others these are known already.
     settled = False if passes.tensor.dtype == FLOAT64 else xp.isinf(sums[1]) | (sums[1] == 0)
-    return moments(xp, passes.length, sums, power_sums, ~(xp.isnan(sums[1]) | settled)).std
+    unknown, wide = ~(xp.isnan(sums[1]) | settled), _float_result(passes.tensor.dtype) == FLOAT64
+    return moments(xp, passes.length, sums, power_sums, unknown, to_the_last_bits=wide).std
 
 
 def _float_result(dtype: DType) -> DType:
