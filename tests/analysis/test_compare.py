@@ -17,6 +17,7 @@ from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.fits import fits_of_each
 from tensorctl_engine.analysis.statistics import statistics_of_each
 from tensorctl_engine.backends.host.numerics import is_rounding
+from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.workspace import FRESH
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import SourceFile
@@ -308,12 +309,21 @@ def test_whole_tensor_errors_at_the_edges():
         ([1 + 2.0**-23], [1], "float32", 1e-9, "different"),
         ([1e-30, 0], [0, 1e-30], "float32", 0.1, "different"),
         ([1000, 1001], [1000, 1000], "int32", 0.1, "different"),
+        ([complex(NAN, 1)], [complex(NAN, 5)], "complex64", 0.79, "different"),
+        ([complex(INF, 1)], [complex(INF, 5)], "complex64", 0.81, "close"),
+        ([1.7e308 + 1e308j], [1.7e308 + 1.7e308j], "complex128", 0.1, "different"),
     ],
 )
 def test_a_limit_on_rel_l2(actual, expected, dtype, limit, verdict):
     for repeats in (1, 5000):
         result = compared(actual * repeats, expected * repeats, dtype, max_rel_l2=limit)
         assert (result.verdict, result.tally.mismatches > 0) == (verdict, verdict == "different")
+
+
+@pytest.mark.parametrize("tolerance", [(NAN, 0), (0, NAN)])
+def test_a_tolerance_of_nan_is_refused(tolerance):
+    with pytest.raises(UsageError, match="cannot be NaN"):
+        compared([0], [1], "float32", *tolerance)
 
 
 def test_under_cast_a_pair_of_one_dtype_must_be_equal():

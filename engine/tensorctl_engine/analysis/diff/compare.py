@@ -22,6 +22,7 @@ from tensorctl_engine.backends.host.tally import (
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance, has_default
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
@@ -45,6 +46,8 @@ def compare(
     max_rel_l2: float | None = None,
 ) -> Comparison:
     """Compare logical values. Without a tolerance, the dtype's default applies."""
+    if tolerance and any(map(math.isnan, tolerance)):
+        raise UsageError(f"a tolerance cannot be NaN, which no distance exceeds; got {tolerance}")
     return _compare(actual, expected, Criteria(tolerance, exact, cast, max_rel_l2), explain=True)
 
 
@@ -173,7 +176,9 @@ def _concluded(
     if found.mismatches and (limit := _rel_l2_limit(judge.dtypes, criteria)) is not None:
         if math.isclose(found.rel_l2 or 0, limit, rel_tol=1e-5):
             found = tally(actual, expected, judge._replace(in_float64=True))
-        if not found.clashes and (found.rel_l2 or 0) <= limit:
+        # Moduli past float64's range leave no norm to divide by.
+        measurable = not found.clashes and math.isfinite(found.norms.expected)
+        if measurable and (found.rel_l2 or 0) <= limit:
             found = found._replace(mismatches=0, first_at=None, confined_to=(), worst=())
         elif criteria.tolerance is None:
             # Noise of that size stays within a few standard deviations.

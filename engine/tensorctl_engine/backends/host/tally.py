@@ -181,7 +181,12 @@ def tally_rows(
     if judge.bitwise and flags is not None and found.nonfinite is not None:
         clashing = found.nonfinite & flags
     nonfinite, clashes = _counts(found.nonfinite, len(actual)), _counts(clashing, len(actual))
-    pairs = [actual.shape[1] - count for count in nonfinite]
+    # Complex pairs that are not finite may still differ in their finite parts, and norms that
+    # count no pair are dropped.
+    pairs = [
+        actual.shape[1] - count or int(found.distance[row].any())
+        for row, count in enumerate(nonfinite)
+    ]
     norms = norms_between(*found[:3], found.magnitude, pairs, workspace)
     ulps, flushed = [0] * len(actual), [0] * len(actual)
     if measured.on_one_grid is not None:
