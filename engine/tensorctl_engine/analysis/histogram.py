@@ -8,14 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorctl_engine.analysis.statistics import Statistics
-from tensorctl_engine.backends.host.numerics import for_widening, widen
-from tensorctl_engine.backends.host.rearrange import packed
+from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.rows import Rows, sweep_rows
 from tensorctl_engine.backends.host.summarise import magnitudes, terms
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
-from tensorctl_engine.runtime.parallel import ANALYSIS_THREADS
 from tensorctl_engine.runtime.schedule import run_jobs
-from tensorctl_engine.runtime.sweep import Blocks, sweep
 
 BINS = 16
 _BLOCK_ELEMENTS = 1 << 16
@@ -35,10 +33,9 @@ def histogram(tensor: Tensor, known: Statistics) -> list[int] | None:
         return None
     scale = 2.0**-8 if max(-low, high) > 1e300 else 1.0
     width = high * scale - low * scale if tensor.dtype.inexact else high - low
-    order = tensor.layout.memory_order
 
-    def count_block(block: Array, workspace: Workspace) -> Array:
-        values = widen(packed(block, workspace, order), tensor.dtype, workspace).reshape(-1)
+    def count_block(row: Array, workspace: Workspace) -> Array:
+        values = widen(row[0], tensor.dtype, workspace)
         if not known.finite:
             values = values[np.isfinite(values)]
         if tensor.dtype.kind == "complex":
@@ -47,19 +44,10 @@ def histogram(tensor: Tensor, known: Statistics) -> list[int] | None:
         bins /= width or 1
         return np.bincount(np.minimum(bins, BINS - 1).astype(np.intp), minlength=BINS)
 
-    def count_blocks(blocks: Blocks, workspace: Workspace) -> Array:
-        with np.errstate(all="ignore"):
-            counts: Array = np.sum(
-                [count_block(block, workspace) for _, (block,) in blocks], axis=0
-            )
+    def count_blocks(blocks: Rows, workspace: Workspace) -> Array:
+        counts: Array = np.sum([count_block(row, workspace) for _, (row,) in blocks], axis=0)
         return counts
 
-    parts = sweep(
-        [for_widening(tensor)],
-        count_blocks,
-        label="binning",
-        elements=_BLOCK_ELEMENTS,
-        max_threads=ANALYSIS_THREADS,
-    )
+    parts = sweep_rows([tensor], count_blocks, "binning", _BLOCK_ELEMENTS)
     counts: list[int] = sum(parts, np.zeros(BINS, np.int64)).tolist()
     return counts

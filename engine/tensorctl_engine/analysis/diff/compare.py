@@ -12,13 +12,8 @@ from tensorctl_engine.analysis.diff.quantized import compare_quantized, is_quant
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
 from tensorctl_engine.backends.host.numerics import for_widening
-from tensorctl_engine.backends.host.tally import (
-    Region,
-    mean_magnitude,
-    mean_magnitudes,
-    tally,
-    tally_rows,
-)
+from tensorctl_engine.backends.host.rows import Region
+from tensorctl_engine.backends.host.tally import mean_magnitude, mean_magnitudes, tally, tally_rows
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType

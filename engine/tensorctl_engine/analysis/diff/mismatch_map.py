@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorctl_engine.analysis.diff.quantized import compare_quantized
 from tensorctl_engine.backends.host.judge import Judge
-from tensorctl_engine.backends.host.tally import Rows, sweep_rows
+from tensorctl_engine.backends.host.rows import Rows, sweep_rows
 from tensorctl_engine.core.blocks import positions_in
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.tensor import Tensor

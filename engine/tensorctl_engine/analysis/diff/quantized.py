@@ -26,7 +26,8 @@ from tensorctl_engine.backends.host.distances import same_bits
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
 from tensorctl_engine.backends.host.numerics import for_widening, widen
 from tensorctl_engine.backends.host.rearrange import packed
-from tensorctl_engine.backends.host.tally import Region, tally, tally_rows
+from tensorctl_engine.backends.host.rows import Region
+from tensorctl_engine.backends.host.tally import tally, tally_rows
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import block_shape, boxes
 from tensorctl_engine.core.dtypes import FLOAT32, FLOAT64

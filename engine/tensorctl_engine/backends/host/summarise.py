@@ -9,41 +9,28 @@ from functools import reduce
 import numpy as np
 
 from tensorctl_engine.backends.host.norms import row_sums
-from tensorctl_engine.backends.host.numerics import for_widening, widen
-from tensorctl_engine.backends.host.rearrange import packed
+from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.rows import Rows, sweep_rows
 from tensorctl_engine.backends.summary import Summary
 from tensorctl_engine.core.dtypes import DType
-from tensorctl_engine.core.layout import in_tensor, inverse, unravel
+from tensorctl_engine.core.layout import in_tensor, unravel
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
-from tensorctl_engine.runtime.parallel import ANALYSIS_THREADS
-from tensorctl_engine.runtime.sweep import Blocks, sweep
-
-_BLOCK_BYTES = 2 << 20
 
 
 def summarise_on_host(tensor: Tensor, center: float, scale: float) -> Summary:
-    order = tensor.layout.memory_order
-
-    def summarise_blocks(blocks: Blocks, workspace: Workspace) -> Summary:
+    def summarise_blocks(blocks: Rows, workspace: Workspace) -> Summary:
         total = Summary()
-        for box, (block,) in blocks:
-            stack = packed(block, workspace, order).transpose(inverse(order))[np.newaxis]
+        for region, (row,) in blocks:
+            stack = region.shaped(row)[np.newaxis]
             (found,) = summarise_stack(stack, tensor.dtype, workspace, center, scale)
             if found.first_nonfinite is not None:
-                found = found._replace(first_nonfinite=in_tensor(found.first_nonfinite, box))
+                first = in_tensor(found.first_nonfinite, region.box)
+                found = found._replace(first_nonfinite=first)
             total = total.merged(found)
         return total
 
-    elements = _BLOCK_BYTES // max(4, tensor.dtype.itemsize)
-    parts = sweep(
-        [for_widening(tensor)],
-        summarise_blocks,
-        label="reading",
-        elements=elements,
-        max_threads=ANALYSIS_THREADS,
-    )
-    return reduce(Summary.merged, parts, Summary())
+    return reduce(Summary.merged, sweep_rows([tensor], summarise_blocks, "reading"), Summary())
 
 
 @np.errstate(all="ignore")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -19,71 +19,18 @@ from tensorctl_engine.backends.host.distances import (
 )
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge, Measured
 from tensorctl_engine.backends.host.norms import Scaled, norms_between, norms_of_equal
-from tensorctl_engine.backends.host.numerics import for_widening, widen
-from tensorctl_engine.backends.host.rearrange import packed
+from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.rows import Region, Rows, sweep_rows
 from tensorctl_engine.backends.tally import WORST_KEPT, Mismatch, Tally
 from tensorctl_engine.core.dtypes import BOOL, DType
-from tensorctl_engine.core.layout import Box, Index, corner, in_tensor, inverse, unravel
+from tensorctl_engine.core.layout import Index, corner, in_tensor, unravel
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
-from tensorctl_engine.runtime.parallel import ANALYSIS_THREADS
-from tensorctl_engine.runtime.sweep import Blocks, sweep
 
-Result = TypeVar("Result")
 # Changes a pair of rows before they are judged. None stands for a mismatch.
 Rewrite = Callable[[Array, Array, Workspace], tuple[Array, Array] | None]
 
-# Of each side, once widened. A block needs about eight times that in its workspace.
-_BLOCK_BYTES = 2 << 20
 _NOTHING = Tally()
-
-
-class Region(NamedTuple):
-    """The part of a tensor that a row holds, and the order in which its axes were flattened."""
-
-    box: Box
-    order: Sequence[int]
-
-    @property
-    def lengths(self) -> list[int]:
-        return [self.box[axis].stop - self.box[axis].start for axis in self.order]
-
-    def shaped(self, row: Array) -> Array:
-        return row.reshape(self.lengths).transpose(inverse(self.order))
-
-    def index_of(self, position: int) -> Index:
-        """From a position in the row to an index of the whole tensor."""
-        in_memory = unravel(position, self.lengths)
-        return in_tensor(tuple([in_memory[at] for at in inverse(self.order)]), self.box)
-
-
-Rows = Iterator[tuple[Region, list[Array]]]
-
-
-def sweep_rows(
-    tensors: Sequence[Tensor],
-    work: Callable[[Rows, Workspace], Result],
-    label: str,
-) -> Iterator[Result]:
-    """`sweep`, with each block as one row that `widen` takes, in the first one's memory order."""
-    order = tensors[0].layout.memory_order
-
-    def on_rows(blocks: Blocks, workspace: Workspace) -> Result:
-        rows = (
-            (Region(box, order), [packed(each, workspace, order).reshape(1, -1) for each in arrays])
-            for box, arrays in blocks
-        )
-        with np.errstate(all="ignore"):
-            return work(rows, workspace)
-
-    elements = _BLOCK_BYTES // max(4, *(tensor.dtype.itemsize for tensor in tensors))
-    return sweep(
-        list(map(for_widening, tensors)),
-        on_rows,
-        label=label,
-        elements=elements,
-        max_threads=ANALYSIS_THREADS,
-    )
 
 
 def tally(

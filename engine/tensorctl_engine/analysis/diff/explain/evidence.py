@@ -11,7 +11,8 @@ import numpy as np
 
 from tensorctl_engine.analysis.statistics import statistics
 from tensorctl_engine.backends.host.judge import Judge
-from tensorctl_engine.backends.host.tally import Rewrite, Rows, sweep_rows, tally
+from tensorctl_engine.backends.host.rows import Rows, sweep_rows
+from tensorctl_engine.backends.host.tally import Rewrite, tally
 from tensorctl_engine.backends.tally import Norms, Tally
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance, rounding_tolerance
