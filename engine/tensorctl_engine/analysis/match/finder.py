@@ -8,12 +8,13 @@ from itertools import product
 
 from tensorctl_engine.analysis.diff.pairing import Named
 from tensorctl_engine.analysis.diff.run import DiffOptions
-from tensorctl_engine.analysis.match.found import ACTUAL, EXPECTED, Found, Part
+from tensorctl_engine.analysis.match.found import Found, Part
 from tensorctl_engine.analysis.match.names import in_any_layer
 from tensorctl_engine.analysis.match.search import Leads, WaysBetween, search
 from tensorctl_engine.analysis.match.ties import Ties
 from tensorctl_engine.analysis.match.ways import Way, sliced_ways, whole_ways
 from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED
 from tensorctl_engine.core.workspace import Array
 
 # A likeness that fails on some element is taken at once for a tensor this large. A smaller one,

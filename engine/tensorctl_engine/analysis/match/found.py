@@ -13,9 +13,8 @@ from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.analysis.match.ways import Way
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
 from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED
 from tensorctl_engine.core.tensor import Tensor
-
-ACTUAL, EXPECTED = 0, 1
 
 
 class Part(NamedTuple):

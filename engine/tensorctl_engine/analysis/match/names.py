@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tensorctl_engine.analysis.rules.rule import Rule
+
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 DIGITS = re.compile(r"[0-9]+")
 # A number that counts layers most often stands apart, as in `layers.3` or `h_3` but not `fc1`.
 COUNTER = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
+
+
+def indexed(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """The items that have each key. Any other key gives an empty list."""
+    index = defaultdict(list)
+    for item in items:
+        index[key(item)].append(item)
+    return index
 
 
 def is_index(key: str | None) -> bool:

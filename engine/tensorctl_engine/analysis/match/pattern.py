@@ -15,6 +15,7 @@ from tensorctl_engine.analysis.match.names import (
     DIGITS,
     blanked,
     in_any_layer,
+    indexed,
     is_index,
     layer_of,
     words_of,
@@ -47,9 +48,7 @@ def departures(
     likes_in_actual = Counter(in_any_layer(name) for name in actual)
     how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
     for members, across_layers in _likes(rules, expected):
-        forms: dict[str, list[_Member]] = defaultdict(list)
-        for member in members:
-            forms[member.form].append(member)
+        forms = indexed(members, lambda member: member.form)
         odd = list(_odd_names(members, forms, likes_in_actual)) if across_layers else []
         for alike in forms.values():
             odd += _odd_numbers(alike)
@@ -66,7 +65,7 @@ def _other_than_namesake(
     with_namesake = {rule.actual for rule in rules if rule.actual == rule.expected}
     for rule in rules:
         if rule.actual in expected and rule.actual not in with_namesake:
-            yield rule, Departure(f"it is {_source(rule)}, and not the tensor of its own name")
+            yield rule, Departure(f"it is {rule.source}, and not the tensor of its own name")
 
 
 def _crossed(rules: Sequence[Rule]) -> Iterator[tuple[Rule, Departure]]:
@@ -82,10 +81,7 @@ def _crossed(rules: Sequence[Rule]) -> Iterator[tuple[Rule, Departure]]:
             seen[rest, our, their] = rule
             if other := seen.get((rest, their, our)):
                 for one, two in ((rule, other), (other, rule)):
-                    yield (
-                        one,
-                        Departure(f"it is {_source(one)}, and {two.actual} is {_source(two)}"),
-                    )
+                    yield one, Departure(f"it is {one.source}, and {two.actual} is {two.source}")
 
 
 def _without(words: Sequence[str], word: str) -> str:
@@ -94,13 +90,13 @@ def _without(words: Sequence[str], word: str) -> str:
 
 def _copies(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[Rule, Departure]]:
     """A second use of one layer's tensor, while that of its own layer is in no pair."""
-    uses = Counter(_source(rule) for rule in rules)
+    uses = Counter(rule.source for rule in rules)
     paired = {rule.expected for rule in rules}
     unpaired = {(in_any_layer(n), layer_of(n)): n for n in expected if n not in paired}
     for rule in rules:
         own = unpaired.get((in_any_layer(rule.expected), layer_of(rule.actual)))
-        if own and uses[_source(rule)] > 1:
-            yield rule, Departure(f"it is another copy of {_source(rule)}, and not {own}")
+        if own and uses[rule.source] > 1:
+            yield rule, Departure(f"it is another copy of {rule.source}, and not {own}")
 
 
 def _against_prescribed(
@@ -115,10 +111,7 @@ def _against_prescribed(
                 text = f"it is {_transform(rule)}, and by the built-in rules {_transform(right)}"
                 yield rule, Departure(text, right)
         elif right := by_actual.get(rule.actual):
-            yield (
-                rule,
-                Departure(f"it is {_source(rule)}, and by the built-in rules {_source(right)}"),
-            )
+            yield rule, Departure(f"it is {rule.source}, and by the built-in rules {right.source}")
 
 
 def _likes(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[list[_Member], bool]]:
@@ -128,7 +121,7 @@ def _likes(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[list[_Membe
     """
     numbers_of = {}
     for rule in rules:
-        name = _source(rule)
+        name = rule.source
         end = len(name if is_index(rule.expected_slice) else rule.expected)
         numbers_of[rule] = list(DIGITS.finditer(name, 0, end))
     counts = Counter(blanked(number) for numbers in numbers_of.values() for number in numbers)
@@ -158,7 +151,7 @@ def _odd_names(
             has_like = likes_in_actual[in_any_layer(rule.actual)] > 1
             if has_like or (layer_of(rule.actual) and 2 * len(usual) > layers):
                 other = next(m.rule for m in (*usual, *members) if m not in alike)
-                text = f"it is {_source(rule)}, whereas {_source(other)} became {other.actual}"
+                text = f"it is {rule.source}, whereas {other.source} became {other.actual}"
                 yield rule, Departure(text)
 
 
@@ -177,7 +170,7 @@ def _odd_numbers(members: Sequence[_Member]) -> Iterator[tuple[Rule, Departure]]
             wanted = sorted(column)
         for member, number, right in zip(members, column, wanted, strict=True):
             if number != right:
-                text = f"it is {_source(member.rule)}, for which the other layers would have "
+                text = f"it is {member.rule.source}, for which the other layers would have "
                 yield member.rule, Departure(f"{text}{right} in place of {number}")
 
 
@@ -222,10 +215,6 @@ def would_differ(found: Rule, intended: Rule, expected: Named, same_shape: bool)
     if first.shape != second.shape:
         return same_shape
     return not compare_pairs([(first, second, Criteria(exact=True))], explain=False)[0].passed
-
-
-def _source(rule: Rule) -> str:
-    return sliced_name(rule.expected, rule.expected_slice)
 
 
 def _transform(rule: Rule) -> str:

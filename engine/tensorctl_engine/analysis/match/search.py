@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.analysis.match.names import layer_of
+from tensorctl_engine.analysis.match.names import indexed, layer_of
 from tensorctl_engine.analysis.match.ways import Way
 from tensorctl_engine.analysis.sampling import (
     SAMPLE_SIZE,
@@ -48,10 +48,7 @@ class _Samples:
     """The distinct samples of the parts of one shape, and the nearest wholes to each so far."""
 
     def __init__(self, samples: Mapping[str, Array]) -> None:
-        named: dict[bytes, list[str]] = defaultdict(list)
-        for name, sample in samples.items():
-            named[sample.tobytes()].append(name)
-        self.names = list(named.values())
+        self.names = list(indexed(samples, lambda name: samples[name].tobytes()).values())
         self.values = np.array([samples[names[0]] for names in self.names])
         lengths = np.einsum("ij,ij->i", self.values, self.values)
         self.spreads = spread(self.values)
@@ -98,7 +95,8 @@ def search(
     sliced: bool,
 ) -> dict[str, Leads]:
     """For the parts that have any. `known_samples` keeps the parts' samples for the next search."""
-    part_names, whole_names = _by_shape(parts), _by_shape(wholes)
+    part_names = indexed(parts, lambda name: parts[name].shape)
+    whole_names = indexed(wholes, lambda name: wholes[name].shape)
     samples: dict[Shape, _Samples] = {}
 
     def samples_for(shape: Shape) -> _Samples:
@@ -151,10 +149,3 @@ def _worth_seeking(
         for at in possible.tolist():
             sought[shapes[at]].append(shape)
     return sought
-
-
-def _by_shape(tensors: Mapping[str, Tensor]) -> dict[Shape, list[str]]:
-    names: dict[Shape, list[str]] = defaultdict(list)
-    for name, tensor in tensors.items():
-        names[tensor.shape].append(name)
-    return names

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from tensorctl_engine.analysis.match.found import Found, Part, end_of
 from tensorctl_engine.analysis.match.names import (
     Conventions,
     Evidence,
+    indexed,
     layer_of,
     likeness,
     module_of,
@@ -28,8 +29,8 @@ class Ties:
     def __init__(self, found: Found) -> None:
         self.leads: dict[Part, list[Leads]] = defaultdict(list)
         self._found = found
-        self._by_module = [_indexed(side, module_of) for side in found.sides]
-        self._by_layer = [_indexed(side, layer_of) for side in found.sides]
+        self._by_module = [indexed(side, module_of) for side in found.sides]
+        self._by_layer = [indexed(side, layer_of) for side in found.sides]
 
     def settle(self, *, guessing: bool) -> None:
         """Pair those of which the names leave no doubt and, with `guessing`, the others too."""
@@ -136,12 +137,3 @@ class Ties:
                 found.ambiguous[rule] = (
                     rivals[0] if rule == rules[0] else end_of(rules[0], other)[0]
                 )
-
-
-def _indexed(
-    names: Iterable[str], key: Callable[[str], str | None]
-) -> Mapping[str | None, list[str]]:
-    index: dict[str | None, list[str]] = defaultdict(list)
-    for name in names:
-        index[key(name)].append(name)
-    return index

@@ -28,13 +28,16 @@ class Rule(NamedTuple):
     with_bias: bool = False  # whether it stands for `for_biases` too
 
     def __str__(self) -> str:
-        text = f"{self.label} = "
-        text += sliced_name(self.expected, self.expected_slice)
+        text = f"{self.label} = {self.source}"
         return f"{text} as {self.rearrangement}" if self.rearrange else text
 
     @property
     def label(self) -> str:
         return sliced_name(self.actual, self.actual_slice) + " +bias" * self.with_bias
+
+    @property
+    def source(self) -> str:
+        return sliced_name(self.expected, self.expected_slice)
 
     @property
     def rearrangement(self) -> str:
@@ -43,15 +46,12 @@ class Rule(NamedTuple):
     def reversed(self) -> Rule:
         """The same rule, for ACTUAL and EXPECTED given the other way round."""
         sides = [side.strip() for side in (self.rearrange or "").split("->")]
-        return Rule(
-            self.expected,
-            self.actual,
-            self.expected_slice,
-            self.actual_slice,
-            " -> ".join(sides[::-1]) or None,
-            self.sizes,
-            self.if_unpaired,
-            self.with_bias,
+        return self._replace(
+            actual=self.expected,
+            expected=self.actual,
+            actual_slice=self.expected_slice,
+            expected_slice=self.actual_slice,
+            rearrange=" -> ".join(sides[::-1]) or None,
         )
 
     def for_biases(self) -> Rule:
