@@ -14,6 +14,7 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
     allowance,
     holds_everywhere,
     modulus,
+    on_one_side,
     telling_pairs,
 )
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
@@ -82,21 +83,16 @@ def _of_integers(
     side = ACTUAL if operation is operator.mul and 0 < abs(estimate) < 1 else EXPECTED
     constant, dtype = round(1 / estimate if side == ACTUAL else estimate), judge.dtypes[side]
 
-    def rewrite(first: Array, second: Array, _: Workspace) -> tuple[Array, Array] | None:
-        block = (first, second)[side]
+    def applied(block: Array) -> Array | None:
         ends = (operation(int(end), constant) for end in (block.min(), block.max()))
         if any(end not in dtype.integer_range for end in ends):
             return None
         # This may wrap on the way, once the result is known to fit.
         bits = block.view(dtype.bits.numpy)
-        result = operation(bits, bits.dtype.type(constant % 2 ** (8 * dtype.itemsize)))
-        return (
-            (result.view(block.dtype), second)
-            if side == ACTUAL
-            else (first, result.view(block.dtype))
-        )
+        result: Array = operation(bits, bits.dtype.type(constant % 2 ** (8 * dtype.itemsize)))
+        return result.view(block.dtype)
 
-    if not holds_everywhere(actual, expected, Judge(judge.dtypes), rewrite):
+    if not holds_everywhere(actual, expected, Judge(judge.dtypes), on_one_side(side, applied)):
         return None
     kind, word = _WORDS[operation]
     return _Fit(Why(kind, f"{SIDES[1 - side]} is {SIDES[side]} {word} {constant}"))

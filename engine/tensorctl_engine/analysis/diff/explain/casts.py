@@ -14,6 +14,7 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
     allowance,
     holds_everywhere,
     modulus,
+    on_one_side,
     plausible,
     telling_pairs,
 )
@@ -24,7 +25,7 @@ from tensorctl_engine.backends.tally import Mismatch, Tally
 from tensorctl_engine.core.dtypes import DTYPES, INT64, DType
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import EXACT, rounding_tolerance
-from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.core.workspace import Array
 
 _FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _INTEGERS = ("int64", "int32", "uint32", "int16", "uint16", "int8", "uint8")
@@ -34,7 +35,7 @@ _CONVINCING_BITS = 10
 
 class _Guess(NamedTuple):
     side: int  # whose values went through the rule
-    rule: Callable[[Array, DType], Array | None]
+    rule: Callable[[Array], Array | None]
     how: str
     through: DType | None = None  # None for a swap of bytes
 
@@ -52,7 +53,7 @@ def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -
                 continue
             if through and not _convinces(guess, through, sample()[side], dtypes[side]):
                 continue
-            if not holds_everywhere(actual, expected, judge, partial(_rewritten, guess, dtypes)):
+            if not holds_everywhere(actual, expected, judge, on_one_side(side, guess.rule)):
                 continue
             if through:
                 detail = f"{SIDES[1 - side]} is {SIDES[side]} {guess.how} through {through}"
@@ -64,19 +65,13 @@ def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -
     return None
 
 
-def _rewritten(
-    guess: _Guess, dtypes: tuple[DType, DType], actual: Array, expected: Array, _: Workspace
-) -> tuple[Array, Array] | None:
-    block = guess.rule((actual, expected)[guess.side], dtypes[guess.side])
-    if block is None:
-        return None
-    return (block, expected) if guess.side == ACTUAL else (actual, block)
-
-
 def _byte_swaps(dtypes: tuple[DType, DType]) -> list[_Guess]:
     if dtypes[ACTUAL].itemsize == 1 or dtypes[ACTUAL] != dtypes[EXPECTED]:
         return []
-    return [_Guess(side, _swapped, "swapped") for side in (ACTUAL, EXPECTED)]
+    return [
+        _Guess(side, partial(_swapped, dtype=dtypes[side]), "swapped")
+        for side in (ACTUAL, EXPECTED)
+    ]
 
 
 def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Guess]:
@@ -99,7 +94,7 @@ def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Gue
         elif not dtype.inexact and all(move % 256 == 0 for move, _ in moves):
             rules += [(_wrapped, "wrapped", DTYPES[n]) for n in _INTEGERS if n != dtype.name]
         for rule, how, through in rules:
-            yield _Guess(side, partial(rule, through), how, through)
+            yield _Guess(side, partial(rule, through, dtype=dtype), how, through)
 
 
 def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:
@@ -107,7 +102,7 @@ def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:
     pairs = [(m.actual, m.expected)[:: 1 - 2 * guess.side] for m in worst]
     pairs = [pair for pair in pairs if not cmath.isnan(pair[0])]
     dtype = judge.dtypes[guess.side]
-    results = guess.rule(np.array([value for value, _ in pairs], dtype.numpy), dtype)
+    results = guess.rule(np.array([value for value, _ in pairs], dtype.numpy))
     return results is not None and all(
         plausible(python_number(result), other, allowance(judge))
         for result, (_, other) in zip(results, pairs, strict=True)
@@ -116,7 +111,7 @@ def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:
 
 def _convinces(guess: _Guess, through: DType, changed: Array, dtype: DType) -> bool:
     """Whether elements that moved could not have done so by chance, as 1.0003 becomes 1."""
-    if (results := guess.rule(changed, dtype)) is None:
+    if (results := guess.rule(changed)) is None:
         return False
     if guess.how == "wrapped":
         return int(np.count_nonzero(np.unique(results))) * 8 * through.itemsize >= _CONVINCING_BITS

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from tensorctl_engine.analysis.statistics import statistics
-from tensorctl_engine.backends.host.judge import Judge
+from tensorctl_engine.backends.host.judge import ACTUAL, Judge
 from tensorctl_engine.backends.host.rows import Rows, sweep_rows
 from tensorctl_engine.backends.host.tally import Rewrite, tally
 from tensorctl_engine.backends.tally import Norms, Tally
@@ -51,6 +51,17 @@ def holds_everywhere(
     """A guess must also remove most of an error that was found, or a loose judge would pass it."""
     left = tally(actual, expected, judge, rewrite, until_mismatch=True)
     return not left.mismatches and (instead_of is None or explains(left, instead_of))
+
+
+def on_one_side(side: int, change: Callable[[Array], Array | None]) -> Rewrite:
+    """A rewrite that leaves the other side as it is."""
+
+    def rewrite(actual: Array, expected: Array, _: Workspace) -> tuple[Array, Array] | None:
+        if (block := change((actual, expected)[side])) is None:
+            return None
+        return (block, expected) if side == ACTUAL else (actual, block)
+
+    return rewrite
 
 
 def explains(left: Tally, found: Tally) -> bool:
