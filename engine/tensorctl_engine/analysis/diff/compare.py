@@ -85,14 +85,9 @@ def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool
             )
         return Comparison(verdict, is_finite(actual), why=why)
     magnitude = 0.0
-    if _scales_atol(dtypes, criteria) and expected.size > _SAMPLE_ELEMENTS:
-        # The default atol follows from all of EXPECTED. A pair that passes under a cautious
-        # guess at it is read only once.
-        guess = _sampled_magnitude(expected) / 2
-        found = tally(actual, expected, _judges(dtypes, criteria, guess)[0], until_mismatch=True)
-        if passed := _confirmed(found, dtypes, criteria, guess):
-            return passed
     if _scales_atol(dtypes, criteria):
+        if expected.size > _SAMPLE_ELEMENTS and (passed := _passed_on_a_guess(actual, expected)):
+            return passed
         magnitude = mean_magnitude(expected)
     found, judge = _best_tally(actual, expected, _judges(dtypes, criteria, magnitude))
     return _concluded(actual, expected, criteria, found, judge, explain)
@@ -106,10 +101,11 @@ def _by_encoding(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
 def _compare_by_encoding(actual: Tensor, expected: Tensor, explain: bool) -> Comparison:
     result = compare_quantized(actual, expected)
     assert result.judge is not None
-    result = result._replace(judge=result.judge._replace(by_encoding=True))
+    judge = result.judge._replace(by_encoding=True)
+    result = result._replace(judge=judge)
     vague = not result.why or result.why.kind == WhyKind.ENCODING
-    if explain and vague and not result.passed and result.judge and result.tally:
-        why = explain_values(actual, expected, result.judge, result.tally)
+    if explain and vague and not result.passed and result.tally:
+        why = explain_values(actual, expected, judge, result.tally)
         if why and not (result.why and why.kind == WhyKind.CONFINED):
             return result._replace(why=why)
     return result
@@ -166,7 +162,9 @@ def _concluded(
     """The elements have been judged one by one. This judges them as a whole."""
     why, lenient = None, judge
     if not found.mismatches and _flushes_too_much(found, judge):
-        why = _underflow(found, judge)
+        coarse, share = judge.dtypes[judge.coarser or ACTUAL], flushed_share(found)
+        detail = f"{coarse} rounds values to zero that held {share:.0%} of the tensor's norm"
+        why = Why(WhyKind.UNDERFLOW, detail)
         found = tally(actual, expected, judge := judge._replace(forbids_underflow=True))
     if found.mismatches and (limit := _rel_l2_limit(judge.dtypes, criteria)) is not None:
         if math.isclose(found.rel_l2 or 0, limit, rel_tol=1e-5):
@@ -194,15 +192,17 @@ def _passed(found: Tally, judge: Judge, criteria: Criteria) -> Comparison:
     return Comparison(verdict, found.actual_finite, judge, found)
 
 
-def _confirmed(
-    found: Tally, dtypes: tuple[DType, DType], criteria: Criteria, guess: float
-) -> Comparison | None:
-    """The pass under a guessed magnitude, if the true one gives no stricter a tolerance."""
-    if found.mismatches or (found.matched_nonfinite and dtypes[EXPECTED].kind == "complex"):
+def _passed_on_a_guess(actual: Tensor, expected: Tensor) -> Comparison | None:
+    """The default atol follows from all of EXPECTED. A pair that passes under a cautious guess
+    at it is read only once, if the true magnitude then gives no stricter a tolerance.
+    """
+    dtypes, guess = (actual.dtype, expected.dtype), _sampled_magnitude(expected) / 2
+    found = tally(actual, expected, _default_judge(dtypes, guess), until_mismatch=True)
+    if found.mismatches or (found.matched_nonfinite and expected.dtype.kind == "complex"):
         return None
-    (judge,) = _judges(dtypes, criteria, found.norms.mean_magnitude)
-    stands = found.identical or min(guess, 1) <= found.norms.mean_magnitude
-    return _passed(found, judge, criteria) if stands else None
+    magnitude = found.norms.mean_magnitude
+    stands = found.identical or min(guess, 1) <= magnitude
+    return _passed(found, _default_judge(dtypes, magnitude), Criteria()) if stands else None
 
 
 def _sampled_magnitude(tensor: Tensor) -> float:
@@ -224,10 +224,14 @@ def _scales_atol(dtypes: tuple[DType, DType], criteria: Criteria) -> bool:
     return not asked and dtypes[ACTUAL] == dtypes[EXPECTED] and has_default(dtypes[ACTUAL])
 
 
+def _default_judge(dtypes: tuple[DType, DType], magnitude: float) -> Judge:
+    return Judge(dtypes, default_tolerance(dtypes[ACTUAL], min(1.0, magnitude)))
+
+
 def _judges(dtypes: tuple[DType, DType], criteria: Criteria, magnitude: float) -> list[Judge]:
     """The ways in which the pair may pass: two where either dtype could be the rounded one."""
     if _scales_atol(dtypes, criteria):
-        return [Judge(dtypes, default_tolerance(dtypes[ACTUAL], min(1.0, magnitude)))]
+        return [_default_judge(dtypes, magnitude)]
     tolerance = criteria.tolerance or EXACT
     if dtypes[ACTUAL] == dtypes[EXPECTED] and criteria.exact:
         return [Judge(dtypes, bitwise=not criteria.cast)]
@@ -250,11 +254,3 @@ def flushed_share(found: Tally) -> float:
 
 def _flushes_too_much(found: Tally, judge: Judge) -> bool:
     return judge.by_rounding and flushed_share(found) > MAX_FLUSHED_SHARE
-
-
-def _underflow(found: Tally, judge: Judge) -> Why:
-    return Why(
-        WhyKind.UNDERFLOW,
-        f"{judge.dtypes[judge.coarser or ACTUAL]} rounds values to zero that held "
-        f"{flushed_share(found):.0%} of the tensor's norm",
-    )

@@ -93,11 +93,8 @@ def course_of(
         for at, (_, ours, theirs) in enumerate(both)
         if found[at].verdict == Verdict.DTYPE
     }
-    for at, comparison in zip(
-        uncast, compare_pairs(list(uncast.values()), explain=False), strict=True
-    ):
-        found[at] = comparison
-    steps = [Step(pair, each.tally) for (pair, *_), each in zip(both, found, strict=True)]
+    cast = dict(zip(uncast, compare_pairs(list(uncast.values()), explain=False), strict=True))
+    steps = [Step(pair, cast.get(at, found[at]).tally) for at, (pair, *_) in enumerate(both)]
     ordered = [
         all(ours.saved_strides is not None for _, ours, _ in both),
         all(theirs.saved_strides is not None for _, _, theirs in both),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
@@ -195,17 +195,19 @@ def suggested_rename(pairs: Sequence[Pair]) -> Rename | None:
     candidates: set[Rename] = set()
     for name in extra[:: max(1, len(extra) // 3)][:4]:
         changes = filter(None, (_prefix_change(name, other) for other in missing))
-        candidates.update(sorted(changes, key=lambda change: (len(str(change)), change))[:4])
+        candidates.update(_shortest_first(changes)[:4])
 
     def mended(rename: Rename) -> int:
         if any(rename.apply(name) != name for name in paired):
             return 0
         return sum(rename.apply(name) in missing for name in extra)
 
-    best = max(
-        sorted(candidates, key=lambda change: (len(str(change)), change)), key=mended, default=None
-    )
+    best = max(_shortest_first(candidates), key=mended, default=None)
     return best if best and 2 * mended(best) > min(len(extra), len(missing)) else None
+
+
+def _shortest_first(renames: Iterable[Rename]) -> list[Rename]:
+    return sorted(renames, key=lambda rename: (len(str(rename)), rename))
 
 
 def _prefix_change(name: str, other: str) -> Rename | None:

@@ -6,8 +6,9 @@ The pair is judged in the rows and blocks of the encoding, whatever view of it i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -192,7 +193,8 @@ class _Survey:
             def run_task(task: list[Box]) -> tuple[_Found, list[tuple[Box, Array]]]:
                 found = _Found()
                 peaks: list[tuple[Box, Array]] = []
-                for box in self._in_patches(task):
+                patches = (self.storage.patch_boxes(self.quantized.layout, box) for box in task)
+                for box in chain.from_iterable(patches):
                     with borrowed_workspace() as workspace, np.errstate(all="ignore"):
                         found = found.merged(self._visit(box, found.tally, peaks, workspace))
                     advance(self.quantized.layout.window(box).size * itemsize)
@@ -207,10 +209,6 @@ class _Survey:
                     assert self.peaks is not None
                     np.maximum(self.peaks[groups], some, out=self.peaks[groups])
         return total
-
-    def _in_patches(self, task: list[Box]) -> Iterator[Box]:
-        for box in task:
-            yield from self.storage.patch_boxes(self.quantized.layout, box)
 
     def _visit(
         self, box: Box, so_far: Tally, peaks: list[tuple[Box, Array]], workspace: Workspace

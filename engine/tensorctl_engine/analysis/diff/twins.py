@@ -47,11 +47,8 @@ def twin_causes(
             WhyKind.SWAPPED, f"ACTUAL equals EXPECTED's {_expected_label(pairs[twin])}"
         )
     for at, twin in _twins(missing, there, [Criteria(exact=True)] * len(pairs)):
-        key = expected[at].storage_key
-        shared = key is not None and (expected[at].file, key) == (
-            there[twin].file,
-            there[twin].storage_key,
-        )
+        key, other = expected[at].storage_key, there[twin]
+        shared = key is not None and (expected[at].file, key) == (other.file, other.storage_key)
         causes[at] = Why(
             WhyKind.TIED,
             f"in EXPECTED it {'is tied to' if shared else 'has the same values as'} "
