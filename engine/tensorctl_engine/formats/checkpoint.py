@@ -93,6 +93,12 @@ class Blob(NamedTuple):
         return f"{self.size:,} bytes, sha256 {self.sha256[:16]}"
 
 
+def text_or_blob(source: ByteSource) -> str | Blob:
+    if source.size > 4096:
+        return Blob.of(source.chunks())
+    return source.read(0, source.size).decode(errors="backslashreplace")
+
+
 MetadataValue = str | int | float | bool | Blob | None
 
 

@@ -8,8 +8,7 @@ from pathlib import Path, PurePath
 
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.wording import some
-from tensorctl_engine.formats.checkpoint import Blob
-from tensorctl_engine.io.sources import ByteSource, SourceFile
+from tensorctl_engine.io.sources import SourceFile
 
 
 def open_companions(owner: str, names: Iterable[str]) -> dict[str, SourceFile]:
@@ -45,9 +44,3 @@ def _stays_with(owner: str, target: Path) -> bool:
             homes += [parent.parent / "blobs", parent.parent.parent / "blobs"]
     beside_owner = target.parent == Path(os.path.realpath(owner)).parent
     return beside_owner or any(map(target.is_relative_to, homes))
-
-
-def text_or_blob(source: ByteSource) -> str | Blob:
-    if source.size > 4096:
-        return Blob.of(source.chunks(0, source.size))
-    return source.read(0, source.size).decode(errors="backslashreplace")

@@ -9,7 +9,7 @@ import struct
 import sys
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.errors import LimitError
@@ -21,8 +21,8 @@ from tensorctl_engine.formats.checkpoint import (
     MetadataValue,
     SavedTensor,
     Undecodable,
+    text_or_blob,
 )
-from tensorctl_engine.formats.companions import text_or_blob
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import ByteRange, SourceFile, open_stream
 from tensorctl_engine.io.tiles import TiledStorage
@@ -64,11 +64,6 @@ _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
 
 
-class _Bytes(NamedTuple):
-    start: int
-    size: int
-
-
 def read(source: SourceFile) -> Checkpoint:
     file, parser = source.name, _Parser(source)
     tensors: list[SavedTensor] = []
@@ -84,9 +79,7 @@ def read(source: SourceFile) -> Checkpoint:
             tensors.append(SavedTensor(file, name, value))
             check_tensor_count(len(tensors), file)
         else:
-            metadata[name or ""] = (
-                Blob.of(source.chunks(*value)) if type(value) is _Bytes else value
-            )
+            metadata[name or ""] = Blob.of(value.chunks()) if type(value) is ByteRange else value
 
     root = parser.value()
     if spare := source.size - parser.stream.tell():
@@ -125,7 +118,7 @@ class _Parser:
             case "text" if number <= MAX_NAME_LENGTH:
                 return self._read(number).decode(errors="backslashreplace")
             case "text":
-                return text_or_blob(ByteRange(self._source, *self._skip(number), self._source.name))
+                return text_or_blob(self._skip(number))
             case "bytes":
                 return self._skip(number)
             case "extension":
@@ -142,8 +135,8 @@ class _Parser:
         items: dict[str | int, Any] = {}
         for _ in range(length):
             key = self._inner("")
-            if type(key) is _Bytes and key.size <= MAX_NAME_LENGTH:
-                key = self._source.read(*key).decode(errors="backslashreplace")
+            if type(key) is ByteRange and key.size <= MAX_NAME_LENGTH:
+                key = key.read(0, key.size).decode(errors="backslashreplace")
             if not isinstance(key, str | int) or key in items:
                 raise self._damaged("a key is repeated, or is no name")
             items[key] = self._inner(key)
@@ -163,20 +156,20 @@ class _Parser:
         match parts:
             case [float(real), float(imaginary)] if kind == _COMPLEX:
                 return str(complex(real, imaginary))
-            case [sizes, str(name), _Bytes() as data] if kind != _COMPLEX:
+            case [sizes, str(name), ByteRange() as data] if kind != _COMPLEX:
                 array = self._array(sizes, name, data)
                 if kind == _SCALAR and isinstance(array, Tensor) and not array.shape:
                     return str(array.tolist()) if array.dtype.kind == "complex" else array.tolist()
                 return array
         raise self._damaged("an array lacks its shape, its dtype or its bytes")
 
-    def _array(self, sizes: object, name: str, data: _Bytes) -> Tensor | Undecodable:
+    def _array(self, sizes: object, name: str, data: ByteRange) -> Tensor | Undecodable:
         shape = stated_shape(sizes, self._source.name, self._name)
         if not (dtype := DTYPES.get(name)):
             return Undecodable(f"the dtype {name} is not supported", name, shape)
         if (nbytes := prod(shape) * dtype.itemsize) != data.size:
             raise self._damaged(f"an array needs {nbytes:,} bytes, but has {data.size:,}")
-        storage = FileStorage(self._source, *data, swapped=sys.byteorder == "big")
+        storage = FileStorage(self._source, data.start, data.size, swapped=sys.byteorder == "big")
         return Tensor(storage, Layout.dense(shape), dtype)
 
     def _joined(self, recipe: dict[str | int, Any]) -> Tensor | Undecodable:
@@ -203,12 +196,12 @@ class _Parser:
             raise cut_off(self._source.name, None, f"in {self._name}")
         return data
 
-    def _skip(self, count: int) -> _Bytes:
+    def _skip(self, count: int) -> ByteRange:
         start = self.stream.tell()
         if (missing := start + count - self._source.size) > 0:
             raise cut_off(self._source.name, missing, f"or more, from {self._name} on")
         self.stream.seek(start + count)
-        return _Bytes(start, count)
+        return ByteRange(self._source, start, count)
 
     def _damaged(self, cause: str) -> Exception:
         return damaged(self._source.name, f"in {self._name}, {cause}")

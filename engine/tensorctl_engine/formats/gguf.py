@@ -28,7 +28,7 @@ from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES, GgmlBlocks
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
 from tensorctl_engine.formats.shards import NUMBERED_SHARD
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.sources import CHUNK_BYTES, SourceFile
+from tensorctl_engine.io.sources import CHUNK_BYTES, ByteRange, SourceFile
 from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
     check_tensor_count,
@@ -230,7 +230,7 @@ class _Header:
             raise damaged(self._source.name, f"'{key}' is {what}, which llama.cpp refuses too")
         if self.position - start > _LONGEST_SHOWN:
             start += 8 * (kind == _STRING)  # the text itself, without its length
-            return Blob.of(self._source.chunks(start, self.position - start))
+            return Blob.of(ByteRange(self._source, start, self.position - start).chunks())
         self.position = start
         items = [self._item(item_kind) for _ in range(count)]
         return json.dumps(items, ensure_ascii=False) if kind == _ARRAY else str(items[0])

@@ -20,8 +20,9 @@ from tensorctl_engine.formats.checkpoint import (
     MetadataValue,
     SavedTensor,
     Undecodable,
+    text_or_blob,
 )
-from tensorctl_engine.formats.companions import open_companions, text_or_blob
+from tensorctl_engine.formats.companions import open_companions
 from tensorctl_engine.io.file_storage import FileStorage, packed_storage
 from tensorctl_engine.io.protobuf import Message, decode_varints, read_message
 from tensorctl_engine.io.sources import ByteRange, ByteSource, SourceFile, StreamedSource
@@ -129,7 +130,8 @@ def read(source: SourceFile) -> Checkpoint:
         tensors.append(_saved(file, name, stated, external))
     nbytes = sum(saved.content.nbytes for saved in tensors if isinstance(saved.content, Tensor))
     check_expansion(nbytes, sum(s.size for s in (source, *external.files.values())), file)
-    graph = Blob.of(c for span in walk.structure for c in source.chunks(span.start, len(span)))
+    nodes = (ByteRange(source, span.start, len(span)) for span in walk.structure)
+    graph = Blob.of(chunk for node in nodes for chunk in node.chunks())
     companions = [other.name for other in external.files.values()]
     return Checkpoint(tensors, {**_metadata(model), "graph": graph}, companions=companions)
 
@@ -288,7 +290,7 @@ class _ExternalData:
         for location, checksum in checksums:
             source, digest = self.files[location], hashlib.sha1(usedforsecurity=False)
             with task("checking", source.size) as advance:
-                for chunk in source.chunks(0, source.size):
+                for chunk in source.chunks():
                     digest.update(chunk)
                     advance(len(chunk))
             if digest.hexdigest() != checksum:
@@ -303,4 +305,4 @@ class _ExternalData:
         start, length = map(int, numbers)
         if length == nbytes and (missing := start + length - source.size) > 0:
             raise cut_off(source.name, missing, f"or more, from '{name}' on")
-        return ByteRange(source, start, length, source.name), (source, start) if length else None
+        return ByteRange(source, start, length), (source, start) if length else None

@@ -66,7 +66,7 @@ def read(source: SourceFile) -> Checkpoint:
         if all(map(_fits, tensors, parameters.values())):
             return Checkpoint(
                 [SavedTensor(file, *named) for named in zip(parameters, tensors, strict=True)],
-                {"program": Blob.of(program.chunks(0, program.size))},
+                {"program": Blob.of(program.chunks())},
                 companions=companions,
             )
     if programs and not counted:

@@ -15,13 +15,7 @@ from typing import Any, NamedTuple
 from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.layout import Box, Layout, Shape
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.checkpoint import (
-    Blob,
-    Checkpoint,
-    SavedTensor,
-    Undecodable,
-    joined,
-)
+from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor, Undecodable, joined
 from tensorctl_engine.formats.companions import open_companions
 from tensorctl_engine.formats.pickle.objects import Call, Global
 from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
@@ -93,7 +87,7 @@ def _item(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Checkpo
     if first.dtype:
         return Checkpoint([SavedTensor(file, None, _tensor(chunks, sources, file))])
     if sources[0].head(2) != b"PK":  # a planner of the user's own may write any bytes
-        return Checkpoint([], {"": Blob.of(sources[0].chunks(0, first.length))})
+        return Checkpoint([], {"": Blob.of(sources[0].chunks())})
     item = read_zip(Archive(sources[0]))
     return item._replace(tensors=[saved._replace(file=file) for saved in item.tensors])
 

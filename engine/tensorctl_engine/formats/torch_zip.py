@@ -48,7 +48,7 @@ def read_zip(archive: Archive) -> Checkpoint:
     viewed = {source for saved in tensors for source in _sources_of(saved)}
     for name, member in members.items():
         if not _BOOKKEEPING.fullmatch(name):
-            metadata[name] = Blob.of(member.chunks(0, member.size))
+            metadata[name] = Blob.of(member.chunks())
         if member not in viewed:  # no later read would check it
             member.verify()
     return Checkpoint(tensors, metadata)

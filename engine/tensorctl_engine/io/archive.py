@@ -145,7 +145,7 @@ def _follows_directory(source: ByteSource, at: int) -> bool:
 
 def _inflate(packed: ByteSource, stated: int | None) -> Iterator[bytes]:
     inflater, checksum = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS), 0
-    pieces = packed.chunks(0, packed.size, first=1024)
+    pieces = packed.chunks(first=1024)
     while not inflater.eof:
         piece = inflater.unconsumed_tail or next(pieces, b"")
         try:

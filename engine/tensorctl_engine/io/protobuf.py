@@ -46,8 +46,8 @@ class Message:
 
     def data(self, number: int) -> ByteSource:
         """A bytes field, left where it lies."""
-        source, span = self._wire.source, (self._spans(number) or [range(0)])[-1]
-        return ByteRange(source, span.start, len(span), source.name)
+        span = (self._spans(number) or [range(0)])[-1]
+        return ByteRange(self._wire.source, span.start, len(span))
 
     def text(self, number: int) -> str:
         return (self.texts(number) or [""])[-1]
@@ -80,7 +80,7 @@ class Message:
         def joined() -> Iterator[bytes]:
             for piece in pieces:
                 if isinstance(piece, range):
-                    yield from source.chunks(piece.start, len(piece))
+                    yield from ByteRange(source, piece.start, len(piece)).chunks()
                 else:
                     yield bytes(piece)
 
@@ -103,7 +103,7 @@ class Message:
 def decode_varints(source: ByteSource) -> Iterator[Array]:
     """The numbers of a packed field as uint64, some at a time."""
     left = np.empty(0, np.uint8)
-    for chunk in source.chunks(0, source.size):
+    for chunk in source.chunks():
         data = np.concatenate([left, np.frombuffer(chunk, np.uint8)])
         stops = np.flatnonzero(data < 0x80) + 1
         lengths = np.diff(stops, prepend=0)

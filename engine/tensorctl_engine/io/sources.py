@@ -44,11 +44,11 @@ class ByteSource(ABC):
         """The first bytes, without the pass over all of them that a checksum would take."""
         return self.read(0, count)
 
-    def chunks(self, start: int, count: int, first: int = CHUNK_BYTES) -> Iterator[bytes]:
-        """A range in pieces, of which the first may be small for a caller who wants no more."""
-        end, step = start + count, first
-        while start < end:
-            yield self.read(start, min(step, end - start))
+    def chunks(self, first: int = CHUNK_BYTES) -> Iterator[bytes]:
+        """All of it in pieces, of which the first may be small for a caller who wants no more."""
+        start, step = 0, first
+        while start < self.size:
+            yield self.read(start, step)
             start, step = start + step, CHUNK_BYTES
 
     def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
@@ -61,16 +61,11 @@ class ByteSource(ABC):
         """See `Storage.release`."""
 
 
-# A folder can hold more files than a process may keep open.
-_MAX_OPEN_FILES = 64
-_recently_opened: deque[weakref.ref[SourceFile]] = deque()
-
-
 class ByteRange(ByteSource):
     """A part of another source, which the caller knows to lie inside it."""
 
-    def __init__(self, source: ByteSource, start: int, size: int, name: str) -> None:
-        self.name = name
+    def __init__(self, source: ByteSource, start: int, size: int, name: str = "") -> None:
+        self.name = name or source.name
         self.size = size
         self.source = source
         self.start = start
@@ -106,6 +101,11 @@ class _Descriptor:
     def state(self) -> tuple[int, int, int]:
         status = os.fstat(self.number)
         return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+# A folder can hold more files than a process may keep open.
+_MAX_OPEN_FILES = 64
+_recently_opened: deque[weakref.ref[SourceFile]] = deque()
 
 
 class SourceFile(ByteSource):

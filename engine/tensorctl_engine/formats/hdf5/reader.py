@@ -63,7 +63,7 @@ def read_zip(archive: Archive) -> Checkpoint:
     return joined(
         _read(source, archive.source.name)
         if member.endswith(".h5")
-        else Checkpoint([], {member: Blob.of(source.chunks(0, source.size))})
+        else Checkpoint([], {member: Blob.of(source.chunks())})
         for member, source in sources.items()
     )
 

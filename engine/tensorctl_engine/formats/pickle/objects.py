@@ -5,10 +5,9 @@ A file decides how these nest, so none of them is ever hashed, compared or print
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from tensorctl_engine.io.sources import ByteSource
+from tensorctl_engine.io.sources import ByteRange, ByteSource
 
 
 class Global:
@@ -54,19 +53,12 @@ class Reference:
         self.target = target
 
 
-class Payload:
+class Payload(ByteRange):
     """A long run of bytes, or of UTF-8 text, that was left where it lies."""
 
-    __slots__ = ("is_text", "size", "source", "start")
-
     def __init__(self, source: ByteSource, start: int, size: int, *, is_text: bool) -> None:
-        self.source = source
-        self.start = start
-        self.size = size
+        super().__init__(source, start, size)
         self.is_text = is_text
-
-    def chunks(self) -> Iterator[bytes]:
-        return self.source.chunks(self.start, self.size)
 
 
 CONTAINERS = (Call, list, tuple, Reference)
