@@ -33,7 +33,6 @@ from tensorctl_engine.io.validation import (
     check_tensor_count,
     cut_off,
     damaged,
-    spare_bytes,
     stated_shape,
 )
 
@@ -82,8 +81,7 @@ def read(source: SourceFile) -> Checkpoint:
             metadata[name or ""] = Blob.of(value.chunks()) if type(value) is ByteRange else value
 
     root = parser.value()
-    if spare := source.size - parser.stream.tell():
-        raise spare_bytes(file, spare)
+    source.check_nothing_after(parser.stream.tell())
     visit(root, None)
     return Checkpoint(tensors, metadata)
 

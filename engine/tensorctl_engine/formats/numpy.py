@@ -62,8 +62,7 @@ def read_zip(archive: Archive) -> Checkpoint:
         if member.endswith(".npy"):
             source = archive.open(member, sequential=True)
             array, end = _read_array(source, 0, file, member.removesuffix(".npy"))
-            if end < source.size:
-                raise spare_bytes(source.name, source.size - end)
+            source.check_nothing_after(end)
         else:
             other = Undecodable("this member is not a .npy array")
             array = Checkpoint([SavedTensor(file, member, other)])

@@ -30,7 +30,6 @@ from tensorctl_engine.io.validation import (
     MAX_NESTING,
     check_expansion,
     check_tensor_count,
-    cut_off,
     damaged,
     stated_shape,
 )
@@ -303,6 +302,6 @@ class _ExternalData:
         if not all(number.isdecimal() and len(number) < 20 for number in numbers):
             raise damaged(self._file, f"the offset or the length of '{name}' makes no sense")
         start, length = map(int, numbers)
-        if length == nbytes and (missing := start + length - source.size) > 0:
-            raise cut_off(source.name, missing, f"or more, from '{name}' on")
+        if length == nbytes:
+            source.check_reaches(start + length, f"'{name}'")
         return ByteRange(source, start, length), (source, start) if length else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from math import prod
 
 from tensorctl_engine.core.dtypes import DTYPES
-from tensorctl_engine.core.errors import FileError, LimitError
+from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor
@@ -17,7 +17,6 @@ from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.protobuf import read_message
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
-    MAX_JSON_BYTES,
     UnsupportedFormatError,
     check_tensor_count,
     cut_off,
@@ -99,9 +98,8 @@ def _tensors(source: SourceFile, names: list[str]) -> Iterator[Tensor]:
 
     def skip(length: int) -> int:
         nonlocal at
-        if (missing := at + length - source.size) > 0:
-            raise cut_off(file, missing, f"or more, from {label} on")
         at += length
+        source.check_reaches(at, label)
         return at - length
 
     def number(width: int) -> int:
@@ -132,9 +130,7 @@ def _parameters(program: SourceFile) -> _Parameters | None:
     """None for a JSON file that only shares the name."""
     if program.name.endswith(".pdmodel"):
         return _protobuf_parameters(program)
-    if program.size > MAX_JSON_BYTES:
-        raise LimitError(f"{program.name} is past the limit of 100 MB for a program")
-    fields = parse_json(program.read(0, program.size), program.name, "its text")
+    fields = parse_json(program.read_whole("for a program"), program.name, "its text")
     if not (isinstance(fields, dict) and "base_code" in fields):
         return None
     try:

@@ -7,7 +7,7 @@ import re
 from itertools import islice
 from pathlib import PurePath
 
-from tensorctl_engine.core.errors import FileError, LimitError
+from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, joined
 from tensorctl_engine.formats.registry import read_file, row_by_suffix
@@ -52,9 +52,7 @@ def is_index(path: str) -> bool:
 
 
 def indexed_shards(index: SourceFile) -> Shards:
-    if index.size > MAX_JSON_BYTES:
-        raise LimitError(f"{index.name} is past the limit of 100 MB for an index of shards")
-    fields = parse_json(index.read(0, index.size), index.name, "its text")
+    fields = parse_json(index.read_whole("for an index of shards"), index.name, "its text")
     weight_map = fields.get("weight_map") if isinstance(fields, dict) else None
     if not isinstance(weight_map, dict):
         raise UnknownFormatError(

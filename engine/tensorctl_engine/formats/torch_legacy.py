@@ -16,7 +16,7 @@ from tensorctl_engine.formats.pickle.unpickler import Unpickler
 from tensorctl_engine.formats.pickle.walk import read_objects
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import SourceFile
-from tensorctl_engine.io.validation import cut_off, damaged, spare_bytes
+from tensorctl_engine.io.validation import cut_off, damaged
 
 _PROTOCOL = 1001
 _COUNT_BYTES = 8
@@ -53,8 +53,7 @@ def read(source: SourceFile) -> Checkpoint:
     checkpoint = read_objects(root, file, TorchDecoder(file, locate))
     if end > source.size:
         raise cut_off(file, end - source.size, f"from {_first_lost(checkpoint, source.size)} on")
-    if end < source.size:
-        raise spare_bytes(file, source.size - end)
+    source.check_nothing_after(end)
     return checkpoint
 
 

@@ -20,13 +20,7 @@ from tensorctl_engine.io.sources import (
     StreamedSource,
     open_stream,
 )
-from tensorctl_engine.io.validation import (
-    check_expansion,
-    check_tensor_count,
-    cut_off,
-    damaged,
-    spare_bytes,
-)
+from tensorctl_engine.io.validation import check_expansion, check_tensor_count, cut_off, damaged
 from tensorctl_engine.runtime.checksums import defer
 from tensorctl_engine.runtime.parallel import imap
 
@@ -99,8 +93,7 @@ def _directory(source: ByteSource) -> list[zipfile.ZipInfo]:
     """The members, with the checks that `zipfile` omits: none is lost, and nothing is left over."""
     at = _end_record(source)
     count, *_, comment_length = _END_RECORD.unpack(source.read(at, _END_RECORD.size))
-    if (spare := source.size - at - _END_RECORD.size - comment_length) > 0:
-        raise spare_bytes(source.name, spare)
+    source.check_nothing_after(at + _END_RECORD.size + comment_length)
     try:
         with zipfile.ZipFile(open_stream(source)) as archive:
             members = archive.infolist()

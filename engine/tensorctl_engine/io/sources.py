@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from tensorctl_engine.core.errors import FileError
-from tensorctl_engine.io.validation import damaged
+from tensorctl_engine.core.errors import FileError, LimitError
+from tensorctl_engine.io.validation import MAX_JSON_BYTES, cut_off, damaged, spare_bytes
 from tensorctl_engine.runtime.checksums import defer
 
 CHUNK_BYTES = 1 << 18
@@ -50,6 +50,21 @@ class ByteSource(ABC):
         while start < self.size:
             yield self.read(start, step)
             start, step = start + step, CHUNK_BYTES
+
+    def read_whole(self, purpose: str = "") -> bytes:
+        """A file of text, such as JSON. `purpose` ends the message about its limit."""
+        if self.size > MAX_JSON_BYTES:
+            raise LimitError(f"{self.name} is past the limit of 100 MB {purpose}".rstrip())
+        return self.read(0, self.size)
+
+    def check_reaches(self, stop: int, what: str) -> None:
+        """Raise unless there is room for `what`, which ends at byte `stop`."""
+        if stop > self.size:
+            raise cut_off(self.name, stop - self.size, f"or more, from {what} on")
+
+    def check_nothing_after(self, stop: int) -> None:
+        if stop < self.size:
+            raise spare_bytes(self.name, self.size - stop)
 
     def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
         """See `Storage.prefetch`."""

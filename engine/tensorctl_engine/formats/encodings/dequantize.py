@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from tensorctl_engine.core.errors import LimitError, option
+from tensorctl_engine.core.errors import option
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.encodings.block_fp8 import BlockFp8
 from tensorctl_engine.formats.encodings.compressed_tensors import CompressedTensors
@@ -17,7 +17,7 @@ from tensorctl_engine.formats.encodings.onnx_runtime import OnnxRuntime
 from tensorctl_engine.formats.encodings.scheme import Config, Scheme, cannot_dequantize
 from tensorctl_engine.formats.encodings.storage import encoding_of
 from tensorctl_engine.io.sources import SourceFile
-from tensorctl_engine.io.validation import MAX_JSON_BYTES, damaged, parse_json
+from tensorctl_engine.io.validation import damaged, parse_json
 
 # The first that claims a tensor has it.
 SCHEMES: tuple[type[Scheme], ...] = (OnnxRuntime, BlockFp8, Mxfp4Blocks, Gptq, CompressedTensors)
@@ -113,9 +113,4 @@ def _read_json(path: str) -> Config:
 
 
 def _read_whole(path: str) -> bytes | None:
-    if not os.path.isfile(path):
-        return None
-    source = SourceFile(path)
-    if source.size > MAX_JSON_BYTES:
-        raise LimitError(f"{path} is past the limit of 100 MB")
-    return source.read(0, source.size)
+    return SourceFile(path).read_whole() if os.path.isfile(path) else None

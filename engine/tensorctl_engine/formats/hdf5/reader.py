@@ -26,7 +26,7 @@ from tensorctl_engine.formats.hdf5 import helper
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import ByteSource, StreamedSource
 from tensorctl_engine.io.tiles import TiledStorage
-from tensorctl_engine.io.validation import check_expansion, cut_off
+from tensorctl_engine.io.validation import check_expansion
 
 if TYPE_CHECKING:
     from tensorctl_engine.io.archive import Archive
@@ -95,8 +95,7 @@ def _storage(source: ByteSource, dataset: Dataset, name: str) -> Storage:
     shape, dtype, chunk = dataset.shape, dataset.dtype, dataset.chunk
     nbytes = prod(shape) * dtype.itemsize
     if dataset.start is not None:
-        if (missing := dataset.start + nbytes - source.size) > 0:
-            raise cut_off(source.name, missing, f"or more, from '{name}' on")
+        source.check_reaches(dataset.start + nbytes, f"'{name}'")
         return FileStorage(source, dataset.start, nbytes, swapped=dataset.swapped)
     # Blocks of whole chunks, so that each chunk is unpacked once.
     grid = Layout.dense([-(-length // step) for length, step in zip(shape, chunk, strict=True)])

@@ -22,7 +22,6 @@ from tensorctl_engine.io.validation import (
     UnsupportedFormatError,
     cut_off,
     damaged,
-    spare_bytes,
 )
 
 # Longer bytes and text stay in the file.
@@ -142,11 +141,11 @@ class Unpickler(pickle._Unpickler):
             self.append(data.decode("utf-8", "surrogatepass") if is_text else data)
             return
         start = self.stream.tell()
-        if (missing := start + size - self.source.size) > 0:
+        if start + size > self.source.size:
             match self.metastack:
                 # A dict's key, and the array being filled.
                 case [*_, [*_, str(key), Call()]] if not self._closed():
-                    raise cut_off(self.source.name, missing, f"or more, from '{key}' on")
+                    self.source.check_reaches(start + size, f"'{key}'")
             raise self._ends_early()
         self.stream.seek(start + size)
         self.append(Payload(self.source, start, size, is_text=is_text))
@@ -187,6 +186,5 @@ def load_only_pickle(source: ByteSource) -> Any:
     """The object in a source that must hold one pickle and nothing more."""
     unpickler = Unpickler(source)
     root = unpickler.load()
-    if spare := source.size - unpickler.stream.tell():
-        raise spare_bytes(source.name, spare)
+    source.check_nothing_after(unpickler.stream.tell())
     return root
