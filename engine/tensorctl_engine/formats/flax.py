@@ -6,7 +6,6 @@ It is parsed here because the msgpack library holds a whole array in memory even
 from __future__ import annotations
 
 import struct
-import sys
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
@@ -23,7 +22,7 @@ from tensorctl_engine.formats.checkpoint import (
     Undecodable,
     text_or_blob,
 )
-from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.file_storage import little_endian_tensor
 from tensorctl_engine.io.sources import ByteRange, SourceFile, open_stream
 from tensorctl_engine.io.tiles import TiledStorage
 from tensorctl_engine.io.validation import (
@@ -167,8 +166,7 @@ class _Parser:
             return Undecodable(f"the dtype {name} is not supported", name, shape)
         if (nbytes := prod(shape) * dtype.itemsize) != data.size:
             raise self._damaged(f"an array needs {nbytes:,} bytes, but has {data.size:,}")
-        storage = FileStorage(self._source, data.start, data.size, swapped=sys.byteorder == "big")
-        return Tensor(storage, Layout.dense(shape), dtype)
+        return little_endian_tensor(self._source, data.start, shape, dtype)
 
     def _joined(self, recipe: dict[str | int, Any]) -> Tensor | Undecodable:
         try:

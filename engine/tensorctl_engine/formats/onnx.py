@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from enum import IntEnum
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from tensorctl_engine.core.dtypes import DTYPES, DType
 from tensorctl_engine.core.errors import LimitError
-from tensorctl_engine.core.layout import Layout, Shape
+from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import (
     Blob,
@@ -23,7 +22,7 @@ from tensorctl_engine.formats.checkpoint import (
     text_or_blob,
 )
 from tensorctl_engine.formats.companions import open_companions
-from tensorctl_engine.io.file_storage import FileStorage, packed_storage
+from tensorctl_engine.io.file_storage import little_endian_tensor
 from tensorctl_engine.io.protobuf import Message, decode_varints, read_message
 from tensorctl_engine.io.sources import ByteRange, ByteSource, SourceFile, StreamedSource
 from tensorctl_engine.io.validation import (
@@ -51,7 +50,7 @@ class _Function(IntEnum):
 
 
 class _Node(IntEnum):
-    INPUT, OUTPUT, OP_TYPE, ATTRIBUTE, DOMAIN = 1, 2, 4, 5, 7
+    OUTPUT, OP_TYPE, ATTRIBUTE, DOMAIN = 2, 4, 5, 7
 
 
 class _Attribute(IntEnum):
@@ -254,20 +253,16 @@ def _saved(file: str, name: str, stated: _Stated, external: _ExternalData) -> Sa
         return SavedTensor(file, name, Undecodable(str(data), stated.type, stated.shape))
     if stated.varints and bits == 6:  # these have a number each, where narrower types share one
         bits = 8
-    layout = Layout.dense(stated.shape)
-    nbytes, key = -(-layout.size * bits // 8), None
+    nbytes, key = -(-prod(stated.shape) * bits // 8), None
     if isinstance(data, dict):
         data, key = external.locate(name, data, nbytes)
     elif stated.varints:
         data = _from_varints(data, name, nbytes, dtype.itemsize)
     if data.size != nbytes:
         raise damaged(file, f"'{name}' needs {nbytes:,} bytes, but has {data.size:,}")
-    if bits < 8:
-        storage = packed_storage(data, 0, layout.size, bits, signed=dtype.kind == "int")
-    else:
-        storage = FileStorage(data, 0, nbytes, swapped=sys.byteorder == "big")
+    tensor = little_endian_tensor(data, 0, stated.shape, dtype, bits)
     note = None if stated.type == dtype.name else f"{stated.type} is read as {dtype}"
-    return SavedTensor(file, name, Tensor(storage, layout, dtype), storage_key=key, note=note)
+    return SavedTensor(file, name, tensor, storage_key=key, note=note)
 
 
 def _from_varints(data: ByteSource, name: str, nbytes: int, width: int) -> ByteSource:

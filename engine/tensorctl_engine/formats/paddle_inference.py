@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from math import prod
 
 from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.errors import FileError
-from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor
 from tensorctl_engine.formats.companions import open_companions
-from tensorctl_engine.io.file_storage import FileStorage
+from tensorctl_engine.io.file_storage import little_endian_tensor
 from tensorctl_engine.io.protobuf import read_message
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
@@ -121,9 +119,7 @@ def _tensors(source: SourceFile, names: list[str]) -> Iterator[Tensor]:
             raise damaged(file, f"{label} has no dtype")
         if not (dtype := _DTYPES.get(code := description.integer(_DATA_TYPE))):
             raise UnsupportedFormatError(f"{file} has Paddle's dtype {code}, which is not read")
-        nbytes = prod(shape) * dtype.itemsize
-        storage = FileStorage(source, skip(nbytes), nbytes, swapped=sys.byteorder == "big")
-        yield Tensor(storage, Layout.dense(shape), dtype)
+        yield little_endian_tensor(source, skip(prod(shape) * dtype.itemsize), shape, dtype)
 
 
 def _parameters(program: SourceFile) -> _Parameters | None:

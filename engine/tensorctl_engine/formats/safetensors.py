@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-import sys
 from contextlib import suppress
+from math import prod
 from typing import Any, NamedTuple
 
 from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.errors import FileError, LimitError
-from tensorctl_engine.core.layout import Layout, Shape
+from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.recording import as_recorded
 from tensorctl_engine.formats.shards import natural_order
-from tensorctl_engine.io.file_storage import FileStorage, packed_storage
+from tensorctl_engine.io.file_storage import little_endian_tensor
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
     MAX_JSON_BYTES,
@@ -101,18 +101,13 @@ def _tensor(source: SourceFile, start: int, entry: _Entry) -> Tensor:
             f"{source.name} gives '{entry.name}' the dtype {entry.code[:40]}, "
             "which is none of those that safetensors has; save it as one of those"
         )
-    layout = Layout.dense(entry.shape)
-    nbytes, odd_bits = divmod(layout.size * dtype.stored_bits, 8)
+    nbytes, odd_bits = divmod(prod(entry.shape) * dtype.stored_bits, 8)
     if odd_bits:
         raise _refused(source.name, f"the elements of '{entry.name}' end inside a byte")
     if (given := entry.end - entry.begin) != nbytes:
         cause = f"'{entry.name}' needs {nbytes:,} bytes, but its offsets give it {given:,}"
         raise damaged(source.name, cause)
-    if dtype.stored_bits < 8:
-        storage = packed_storage(source, start + entry.begin, layout.size, dtype.stored_bits)
-    else:
-        storage = FileStorage(source, start + entry.begin, nbytes, swapped=sys.byteorder == "big")
-    return Tensor(storage, layout, dtype)
+    return little_endian_tensor(source, start + entry.begin, entry.shape, dtype, dtype.stored_bits)
 
 
 def _check_coverage(file: str, entries: list[_Entry], available: int) -> None:

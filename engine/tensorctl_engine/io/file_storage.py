@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from math import lcm
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
-from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.named_layouts import cells_of
 from tensorctl_engine.core.place import CPU
 from tensorctl_engine.core.storage import Storage, view_of
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.io.sources import ByteSource
 
@@ -130,6 +132,19 @@ def _plan_runs(layout: Layout, cheap_gap: int) -> tuple[Layout, int, Layout]:
     runs = layout.permuted(outer[::-1])
     runs = Layout(runs.shape, tuple(map(abs, runs.strides)), layout.span.start)
     return runs, run_cells, Layout(layout.shape, tuple(strides)).rebased()
+
+
+def little_endian_tensor(
+    source: ByteSource, start: int, shape: Shape, dtype: DType, bits: int = 8
+) -> Tensor:
+    """Elements in C order from byte `start` on. With `bits` under 8, they are packed."""
+    layout = Layout.dense(shape)
+    if bits < 8:
+        storage = packed_storage(source, start, layout.size, bits, signed=dtype.kind == "int")
+    else:
+        nbytes = layout.size * dtype.itemsize
+        storage = FileStorage(source, start, nbytes, swapped=sys.byteorder == "big")
+    return Tensor(storage, layout, dtype)
 
 
 def packed_storage(
