@@ -7,7 +7,6 @@ import sys
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.pickle.torch_tensors import (
-    StorageBytes,
     StorageRecord,
     TorchDecoder,
     storage_record,
@@ -44,11 +43,13 @@ def read(source: SourceFile) -> Checkpoint:
         starts[key] = end + _COUNT_BYTES
         end = starts[key] + record.nbytes
 
-    def locate(record: StorageRecord) -> StorageBytes:
+    def locate(record: StorageRecord) -> FileStorage:
         if record.nbytes != by_key[record.key].nbytes:
             raise damaged(file, "it gives one storage two sizes")
         # This format is little-endian, whichever machine wrote it.
-        return StorageBytes(source, starts[record.key], swapped=sys.byteorder == "big")
+        return FileStorage(
+            source, starts[record.key], record.nbytes, swapped=sys.byteorder == "big"
+        )
 
     checkpoint = read_objects(root, file, TorchDecoder(file, locate))
     if end > source.size:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor
 from tensorctl_engine.formats.pickle.objects import DICT, Call
-from tensorctl_engine.formats.pickle.torch_tensors import StorageBytes, StorageRecord, TorchDecoder
+from tensorctl_engine.formats.pickle.torch_tensors import StorageRecord, TorchDecoder
 from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
 from tensorctl_engine.formats.pickle.walk import read_objects
 from tensorctl_engine.io.archive import Archive
+from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import UnsupportedFormatError, damaged
 
@@ -28,12 +29,12 @@ def read_zip(archive: Archive) -> Checkpoint:
         raise damaged(file, "its byte order is neither little nor big")
 
     def read_pickle(stem: str) -> Checkpoint:
-        def locate(record: StorageRecord) -> StorageBytes:
+        def locate(record: StorageRecord) -> FileStorage:
             if not (source := members.get(member := f"{stem}/{record.key}")):
                 raise damaged(file, f"its storage '{_folder(archive)}{member}' is missing")
             if source.size != record.nbytes:
                 raise damaged(source.name, f"it has {source.size:,} bytes, not {record.nbytes:,}")
-            return StorageBytes(source, 0, order.decode() != sys.byteorder)
+            return FileStorage(source, 0, source.size, swapped=order.decode() != sys.byteorder)
 
         root = load_only_pickle(members[f"{stem}.pkl"])
         if stem != "data":

@@ -20,7 +20,6 @@ from tensorctl_engine.formats.pickle.numpy_arrays import as_array, decode_array,
 from tensorctl_engine.formats.pickle.objects import Call, Global, Reference
 from tensorctl_engine.formats.pickle.walk import Decoded
 from tensorctl_engine.io.file_storage import FileStorage, packed_storage
-from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import damaged, is_count, stated_shape
 
 # The dtype that a storage class holds. Quantised ones are here for their item size.
@@ -61,12 +60,6 @@ class StorageRecord(NamedTuple):
     offset: int  # in elements: before PyTorch 0.4 a storage could be a view of another
 
 
-class StorageBytes(NamedTuple):
-    source: ByteSource
-    start: int
-    swapped: bool
-
-
 def storage_record(reference: Reference, file: str) -> StorageRecord:
     match reference.target:
         case ("storage", Global() as kind, str(key), str(location), count, *_) as fields:
@@ -83,7 +76,7 @@ def storage_record(reference: Reference, file: str) -> StorageRecord:
 class TorchDecoder:
     """A decoder for `read_objects`. `locate` finds a storage's bytes, if the format has any."""
 
-    def __init__(self, file: str, locate: Callable[[StorageRecord], StorageBytes | None]) -> None:
+    def __init__(self, file: str, locate: Callable[[StorageRecord], FileStorage | None]) -> None:
         self._file = file
         self._locate = locate
 
@@ -150,24 +143,24 @@ class TorchDecoder:
         raised = _raised_flags(flags)
         content: Tensor | Undecodable
         if name == "float4_e2m1fn_x2" and not raised:
-            content = self._unpacked(located, record.nbytes, layout)
+            content = self._unpacked(located, layout)
         elif not dtype:
             content = Undecodable(f"the dtype {name} is not supported", name, layout.shape)
         elif raised - {"conj", "neg"} or (raised and dtype.kind == "bool"):
             content = Undecodable("it has flags of unknown meaning", dtype.name, layout.shape)
         else:
-            content = self._tensor(_FlaggedStorage(located, record.nbytes, raised), layout, dtype)
+            content = self._tensor(_FlaggedStorage(located, raised), layout, dtype)
         key = (file, id(located.source), located.start)
         return SavedTensor(file, None, content, _place(record.location), key)
 
-    def _unpacked(self, located: StorageBytes, nbytes: int, pairs: Layout) -> Tensor | Undecodable:
+    def _unpacked(self, located: FileStorage, pairs: Layout) -> Tensor | Undecodable:
         """PyTorch counts pairs of 4-bit floats. As in safetensors, the last axis counts each."""
         *outer, last = pairs.shape or (1,)
         if last > 1 and pairs.strides[-1] != 1:
             reason = "its pairs of 4-bit floats are strided; save .contiguous()"
             return Undecodable(reason, "float4_e2m1fn_x2", pairs.shape)
         strides = (*(2 * stride for stride in pairs.strides[:-1]), 1)
-        cells = packed_storage(located.source, located.start, 2 * nbytes, 4)
+        cells = packed_storage(located.source, located.start, 2 * located.nbytes, 4)
         layout = Layout((*outer, 2 * last), strides, 2 * pairs.offset)
         return self._tensor(cells, layout, DTYPES["float4_e2m1fn"])
 
@@ -244,8 +237,8 @@ def _place(location: str) -> Place:
 class _FlaggedStorage(FileStorage):
     """PyTorch conjugates and negates lazily: it saves the bytes as they were, and a flag."""
 
-    def __init__(self, located: StorageBytes, nbytes: int, flags: set[str]) -> None:
-        super().__init__(located.source, located.start, nbytes, swapped=located.swapped)
+    def __init__(self, located: FileStorage, flags: set[str]) -> None:
+        super().__init__(located.source, located.start, located.nbytes, swapped=located.swapped)
         self._conjugated = "conj" in flags
         self._negated = "neg" in flags
 
