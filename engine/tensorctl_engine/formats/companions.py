@@ -13,7 +13,7 @@ from tensorctl_engine.io.sources import SourceFile
 
 def open_companions(owner: str, names: Iterable[str]) -> dict[str, SourceFile]:
     """Each file by the relative path that `owner` gives for it."""
-    paths = {name: _path_beside(owner, name) for name in names}
+    paths = {name: _path_beside(owner, name) for name in dict.fromkeys(names)}
     if absent := [path for path in paths.values() if not os.path.isfile(path)]:
         raise FileError(
             f"{owner} keeps tensors in files that are missing: {some(absent, 20)}; restore them"
@@ -21,12 +21,16 @@ def open_companions(owner: str, names: Iterable[str]) -> dict[str, SourceFile]:
     return {name: SourceFile(path) for name, path in paths.items()}
 
 
+def leaves_folder(name: str) -> bool:
+    """Whether a path that a file gives is refused by its spelling, before any link is followed."""
+    return bool(PurePath(name).anchor) or ".." in PurePath(name).parts or "\0" in name
+
+
 def _path_beside(owner: str, name: str) -> str:
     if owner == "-":
         raise FileError(f"this file cannot be piped in, as '{name}' lies beside it; give its path")
-    folder, relative = os.path.dirname(owner), PurePath(name)
-    if not (relative.anchor or ".." in relative.parts or "\0" in name):
-        path = os.path.join(folder, relative)
+    if not leaves_folder(name):
+        path = os.path.join(os.path.dirname(owner), PurePath(name))
         if _stays_with(owner, Path(os.path.realpath(path))):
             return path
     raise FileError(

@@ -26,7 +26,7 @@ from tensorctl_engine.formats.checkpoint import (
 from tensorctl_engine.formats.companions import open_companions
 from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES, GgmlBlocks
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
-from tensorctl_engine.formats.shards import NUMBERED_SHARD
+from tensorctl_engine.formats.shards import NUMBERED_SHARD, renumbered
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import CHUNK_BYTES, ByteRange, SourceFile
 from tensorctl_engine.io.validation import (
@@ -83,13 +83,12 @@ def read(source: SourceFile) -> Checkpoint:
 
 
 def _open_part(first: str, number: int, count: int) -> SourceFile:
-    name = os.path.basename(first)
-    if not (shard := NUMBERED_SHARD.search(name)):
+    if not (shard := NUMBERED_SHARD.search(os.path.basename(first))):
         raise FileError(
             f"{first} is part 1 of {count}, and the others are found by its name; "
             f"name it like model-00001-of-{count:05}.gguf"
         )
-    name = f"{name[: shard.start(1)]}{number + 1:0{len(shard[1])}}{name[shard.end(1) :]}"
+    name = renumbered(shard, number + 1)
     return open_companions(first, [name])[name]
 
 

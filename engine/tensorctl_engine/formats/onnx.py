@@ -278,7 +278,7 @@ class _ExternalData:
     def __init__(self, file: str, entries: list[dict[str, str]]) -> None:
         if not all(entry.get("location") for entry in entries):
             raise damaged(file, "a tensor has external data, but names no file")
-        self.files = open_companions(file, dict.fromkeys(entry["location"] for entry in entries))
+        self.files = open_companions(file, (entry["location"] for entry in entries))
         self._file = file
         checksums = {(e["location"], e["checksum"].lower()) for e in entries if e.get("checksum")}
         for location, checksum in checksums:

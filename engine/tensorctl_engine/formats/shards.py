@@ -10,6 +10,7 @@ from pathlib import PurePath
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, joined
+from tensorctl_engine.formats.companions import leaves_folder
 from tensorctl_engine.formats.registry import read_file, row_by_suffix
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
@@ -71,12 +72,12 @@ def indexed_shards(index: SourceFile) -> Shards:
             names.setdefault(file, []).extend([] if is_group else [name])
     shards: Shards = {}
     for shard in sorted(names, key=natural_order):
-        if (relative := PurePath(shard)).anchor or ".." in relative.parts or "\0" in shard:
+        if leaves_folder(shard):
             raise FileError(
                 f"{index.name} lists the shard '{shard}', which lies outside its folder and is not "
                 "read; keep the shards beside their index"
             )
-        path = os.path.join(os.path.dirname(index.name), relative)
+        path = os.path.join(os.path.dirname(index.name), PurePath(shard))
         shards.setdefault(path, []).extend(names[shard])
     return shards
 
@@ -88,11 +89,14 @@ def numbered_shards(paths: list[str]) -> Shards:
     present = {int(NUMBERED_SHARD.findall(os.path.basename(path))[0][0]) for path in paths}
     first = 0 if 0 in present else 1
     absent = (n for n in range(first, first + int(shard[2])) if n not in present)
-    names = [
-        f"{name[: shard.start(1)]}{number:0{len(shard[1])}}{name[shard.end(1) :]}"
-        for number in islice(absent, _MAX_FAULTS_LISTED + 1)
-    ]
+    names = [renumbered(shard, number) for number in islice(absent, _MAX_FAULTS_LISTED + 1)]
     return {path: [] for path in (*paths, *(os.path.join(folder, name) for name in names))}
+
+
+def renumbered(shard: re.Match[str], number: int) -> str:
+    """The name in which `NUMBERED_SHARD` was found, with another N."""
+    name = shard.string
+    return f"{name[: shard.start(1)]}{number:0{len(shard[1])}}{name[shard.end(1) :]}"
 
 
 def read_shards(shards: Shards) -> Checkpoint:

@@ -58,7 +58,7 @@ def read(source: SourceFile) -> Checkpoint:
     file = source.name
     ranks = _rank_metadata(file)
     chunks = [chunk for index in ranks or [source] for chunk in _chunks(index)]
-    data = open_companions(file, dict.fromkeys(chunk.file for chunk in chunks))
+    data = open_companions(file, (chunk.file for chunk in chunks))
     if any(part.head(10)[4:] == b'\0\0\0\0{"' for part in data.values()):
         raise UnsupportedFormatError(
             f"{file} keeps its chunks as safetensors, which is not read; save it in the usual way"
