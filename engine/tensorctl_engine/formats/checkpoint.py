@@ -24,6 +24,10 @@ class Undecodable(NamedTuple):
     dtype: str | None = None
     shape: Shape | None = None
 
+    @classmethod
+    def of_dtype(cls, name: str | None, shape: Shape) -> Undecodable:
+        return cls(f"the dtype {name} is not supported", name, shape)
+
 
 class Encoding(Protocol):
     """How a tensor is stored, where that is not one element after another."""
@@ -135,11 +139,11 @@ class Checkpoint(NamedTuple):
         dot = "." * bool(stem)
 
         def named(name: str | None) -> str:
-            return folder + (stem if not name else stem + dot + name)
+            return folder + (stem + dot + name if name else stem)
 
         tensors = [saved._replace(name=named(saved.name)) for saved in self.tensors]
         metadata = {named(name): value for name, value in self.metadata.items()}
-        return Checkpoint(tensors, metadata, *self[2:])
+        return self._replace(tensors=tensors, metadata=metadata)
 
     def require_all_read(self, skip: Sequence[str] = ()) -> None:
         """Refuse a gate while weights are unread, but for the files that a glob in `skip` names."""

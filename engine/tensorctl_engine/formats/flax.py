@@ -163,7 +163,7 @@ class _Parser:
     def _array(self, sizes: object, name: str, data: ByteRange) -> Tensor | Undecodable:
         shape = stated_shape(sizes, self._source.name, self._name)
         if not (dtype := DTYPES.get(name)):
-            return Undecodable(f"the dtype {name} is not supported", name, shape)
+            return Undecodable.of_dtype(name, shape)
         if (nbytes := prod(shape) * dtype.itemsize) != data.size:
             raise self._damaged(f"an array needs {nbytes:,} bytes, but has {data.size:,}")
         return little_endian_tensor(self._source, data.start, shape, dtype)

@@ -113,7 +113,7 @@ class _FolderReader:
         if hugging_face.is_cache(path, names):
             snapshot, others = hugging_face.current_snapshot(path)
             for other in others:
-                self._leave(*other[:3])
+                self._leave(other.file, other.reason, other.set_aside)
             self.visit(snapshot, prefix, listing.real_paths, in_model=True)
             names = [name for name in names if name not in hugging_face.CACHE_FOLDERS]
         elif (config := hugging_face.model_config(path, listing.files)) or in_model:

@@ -187,7 +187,7 @@ def _tensor(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Tenso
     if any(chunk[:3] != chunks[0][:3] for chunk in chunks) or not cover_exactly(boxes, shape):
         raise damaged(file, f"the chunks of '{name}' overlap, or leave part of it out")
     if not (dtype := DTYPES.get(dtype_name or "")):
-        return Undecodable(f"the dtype {dtype_name} is not supported", dtype_name, shape)
+        return Undecodable.of_dtype(dtype_name, shape)
 
     def open_chunk(number: int) -> Tensor:
         found = [saved.tensor for saved in read_zip(Archive(sources[number])).tensors[:1]]

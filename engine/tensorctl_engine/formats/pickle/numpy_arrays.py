@@ -148,7 +148,7 @@ def _stored_type(dtype: object, shape: Shape) -> StoredType | Undecodable:
                 name = kind.name.removeprefix("ml_dtypes.")
                 if name in DTYPES and (order == ">") == (sys.byteorder == "big"):
                     return StoredType(DTYPES[name], False, None)
-                return Undecodable(f"the dtype {name} is not supported", name, shape)
+                return Undecodable.of_dtype(name, shape)
     return Undecodable("it is a masked array, or another unusual kind; save a plain one")
 
 

@@ -145,7 +145,7 @@ class TorchDecoder:
         if name == "float4_e2m1fn_x2" and not raised:
             content = self._unpacked(located, layout)
         elif not dtype:
-            content = Undecodable(f"the dtype {name} is not supported", name, layout.shape)
+            content = Undecodable.of_dtype(name, layout.shape)
         elif raised - {"conj", "neg"} or (raised and dtype.kind == "bool"):
             content = Undecodable("it has flags of unknown meaning", dtype.name, layout.shape)
         else:
