@@ -8,6 +8,7 @@ from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.layout import MAX_ELEMENTS, MAX_RANK, Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
+from tensorctl_engine.formats.encodings.encoding import matrix_shape
 from tensorctl_engine.formats.encodings.scaled import (
     E8M0,
     FP4,
@@ -16,13 +17,7 @@ from tensorctl_engine.formats.encodings.scaled import (
     float_rounding,
     integer_rounding,
 )
-from tensorctl_engine.formats.encodings.scheme import (
-    Config,
-    Group,
-    Scheme,
-    encoding_name,
-    is_bytes,
-)
+from tensorctl_engine.formats.encodings.scheme import Config, Group, Scheme, encoding_name, is_bytes
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
 
 _FORMATS = (
@@ -140,10 +135,8 @@ class CompressedTensors(Scheme):
         if not self.has(name := f"{weight}_zero_point"):
             return None
         zeros = self.take(name, "int", "float", "bfloat", "uint8")
+        rows, columns = matrix_shape(scales.shape)
         if zeros.dtype.name != "int32" or not codes.bits:
-            return Field(
-                self.reshaped(self.sized(zeros, scales.size, name), self.matrix(scales).shape)
-            )
-        rows, columns = self.matrix(scales).shape
+            return Field(self.reshaped(self.sized(zeros, scales.size, name), (rows, columns)))
         self.take(name, "int32", shape=(-(-rows * codes.bits // 32), columns))
         return codes._replace(tensor=zeros.permuted((1, 0)), transposed=True)

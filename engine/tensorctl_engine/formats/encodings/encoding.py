@@ -16,6 +16,11 @@ from tensorctl_engine.core.workspace import FRESH, Array, Workspace
 HALF_SMALLEST_FLOAT16 = 2.0**-25
 
 
+def matrix_shape(shape: Shape) -> tuple[int, int]:
+    """With every axis but the last joined into one."""
+    return prod(shape[:-1]), prod(shape[-1:])
+
+
 class Levels:
     """The numbers that a code can stand for, before it is scaled. These are the integers."""
 
@@ -118,7 +123,7 @@ class Encoding(ABC):
     ) -> None:
         self.name = name
         self.shape = shape
-        self.rows, self.columns = prod(shape[:-1]), prod(shape[-1:])
+        self.rows, self.columns = matrix_shape(shape)
         self.group = group  # the rows and the columns that share a scale
         self.parts = parts
         self.stored_bytes = sum(part.nbytes for part in parts)

@@ -37,9 +37,8 @@ def _fields(packed: Array, bits: int, run: int) -> Array:
 
 
 def _five_bits(blocks: Array, at: int) -> Array:
-    high = np.unpackbits(
-        blocks[:, at : at + 4].view(np.uint32).copy().view(np.uint8), None, None, "little"
-    )
+    packed = blocks[:, at : at + 4].view(np.uint32).copy().view(np.uint8)
+    high = np.unpackbits(packed, bitorder="little")
     levels: Array = _fields(blocks[:, at + 4 :], 4, 16) | high.reshape(-1, 32) * 16
     return levels
 

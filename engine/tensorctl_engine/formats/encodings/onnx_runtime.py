@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import prod
 
 import numpy as np
 
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
+from tensorctl_engine.formats.encodings.encoding import matrix_shape
 from tensorctl_engine.formats.encodings.scaled import Field, Scaled, integer_rounding
 from tensorctl_engine.formats.encodings.scheme import Scheme, encoding_name
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
@@ -32,14 +32,13 @@ class OnnxRuntime(Scheme):
         zeros = self.take(f"{stem}_zero_point", codes.dtype.name)
         self.sized(zeros, scales.size, f"{stem}_zero_point")
         shape, count = codes.shape, scales.size
-        rows, columns = prod(shape[:-1]), prod(shape[-1:])
+        rows, columns = matrix_shape(shape)
+        is_vector = len(scales.shape) == 1
         if count == 1:
             group, counts = (rows, columns), (1, 1)
-        elif (
-            len(scales.shape) == 1 and len(shape) <= 2 and count == columns and not _by_rows(codes)
-        ):
+        elif is_vector and len(shape) <= 2 and count == columns and not _by_rows(codes):
             group, counts = (rows, 1), (1, count)
-        elif len(scales.shape) == 1 and count == shape[0]:
+        elif is_vector and count == shape[0]:
             group, counts = (rows // count, columns), (count, 1)
         else:
             raise self.refusal(f"scales of {list(scales.shape)} fit no axis of {list(shape)}")

@@ -144,11 +144,9 @@ def _picked(numbers: Array | None, grid: Grid, where: Array) -> Array:
         return np.zeros(1, np.float32)
     if numbers.shape[1] == 1:
         return numbers.take(where // grid.shape[1], mode="clip")
-    return (
-        numbers.take(where, mode="wrap")
-        if len(numbers) > 1
-        else numbers.take(where % grid.shape[1])
-    )
+    if len(numbers) > 1:
+        return numbers.take(where, mode="wrap")
+    return numbers.take(where % grid.shape[1])
 
 
 def _peaks(encoding: Encoding, grid: Grid, pair: _Compared, workspace: Workspace) -> Array:

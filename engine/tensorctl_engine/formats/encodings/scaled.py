@@ -42,11 +42,8 @@ class Field(NamedTuple):
         if self.transposed:
             return self._replace(transposed=False).read(columns, rows, workspace).T
         if not self.bits:
-            return widen(
-                for_widening(self.tensor).read((rows, columns), workspace),
-                self.tensor.dtype,
-                workspace,
-            )
+            stored = for_widening(self.tensor).read((rows, columns), workspace)
+            return widen(stored, self.tensor.dtype, workspace)
         numbers = self._unpacked(rows, columns, workspace)
         if self.dtype:
             values = workspace.take(numbers.shape, np.float32)
@@ -90,9 +87,10 @@ class Scaled(Encoding):
 
         Each scale is divided by `divisor`.
         """
-        tensors = [codes.tensor, scales.tensor, zeros and zeros.tensor, column_groups]
-        super().__init__(name, shape, group, [t.storage for t in tensors if t is not None])
-        self.stored_bytes = sum(t.size * t.dtype.stored_bits // 8 for t in tensors if t is not None)
+        given = codes.tensor, scales.tensor, zeros and zeros.tensor, column_groups
+        tensors = [tensor for tensor in given if tensor is not None]
+        super().__init__(name, shape, group, [tensor.storage for tensor in tensors])
+        self.stored_bytes = sum(tensor.size * tensor.dtype.stored_bits // 8 for tensor in tensors)
         self.rounding = rounding
         self.alignment = group[1] if group[1] <= _WIDEST_ALIGNED and group[0] == 1 else 1
         self._codes, self._scales, self._zeros = codes, scales, zeros
@@ -114,8 +112,7 @@ class Scaled(Encoding):
             values -= zero
             np.multiply(np.negative(zero, out=zero), scale, out=zero)
         values *= scale
-        grid = Grid((down.size, across.size), scale, zero)
-        return Patch(rows, columns, values, grid)
+        return Patch(rows, columns, values, Grid((down.size, across.size), scale, zero))
 
 
 def _spread(

@@ -12,6 +12,7 @@ from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
+from tensorctl_engine.formats.encodings.encoding import matrix_shape
 from tensorctl_engine.formats.encodings.scaled import E8M0
 
 Config = Mapping[str, Any]
@@ -84,10 +85,9 @@ class Scheme(ABC):
         return tensor
 
     def matrix(self, tensor: Tensor) -> Tensor:
-        """With every axis but the last joined into one."""
         if len(tensor.shape) == 2:
             return tensor
-        return self.reshaped(tensor, (prod(tensor.shape[:-1]), prod(tensor.shape[-1:])))
+        return self.reshaped(tensor, matrix_shape(tensor.shape))
 
     def reshaped(self, tensor: Tensor, shape: Shape) -> Tensor:
         if not tensor.contiguous:
@@ -98,7 +98,7 @@ class Scheme(ABC):
         """The one group that gives these scales: among those `stated`, or else by the shapes."""
         rows, columns = prod(shape[-2:-1]), prod(shape[-1:])
         if prod(scales) == 1 and not stated:
-            return prod(shape[:-1]), columns
+            return matrix_shape(shape)
         down, across = (1, 1, *scales)[-2:]
         if not stated:
             # Only squares of a power of two are ever ragged at their ends.
@@ -113,7 +113,7 @@ class Scheme(ABC):
             if _counts(shape, (height, width)) == (down, across)
         }
         if len(fitting) == 1 and prod(scales) == 1:
-            return prod(shape[:-1]), columns
+            return matrix_shape(shape)
         if len(fitting) != 1 or scales[:-2] != shape[:-2]:
             source = "the groups that config.json states" if self.config else "any one grouping"
             raise self.refusal(f"scales of {list(scales)} for {list(shape)} do not fit {source}")
@@ -153,7 +153,7 @@ def is_bytes(saved: SavedTensor) -> bool:
 
 def encoding_name(codes: str, scales: DType, group: Group, shape: Shape) -> str:
     """Such as `int4 group 64`, `fp8 block 128x128` or `MXFP4`."""
-    rows, columns = prod(shape[:-1]), prod(shape[-1:])
+    rows, columns = matrix_shape(shape)
     if scales == E8M0 and group == (1, 32) and codes.startswith("fp"):
         return f"MX{codes.upper()}"
     if whole := {(1, columns): "row", (rows, 1): "column", (rows, columns): "tensor"}.get(group):
