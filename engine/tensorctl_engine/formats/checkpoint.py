@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import combinations
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import FileError, option
@@ -15,6 +15,9 @@ from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.io.sources import ByteSource
+
+if TYPE_CHECKING:
+    from tensorctl_engine.formats.encodings.encoding import Encoding
 
 
 class Undecodable(NamedTuple):
@@ -27,16 +30,6 @@ class Undecodable(NamedTuple):
     @classmethod
     def of_dtype(cls, name: str | None, shape: Shape) -> Undecodable:
         return cls(f"the dtype {name} is not supported", name, shape)
-
-
-class Encoding(Protocol):
-    """How a tensor is stored, where that is not one element after another."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def stored_bytes(self) -> int: ...
 
 
 class SavedTensor(NamedTuple):
@@ -52,6 +45,7 @@ class SavedTensor(NamedTuple):
     note: str | None = None
     # The names of all the views of its storage, its own included, where there are several.
     storage_views: Sequence[str | None] = ()
+    # How it is stored, where that is not one element after another.
     encoding: Encoding | None = None
     # The strides that it had in its program, where a recording noted them.
     saved_strides: tuple[int, ...] | None = None

@@ -56,9 +56,10 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
         if weight != name and weight in tensors:
             raise parts.refusal(f"'{weight}' is there already")
         taken.update(parts.taken)
+        note, encoding = parts.note or codes.note, encoding_of(tensor)
         joined[name] = SavedTensor(
-            codes.file, weight, tensor, codes.saved_place, note=parts.note or codes.note
-        )._replace(encoding=encoding_of(tensor))
+            codes.file, weight, tensor, codes.saved_place, note=note, encoding=encoding
+        )
     left = [name for name in tensors if name not in taken]
     if unknown := next(filter(_PART.search, left), None):
         raise cannot_dequantize(tensors[unknown].reference, "it is of no scheme that is known")
