@@ -7,6 +7,7 @@ import os
 import struct
 import sys
 from collections.abc import Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,14 +48,15 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?"}
 _NUMBERS |= {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _PLAIN = {dtype.safetensors: dtype for dtype in DTYPES.values()}  # F32, BF16, I8: the same names
-_TYPES = {member.value: member for member in GGMLQuantizationType}
+_TYPE_NAMES = {member.value: member.name for member in GGMLQuantizationType}
+_SIZES = {member.name: sizes for member, sizes in GGML_QUANT_SIZES.items()}
 
 
 class _Entry(NamedTuple):
     offset: int  # in bytes from the end of the header's padding
     name: str
     shape: Shape
-    type_code: int
+    kind: str  # the name of its type, or else the number
 
 
 def read(source: SourceFile) -> Checkpoint:
@@ -117,13 +119,12 @@ def _read_part(source: SourceFile, model: Mapping[str, MetadataValue]) -> Checkp
 
 
 def _stored_bytes(file: str, entry: _Entry) -> int | None:
-    if entry.type_code not in _TYPES:
+    if entry.kind not in _SIZES:
         return None
-    kind = _TYPES[entry.type_code]
-    block_size, type_size = GGML_QUANT_SIZES[kind]
+    block_size, type_size = _SIZES[entry.kind]
     if (entry.shape or (1,))[-1] % block_size:
-        raise damaged(file, f"the rows of '{entry.name}' are not whole blocks of {kind.name}")
-    return Layout.dense(entry.shape).size // block_size * type_size
+        raise damaged(file, f"the rows of '{entry.name}' are not whole blocks of {entry.kind}")
+    return prod(entry.shape) // block_size * type_size
 
 
 def _check_coverage(file: str, entries: list[_Entry], alignment: int, available: int) -> None:
@@ -147,18 +148,17 @@ def _check_coverage(file: str, entries: list[_Entry], alignment: int, available:
 def _saved(
     source: SourceFile, start: int, entry: _Entry, byte_order: str, weighted: bool
 ) -> SavedTensor:
-    file, name, shape = source.name, entry.name, entry.shape
-    kind = _TYPES[entry.type_code].name if entry.type_code in _TYPES else str(entry.type_code)
-    nbytes = _stored_bytes(file, entry) or 0
+    file, name, shape, kind = source.name, entry.name, entry.shape, entry.kind
     swapped = byte_order != sys.byteorder
+    nbytes = _stored_bytes(file, entry) or 0
+    storage = FileStorage(source, start + entry.offset, nbytes, swapped=swapped)
     if dtype := _PLAIN.get(kind):
-        storage = FileStorage(source, start + entry.offset, nbytes, swapped=swapped)
         return SavedTensor(file, name, Tensor(storage, Layout.dense(shape), dtype))
     if kind not in BLOCK_TYPES or swapped:
         what = f"{byte_order}-endian {kind}" if kind in BLOCK_TYPES else kind
         reason = f"the GGUF type {what} is not supported"
         return SavedTensor(file, name, Undecodable(reason, kind, shape))
-    encoding = GgmlBlocks(kind, FileStorage(source, start + entry.offset, nbytes), shape, weighted)
+    encoding = GgmlBlocks(kind, storage, shape, weighted)
     return SavedTensor(file, name, decoded_tensor(encoding), encoding=encoding)
 
 
@@ -210,7 +210,8 @@ class _Header:
         if rank > MAX_RANK:
             raise LimitError(f"{file}: '{name}' has rank {rank}, past the limit of {MAX_RANK}")
         *sizes, type_code, offset = self.unpack(f"{rank}QIQ")
-        return _Entry(offset, name, stated_shape(sizes[::-1], file, f"'{name}'"), type_code)
+        kind = _TYPE_NAMES.get(type_code) or str(type_code)
+        return _Entry(offset, name, stated_shape(sizes[::-1], file, f"'{name}'"), kind)
 
     def value(self, key: str) -> MetadataValue:
         """A short array is given as JSON."""
