@@ -124,12 +124,11 @@ class _FolderReader:
         before = len(self.unread)
         self._read_files([listing.join(name) for name in listing.files if name in wanted], prefix)
         for name in filter(wanted.__contains__, listing.folders):
+            inner = listing.join(name)
             if name.startswith("."):
-                self._leave_hidden(listing.join(name), listing.real_paths)
+                self._leave_hidden(inner, listing.real_paths)
             else:
-                self.visit(
-                    listing.join(name), f"{prefix}{name}/", listing.real_paths, in_model=in_model
-                )
+                self.visit(inner, f"{prefix}{name}/", listing.real_paths, in_model=in_model)
         if what := folder_format(listing.files):
             del self.unread[before:]
             self._leave(path, f"it is {what}, which tensorctl does not read")

@@ -111,9 +111,8 @@ def _header_text(source: ByteSource, at: int) -> tuple[bytes, int]:
 
     def first(count: int) -> bytes:
         # `head` leaves a large member's checksum for when its values are read.
-        return (
-            source.read(at, count) if at or source.size <= _SMALL_FILE_BYTES else source.head(count)
-        )
+        is_large_start = not at and source.size > _SMALL_FILE_BYTES
+        return source.head(count) if is_large_start else source.read(at, count)
 
     head = first(_USUAL_HEADER_BYTES)
     if len(head) < 12:
@@ -150,7 +149,6 @@ def _parse(header: bytes) -> _Header | str:
                 return _Header(stored, layout, layout.size * stored.dtype.itemsize)
             if (other := numpy_type(code)) is None:
                 return stored.reason
-            return _Header(
-                stored, layout, None if other.hasobject else layout.size * other.itemsize
-            )
+            nbytes = None if other.hasobject else layout.size * other.itemsize
+            return _Header(stored, layout, nbytes)
     return "its .npy header cannot be parsed"

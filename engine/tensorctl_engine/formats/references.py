@@ -99,9 +99,9 @@ def _read(path: str, options: ReadOptions) -> Checkpoint:
     if _is_folder(path):
         return read_folder(path, options.raw, options.skip)
     source = SourceFile(path)
-    return (
-        read_shards(indexed_shards(source)) if is_json(source) else read_file(source, options.raw)
-    )
+    if is_json(source):
+        return read_shards(indexed_shards(source))
+    return read_file(source, options.raw)
 
 
 def _named(tensors: Sequence[SavedTensor], name: str, path: str) -> SavedTensor:

@@ -19,6 +19,7 @@ from tensorctl_engine.io.validation import cut_off, damaged
 
 _PROTOCOL = 1001
 _COUNT_BYTES = 8
+_SWAPPED = sys.byteorder == "big"  # this format is little-endian, whichever machine wrote it
 
 
 def read(source: SourceFile) -> Checkpoint:
@@ -46,10 +47,7 @@ def read(source: SourceFile) -> Checkpoint:
     def locate(record: StorageRecord) -> FileStorage:
         if record.nbytes != by_key[record.key].nbytes:
             raise damaged(file, "it gives one storage two sizes")
-        # This format is little-endian, whichever machine wrote it.
-        return FileStorage(
-            source, starts[record.key], record.nbytes, swapped=sys.byteorder == "big"
-        )
+        return FileStorage(source, starts[record.key], record.nbytes, swapped=_SWAPPED)
 
     checkpoint = read_objects(root, file, TorchDecoder(file, locate))
     if end > source.size:

@@ -77,9 +77,8 @@ class TiledStorage(Storage):
         first, stop = np.maximum(self._starts, low), np.minimum(self._stops, high)
 
         def part(tile: int, origin: Array | Index) -> Box:
-            return tuple(
-                map(slice, (first[tile] - origin).tolist(), (stop[tile] - origin).tolist())
-            )
+            starts, stops = first[tile] - origin, stop[tile] - origin
+            return tuple(map(slice, starts.tolist(), stops.tolist()))
 
         # Values are only moved, so they go as integers, for which ml_dtypes need not be imported.
         carrier = self._dtype.bits if self._dtype.from_ml_dtypes else self._dtype

@@ -120,9 +120,8 @@ class GgmlBlocks(Encoding):
         if self._unpack:
             levels, scales, offsets = self._unpack(blocks)
             shape = scales.size, values.size // scales.size
-            grid = Grid(
-                shape, scales.reshape(-1, 1), None if offsets is None else offsets.reshape(-1, 1)
-            )
+            offset = None if offsets is None else offsets.reshape(-1, 1)
+            grid = Grid(shape, scales.reshape(-1, 1), offset)
         if grid and levels is not None:
             np.copyto(values.reshape(levels.shape), levels)
             sub_blocks = values.reshape(grid.shape)

@@ -42,9 +42,8 @@ class _Helper:
         with self._lock:
             try:
                 self._process = self._process or self._start(source.name)
-                kind, value = self._exchange(
-                    (job, source.name, source.size, STALL_SECONDS, arguments)
-                )
+                request = job, source.name, source.size, STALL_SECONDS, arguments
+                kind, value = self._exchange(request)
                 while kind == "read":
                     kind, value = self._exchange(source.read(*value))
             except BaseException as error:

@@ -77,9 +77,8 @@ def _read(source: ByteSource, file: str) -> Checkpoint:
         if isinstance(dataset, Undecodable):
             tensors.append(SavedTensor(file, name, dataset))
         else:
-            content = Tensor(
-                _storage(source, dataset, name), Layout.dense(dataset.shape), dataset.dtype
-            )
+            storage = _storage(source, dataset, name)
+            content = Tensor(storage, Layout.dense(dataset.shape), dataset.dtype)
             tensors.append(SavedTensor(file, name, content, storage_key=(source, dataset.address)))
     unread = [
         Unread(
