@@ -24,6 +24,7 @@ def test_values_stay_in_the_file(tmp_path):
     ("file", "old", "new", "message"),
     [
         ("model", b"\x92\x03\x02", b"\x92\x03\x03", "kernel', an array needs 36 bytes, but has 24"),
+        ("model", b"\x92\x03\x02", b"\xc4\x01\x02", "is not a list of sizes"),
         ("model", b"layers_1", b"layers_0", "a key is repeated"),
         ("chunked", b"\xa10\x05", b"\xa10\x06", "'large', the chunks of an array do not add up"),
         ("chunked", b"\xa12\xc7", b"\xa13\xc7", "lacks its shape or a chunk"),
