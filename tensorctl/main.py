@@ -37,8 +37,8 @@ def main() -> NoReturn:
         if code == 0 and not isinstance(error, BrokenPipeError):
             _report(error, [])
             code = NO_ANSWER
-        # Otherwise the flush at exit would fail again, and change the code.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    # After a failed write, the flush at exit would fail again, and change the code.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if code == INTERRUPTED:
         os._exit(code)  # without waiting for threads that are in the middle of a block
     gc.freeze()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from tensorctl_engine.formats import ReadOptions, open_checkpoint
 from tests.analysis.ports import as_in_gguf, as_in_paddle, llama
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -114,3 +115,5 @@ def test_an_onnx_export_with_int8_weights_pairs_with_its_original(cli):
     report = cli(*arguments, "--dequantize", "--json").json
     assert report["ok"]
     assert "quantized" in {row["verdict"] for row in report["tensors"]}
+    joined = open_checkpoint(str(export), ReadOptions(dequantize=True)).tensors
+    assert {saved.format for saved in joined} == {"onnx"}

@@ -32,7 +32,7 @@ def test_what_is_fetched(tmp_path, monkeypatch, work, key, rows):
         assert starts[1:] == stops[:-1]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked to fetch")
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="this Python cannot tell")
 @pytest.mark.parametrize("cached_bytes", [0, 6000, 10_000])
 def test_a_range_that_is_cached_is_not_fetched(tmp_path, monkeypatch, cached_bytes):
     def read_without_waiting(number, buffers, offset, flags):
@@ -46,3 +46,13 @@ def test_a_range_that_is_cached_is_not_fetched(tmp_path, monkeypatch, cached_byt
     monkeypatch.setattr(os, "sendfile", lambda *arguments: fetched.append(arguments[2:]))
     SourceFile(str(path)).prefetch(0, 10_000)
     assert fetched == ([] if cached_bytes == 10_000 else [(0, 10_000)])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked to fetch")
+def test_a_python_that_cannot_tell_what_is_cached_fetches(tmp_path, monkeypatch):
+    (path := tmp_path / "a").write_bytes(bytes(100))
+    fetched = []
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    monkeypatch.setattr(os, "sendfile", lambda *arguments: fetched.append(arguments[2:]))
+    SourceFile(str(path)).prefetch(0, 100)
+    assert fetched == [(0, 100)]

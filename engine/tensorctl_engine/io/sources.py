@@ -108,8 +108,8 @@ class _Descriptor:
             return stream.readinto(target)
 
     def is_cached(self, offset: int) -> bool:
-        """Linux only. False also where the file system cannot tell."""
-        with suppress(OSError):
+        """False also where the file system, or this build of Python, cannot tell."""
+        with suppress(OSError, AttributeError):
             return bool(os.preadv(self.number, [bytearray(1)], offset, os.RWF_NOWAIT))
         return False
 

@@ -58,7 +58,13 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
         taken.update(parts.taken)
         note, encoding = parts.note or codes.note, encoding_of(tensor)
         joined[name] = SavedTensor(
-            codes.file, weight, tensor, codes.saved_place, note=note, encoding=encoding
+            codes.file,
+            weight,
+            tensor,
+            codes.saved_place,
+            note=note,
+            encoding=encoding,
+            format=codes.format,
         )
     left = [name for name in tensors if name not in taken]
     if unknown := next(filter(_PART.search, left), None):
