@@ -312,6 +312,7 @@ def test_whole_tensor_errors_at_the_edges():
         ([complex(NAN, 1)], [complex(NAN, 5)], "complex64", 0.79, "different"),
         ([complex(INF, 1)], [complex(INF, 5)], "complex64", 0.81, "close"),
         ([1.7e308 + 1e308j], [1.7e308 + 1.7e308j], "complex128", 0.1, "different"),
+        ([1.5e-323] + [1e-323] * 7, [1e-323] * 8, "float64", 0.01, "different"),
     ],
 )
 def test_a_limit_on_rel_l2(actual, expected, dtype, limit, verdict):

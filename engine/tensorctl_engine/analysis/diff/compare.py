@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -169,8 +170,8 @@ def _concluded(
     if found.mismatches and (limit := _rel_l2_limit(judge.dtypes, criteria)) is not None:
         if math.isclose(found.rel_l2 or 0, limit, rel_tol=1e-5):
             found = tally(actual, expected, judge._replace(in_float64=True))
-        # Moduli past float64's range leave no norm to divide by.
-        measurable = not found.clashes and math.isfinite(found.norms.expected)
+        # Outside float64's normal range, the norms have overflowed or lost their digits.
+        measurable = not found.clashes and sys.float_info.min <= found.norms.expected < math.inf
         if measurable and (found.rel_l2 or 0) <= limit:
             found = found._replace(mismatches=0, first_at=None, confined_to=(), worst=())
         elif criteria.tolerance is None:
