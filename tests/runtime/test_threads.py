@@ -108,3 +108,18 @@ def test_no_worker_outlives_a_kill_and_no_verdict_comes_of_one(tmp_path, victim,
         (parent if victim == "parent" else workers[0]).send_signal(number)
         # The pipe closes only when every process that holds it has ended.
         assert (parent.communicate(timeout=60)[0], parent.returncode) == (b"", code)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or parallel.usable_cores() < 2, reason="nothing forks")
+def test_a_signal_that_comes_while_workers_start_ends_the_command(tmp_path):
+    for at in range(8):
+        with open(tmp_path / f"{at}.raw", "wb") as sparse:
+            sparse.truncate(64 << 20)
+    program = (
+        "import os, runpy, signal\n"
+        "os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGTERM))\n"
+        "runpy.run_module('tensorctl', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, "inspect", tmp_path, "--raw", "float32"]
+    result = subprocess.run(command, capture_output=True, timeout=60, check=False)
+    assert (result.stdout, result.returncode) == (b"", 143)

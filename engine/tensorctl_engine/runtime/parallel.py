@@ -95,9 +95,17 @@ def _forked_pool(count: int, work: Callable[[Any], Any]) -> futures.Executor:
         for number in (signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         threading.Thread(target=end_with_parent, daemon=True).start()
 
-    return futures.ProcessPoolExecutor(count, multiprocessing.get_context("fork"), start)
+    pool = futures.ProcessPoolExecutor(count, multiprocessing.get_context("fork"), start)
+    # Signals wait until the pool has started. Half of one would be waited for at exit, for ever.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGHUP, signal.SIGTERM))
+    try:
+        pool.submit(int)  # the first task starts every worker
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pool
 
 
 def _run_forked(item: Any) -> Any:
