@@ -48,6 +48,7 @@ def sweep_rows(
     work: Callable[[Rows, Workspace], Result],
     label: str,
     elements: int | None = None,
+    halved: bool = False,  # for work that holds many arrays, which should all stay in cache
 ) -> Iterator[Result]:
     """`sweep`, with each block as one row that `widen` takes, in the first one's memory order."""
     order = tensors[0].layout.memory_order
@@ -65,6 +66,6 @@ def sweep_rows(
         list(map(for_widening, tensors)),
         on_rows,
         label=label,
-        elements=elements or _BLOCK_BYTES // itemsize,
+        elements=elements or _BLOCK_BYTES // itemsize >> halved,
         max_threads=ANALYSIS_THREADS,
     )

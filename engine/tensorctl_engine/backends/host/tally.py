@@ -56,7 +56,7 @@ def tally(
         return total
 
     total = Tally(identical=judge.dtypes[ACTUAL] == judge.dtypes[EXPECTED])
-    for part in sweep_rows([actual, expected], tally_run, "comparing"):
+    for part in sweep_rows([actual, expected], tally_run, "comparing", halved=not until_mismatch):
         if until_mismatch and part.mismatches:
             return part
         total = total.merged(part)
