@@ -53,7 +53,7 @@ def run(folder: Path) -> Iterator[Row]:
     for label, layers, width in SIZES:
         model = original(layers, width)
         save_file(model, expected)
-        for port, count in ((transposed, 10), (split_and_interleaved, 14)):
+        for port, count in ((transposed, 5), (split_and_interleaved, 10)):
             save_file({name: array.copy("C") for name, array in port(model).items()}, actual)
             os.sync()
             ours = time_process(tensorctl("match", actual, expected, "-o", rules))
