@@ -281,14 +281,30 @@ def test_a_kill_leaves_the_old_file(kill):
     assert kill == "SIGKILL" or len(os.listdir()) == 2
 
 
-def test_control_c_ends_the_program_and_keeps_what_it_ran():
+@pytest.mark.parametrize(("presses", "answer", "code"), [(1, "raise", 1), (3, "sys.exit(0)", 0)])
+def test_control_c_is_the_programs_to_answer_and_what_it_ran_is_kept(presses, answer, code):
     def as_in_a_terminal():
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    with as_a_process(WAITS, start_new_session=True, preexec_fn=as_in_a_terminal) as process:
-        assert process.stdout.readline() == "ready\n"
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.wait() == 1
+    # Short sleeps, since Python misses a signal that comes just before a call that blocks.
+    body = f"""
+    import time
+    model(x)
+    for left in reversed(range({presses})):
+        try:
+            print("ready", flush=True)
+            while True:
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            time.sleep(0.3)  # as if to save a checkpoint
+            if not left:
+                {answer}
+    """
+    with as_a_process(body, start_new_session=True, preexec_fn=as_in_a_terminal) as process:
+        for _ in range(presses):
+            assert process.stdout.readline() == "ready\n"
+            os.killpg(process.pid, signal.SIGINT)
+        assert process.wait() == code
     assert list(recorded()) == NAMES
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -51,14 +52,12 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> int:
         raise UsageError(
             f"cannot run {command[0]}: {error.strerror}; give a command, as in: python infer.py"
         ) from error
+    # The terminal interrupts the program too, which may take its time to end, or go on.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         return program.wait()
-    except KeyboardInterrupt:
-        # The terminal has interrupted the program too, which is how a long training run is ended.
-        with suppress(subprocess.TimeoutExpired):
-            return program.wait(_SECONDS_TO_END)
-        raise
     finally:
+        signal.signal(signal.SIGINT, handler)
         program.terminate()
         with suppress(subprocess.TimeoutExpired):
             program.wait(_SECONDS_TO_END)
