@@ -71,6 +71,8 @@ class Case:
     """The line of a list that it was made from."""
     asks: str | None = None
     """The question that it puts, where its id does not say."""
+    second_looks: Sequence["Case"] = ()
+    """Tried if it fails. One that passes makes it a pass, or a warning if that is `left_open`."""
 
     def script(self, header: Sequence[str]) -> str:
         body = "\n".join([*self.premise, *self.steps, *self.verdict])

@@ -1,5 +1,6 @@
 """Kernels for a sweep to find fault with, one fault each, and some that are right."""
 
+import itertools
 import os
 
 import numpy as np
@@ -26,8 +27,12 @@ def noisy(x):
     return x + np.random.normal(size=x.shape).astype(x.dtype)
 
 
+turns = itertools.cycle([0, 1])
+
+
 def races(x):
-    return x + np.random.default_rng().normal(size=x.shape)
+    """No seed makes it repeat itself."""
+    return x + next(turns)
 
 
 def opaque(x):
@@ -55,6 +60,32 @@ def small_and_wrong(x):
 
 def all_rounding(x):
     return (x - x.mean(-1, keepdims=True)).sum(-1)
+
+
+def cancels(x, out=None):
+    """Zero in exact arithmetic. A view is added up in its own dtype, which rounds far more."""
+    centred = x - x.mean(-1, np.float64, keepdims=True)
+    dense = x.flags.c_contiguous and (out is None or out.flags.c_contiguous)
+    sums = np.cumsum(centred, -1, np.float64 if dense else x.dtype)[..., -1]
+    return np.positive(sums.astype(x.dtype), out=out)
+
+
+def cancels_but_for_half_views(x):
+    misread = as_if_dense(x) if x.dtype == np.float16 else x
+    return cancels(x) + (misread - x).sum(-1)
+
+
+def small_and_wrong_beside_rounding(x):
+    return cancels(np.asfortranarray(x)), as_if_dense(x) / 500
+
+
+def wrong_in_half_and_idle_otherwise(x):
+    return as_if_dense(x) / 50 if x.dtype == np.float16 else np.zeros_like(x)
+
+
+def wrong_residue(x):
+    """Small, and a nudge changes it wholly, but it is no rounding."""
+    return np.sin(as_if_dense(x) * 5000) / 20
 
 
 def total(x):

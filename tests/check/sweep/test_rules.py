@@ -109,6 +109,30 @@ def test_a_right_kernel_is_put_to_each_rule_that_fits_it(checks):
     assert statuses(checks, RIGHT[5])["strided/views"] == "skipped"
 
 
+def test_a_zero_that_rounds_far_more_on_a_view_is_only_a_warning():
+    line = "cancels(float16[4,256])"
+    checks = sweep([line], "strided", "out")
+    found = statuses(checks, line)
+    assert set(found.values()) == {"pass", "warn"}
+    assert found["strided/transposed-x0"] == found["out/stepped-x1"] == "warn"
+    assert "wider dtype" in next(each.reason for each in checks.values() if each.status == "warn")
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "cancels_but_for_half_views",
+        "small_and_wrong_beside_rounding",
+        "wrong_in_half_and_idle_otherwise",
+        "wrong_residue",
+    ],
+)
+def test_a_fault_is_not_taken_for_rounding(kernel):
+    (check,) = sweep([f"{kernel}(float16[4,256])"], "strided/*-transposed-*").values()
+    assert check.status == "fail"
+    assert "Error" not in check.got
+
+
 def test_gradient(gradients):
     faults = (None, "upstream", "frozen", "raises")
     lines = [f"product(float32[3,5], float32[3,5], {fault!r})" for fault in faults]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 
 from tensorctl_engine.check.case import Case, case_id, raises
-from tensorctl_engine.check.cases.operand import Operand, Shape
+from tensorctl_engine.check.cases.operand import Shape, numpy_dtype
 from tensorctl_engine.check.cases.reductions import (
     Axis,
     Reduction,
@@ -54,7 +54,7 @@ def reduced(
         "keepdims" if keepdims else None,
     )
     steps = [
-        f'data = np.zeros({shape}, "{Operand(dtype=dtype).base_dtype}")',
+        f'data = np.zeros({shape}, "{numpy_dtype(dtype)}")',
         f"x = {target.tensor('data', dtype)}",
     ]
     axes = [each % len(shape) for each in reduced_axes(axis, len(shape))]

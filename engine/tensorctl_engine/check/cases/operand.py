@@ -54,6 +54,11 @@ ALL_DTYPES = (
 )
 
 
+def numpy_dtype(dtype: str) -> str:
+    """The dtype of the ndarray that a tensor is made from."""
+    return "float32" if dtype == "bfloat16" else dtype
+
+
 @dataclass(frozen=True)
 class Operand:
     layout: str = "dense"
@@ -77,9 +82,7 @@ class Operand:
     @property
     def base_dtype(self) -> str:
         """The NumPy dtype of the data. The negated view is the imaginary part of its base."""
-        if self.layout == "negated":
-            return "complex64"
-        return "float32" if self.dtype == "bfloat16" else self.dtype
+        return "complex64" if self.layout == "negated" else numpy_dtype(self.dtype)
 
     def data(self, values: str | None = None, start: int = 1) -> str:
         """Source for the base's ndarray. `values` is a template for `{n}` numbers."""

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id, close, raises
-from tensorctl_engine.check.cases.operand import Operand, operands
+from tensorctl_engine.check.cases.operand import Operand, numpy_dtype, operands
 from tensorctl_engine.check.cases.reductions import (
     FLOAT32_RTOL,
     RTOL,
@@ -170,7 +170,7 @@ def integer_means(target: Target) -> Iterator[Case]:
 def long_sums(target: Target) -> Iterator[Case]:
     for reduction, (dtype, shape, value, axis) in product(offered(target, "mean"), LONG_SUMS):
         if target.dtypes(dtype):
-            data = f'np.full({shape}, {value}, "{Operand(dtype=dtype).base_dtype}")'
+            data = f'np.full({shape}, {value}, "{numpy_dtype(dtype)}")'
             steps = [
                 f"x = {target.tensor(data, dtype)}",
                 f"expected = np.full({shape[1:]}, {value})",

@@ -114,7 +114,16 @@ def run_batch(interpreter: Interpreter, batch: Sequence[Job], advance: Advance) 
         for position, job in enumerate(suspects):
             if job is not waiting[0]:  # the first had a clean process already
                 checks[job.case.id] = confirm(interpreter, job, checks[job.case.id], position > 0)
-    return [checks[job.case.id] for job in batch]
+    return [second_look(interpreter, job, checks[job.case.id]) for job in batch]
+
+
+def second_look(interpreter: Interpreter, job: Job, check: Check) -> Check:
+    for case in job.case.second_looks if check.status == Status.FAIL else ():
+        (outcome,) = interpreter.run([case.script(job.target.header)])
+        if not (outcome.died or outcome.error):
+            warning = replace(check, status=Status.WARN, repro=None, reason=case.left_open)
+            return warning if case.left_open else job.check(Status.PASS)
+    return check
 
 
 def confirm(interpreter: Interpreter, job: Job, first: Check, after_defect: bool) -> Check:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 
-from tensorctl_engine.check.cases.operand import ALL_DTYPES, Shape
+from tensorctl_engine.check.cases.operand import ALL_DTYPES, Shape, numpy_dtype
 from tensorctl_engine.core.errors import FileError
 
 EXAMPLE = "as in mykernels.scale(float32[4,64], 2.0)"
@@ -38,13 +38,13 @@ class Argument:
         return "float" in self.dtype or "complex" in self.dtype
 
     @property
-    def numpy_dtype(self) -> str:
-        return "float32" if self.dtype == "bfloat16" else self.dtype
+    def range(self) -> tuple[float, float]:
+        # Whole numbers are often indices, and 0 and 1 are within nearly any axis.
+        return self.bounds or ((-2, 2) if self.inexact else (0, 2))
 
     def data(self) -> str:
         """Source for its ndarray, which draws on `rng`."""
-        # Whole numbers are often indices, and 0 and 1 are within nearly any axis.
-        low, high = self.bounds or ((-2, 2) if self.inexact else (0, 2))
+        low, high = self.range
         source = f"rng.{'uniform' if self.inexact else 'integers'}({low}, {high}, {self.shape})"
         if "complex" in self.dtype:
             source = f"({source} + 1j * {source})"
@@ -53,7 +53,7 @@ class Argument:
         elif self.values and self.shape:
             rows, columns = (1, *self.shape)[-2:]
             source = NAMED_VALUES[self.values].format(random=source, rows=rows, columns=columns)
-        return f'np.array({source}, "{self.numpy_dtype}")'
+        return f'np.array({source}, "{numpy_dtype(self.dtype)}")'
 
 
 @dataclass(frozen=True, eq=False)

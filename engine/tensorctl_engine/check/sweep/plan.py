@@ -13,6 +13,7 @@ from tensorctl_engine.check.runner.isolation import Workers
 from tensorctl_engine.check.sweep.calls import Call, CallList, read_calls
 from tensorctl_engine.check.sweep.dialects import DIALECTS, Dialect
 from tensorctl_engine.check.sweep.differences import OWN_CALLS
+from tensorctl_engine.check.sweep.rounding import with_second_looks
 from tensorctl_engine.check.sweep.rules import RULES, cases_of
 from tensorctl_engine.check.sweep.scripts import Form, Writer
 from tensorctl_engine.check.sweep.survey import Subject, survey, with_own_floors
@@ -96,6 +97,7 @@ class Sweep:
         for target in targets if self.own else ():
             if tried := surveys.get(target.place):
                 surveys[target.place] = with_own_floors(Writer(target, self.dialect), tried, ask)
+        write = with_second_looks if self.own else cases_of
 
         def cases_on(target: Target) -> Iterator[Case]:
             writer = Writer(target, self.dialect)
@@ -104,7 +106,7 @@ class Sweep:
             for rule in rules if target.place in surveys else ["across"]:
                 for subject in subjects:
                     if subject.call in selected[rule]:
-                        yield from cases_of(rule, writer, subject)
+                        yield from write(rule, writer, subject)
 
         return [cases_on(target) for target in targets]
 

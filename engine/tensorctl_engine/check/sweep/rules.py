@@ -269,7 +269,10 @@ def across(cases: Cases) -> Iterator[Case]:
     for name, form in forms.items():
         here = f"found = {cases.run(form)}"
         if to_host:
-            arrays = ", ".join(f"data{index}.copy()" for index in range(len(form.tensors)))
+            arrays = ", ".join(
+                writer.ndarray(f"data{index}.copy()", each.dtype)
+                for index, each in enumerate(form.tensors)
+            )
             on_host = [to_host, f"wanted = read(call({arrays}))"]
         else:
             host = replace(cases, writer=replace(writer, target=target.on_host()))

@@ -1,12 +1,12 @@
 """The text of a sweep's scripts. Each gets `wanted` one way and `found` another, and compares."""
 
 import platform
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from tensorctl_engine.check.case import SAME_ARRAY
-from tensorctl_engine.check.cases.operand import LAYOUTS, Operand, operands
+from tensorctl_engine.check.cases.operand import LAYOUTS, Operand, numpy_dtype, operands
 from tensorctl_engine.check.framework import Target
 from tensorctl_engine.check.sweep.calls import Argument
 from tensorctl_engine.check.sweep.dialects import Dialect
@@ -121,6 +121,8 @@ class Writer:
     dialect: Dialect
     simple: bool = False
     """The call returns one tensor, and NumPy has all its dtypes, so the scripts can be shorter."""
+    altered: Mapping[str, str] = field(default_factory=dict)
+    """Data of these dtypes goes through the script's `altered`, and comes out in those."""
 
     @cached_property
     def helpers(self) -> str:
@@ -150,10 +152,17 @@ class Writer:
         second = [reference.definition("reference")] if reference else []
         return (self.helpers, *backward, *second, form.definition().rstrip())
 
+    def ndarray(self, data: str, dtype: str) -> str:
+        new = self.altered.get(dtype)
+        return f'altered({data}, "{numpy_dtype(new)}")' if new else data
+
+    def tensor(self, data: str, dtype: str) -> str:
+        return self.target.tensor(self.ndarray(data, dtype), self.altered.get(dtype, dtype))
+
     def tensors(self, form: Form, data: str = "data{}", **given: str) -> str:
         """Source for new dense tensors of the form's data, but for those given by name."""
         return ", ".join(
-            given.get(f"x{index}") or self.target.tensor(data.format(index), each.dtype)
+            given.get(f"x{index}") or self.tensor(data.format(index), each.dtype)
             for index, each in enumerate(form.tensors)
         )
 
@@ -187,6 +196,6 @@ class Writer:
         ]
         return [
             *cells,
-            f"base = {self.target.tensor('cells', operand.dtype)}",
+            f"base = {self.tensor('cells', operand.dtype)}",
             f"view = {operand.view('base', self.target.framework.calls)}",
         ]

@@ -66,17 +66,9 @@ for shape in data0.shape, *[(1,) * (data0.ndim - 1) + (size,) for size in (1, 3)
     picks = rng.integers(0, data0.size, shape)
     for a, b in zip(usual, read(call({picked}))):
         got = got and bool(np.allclose(a.take(picks), b, {rtol}, {rtol}, equal_nan=True))"""
-# A result that changes wholly when the inputs are nudged is what rounding left of a zero.
-NOISE = """\
-first = read(call({tensors}))
-for data in [{inexact}]:
-    data *= 1 + {rtol} / 10 * rng.uniform(-1, 1, data.shape)
-noise = 0
-for a, b in zip(first, read(call({tensors}))):
-    if a.dtype.kind in "fc" and a.shape == b.shape and abs(a - b).sum() > abs(a).sum() / 4:
-        size = float(abs(a).max() + abs(b).max())
-        noise = max(noise, size) if size < 20 * {rtol} else noise
-got = noise, max([0, *(float(abs(a).max(initial=0)) for a in first if a.dtype.kind in "fc")])"""
+SIZE = """\
+results = [a for a in read(call({tensors})) if a.dtype.kind in "fc"]
+got = max([0, *(float(abs(a).max(initial=0)) for a in results)])"""
 # Some steps of float16's subnormals, once multiplied by its tolerance.
 FLOAT16_FLOOR = 2e-5
 HAS_PLAIN = "call({tensors})\ngot = True"
@@ -179,25 +171,22 @@ def survey(
 
 
 def with_own_floors(writer: Writer, subjects: Sequence[Subject], ask: Ask) -> list[Subject]:
-    """Nobody has reviewed the sizes of a user's results: tiny ones may be signal, or rounding."""
+    """Nobody has reviewed the sizes of a user's results: tiny ones may be all their signal."""
     questions = []
     for index, subject in enumerate(subjects):
         forms = [subject.form] if subject.runs and not subject.varies else []
         if forms and (backward := subject.backward) and backward.works:
             upstream = subject.results[backward.output]
             forms.append(subject.form.backward(backward.output, backward.inputs, upstream))
-        for form in forms:
-            inexact = ", ".join(f"data{each}" for each in _inexact(form.tensors))
-            questions.append((index, _script(writer, subject, form, NOISE, inexact=inexact)))
+        questions += [(index, _script(writer, subject, form, SIZE)) for form in forms]
     measured = [
         replace(each, floor=FLOAT16_FLOOR * (each.rtol == tolerance(["float16"])), size=1)
         for each in subjects
     ]
     for (index, _), outcome in zip(questions, ask([each for _, each in questions]), strict=True):
         if not (outcome.error or outcome.died):
-            subject, (noise, size) = measured[index], json.loads(outcome.got or "")
-            floor = max(subject.floor, noise and max(USUAL_FLOOR, 2 * noise / subject.rtol))
-            measured[index] = replace(subject, floor=floor, size=min(subject.size, size))
+            size = min(measured[index].size, json.loads(outcome.got or ""))
+            measured[index] = replace(measured[index], size=size)
     return measured
 
 
