@@ -1,12 +1,14 @@
 """A crash or a hang costs one case, and no process outlives the command."""
 
 import os
+import queue
 import signal
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ from tests.check.broken_adapter import BROKEN, HANGING
 from tests.check.running import having, run, run_alone
 
 HANG = "reduce/any-dense-all"
+PATIENCE = 120  # seconds; only a test that is going to fail waits this long
 
 
 def survivors(pid_file):
@@ -33,7 +36,7 @@ def survivors(pid_file):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + PATIENCE
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
 
@@ -41,6 +44,7 @@ def wait_until(condition):
 @pytest.fixture
 def pid_file(tmp_path, monkeypatch):
     monkeypatch.setenv("BROKEN_PIDS", str(tmp_path / "pids"))
+    (tmp_path / "pids").touch()
     return tmp_path / "pids"
 
 
@@ -66,7 +70,20 @@ def test_the_repro_of_a_crash_crashes(tmp_path):
     assert "the planted crash" in alone.stderr
 
 
-def test_a_hang_costs_one_case_and_leaves_no_process(pid_file):
+def test_a_hang_costs_one_case_and_leaves_no_process(pid_file, monkeypatch):
+    class Replies(queue.SimpleQueue):
+        """Time runs only once this worker's case has hung, however slow the machine is."""
+
+        def __init__(self):
+            self.hung_before = pid_file.read_text()
+
+        def get(self, timeout=None):
+            wait_until(lambda: not self.empty() or pid_file.read_text() != self.hung_before)
+            return super().get(timeout=timeout)
+
+    monkeypatch.setattr(
+        interpreter, "queue", SimpleNamespace(SimpleQueue=Replies, Empty=queue.Empty)
+    )
     checks = run(HANGING, HANG, "reduce/all-dense-all", timeout=2)
     assert (checks[HANG].status, checks[HANG].got) == ("crash", "no answer in 2 s")
     assert checks["reduce/all-dense-all"].status == "pass"
@@ -76,7 +93,9 @@ def test_a_hang_costs_one_case_and_leaves_no_process(pid_file):
 def test_the_repro_of_a_hang_ends_and_fails(tmp_path):
     sleeping = {**BROKEN.calls, "reduce:any": '__import__("time").sleep(600)'}
     (check,) = run(replace(BROKEN, calls=sleeping), HANG, timeout=1).values()
-    alone = run_alone(check.repro, tmp_path, environment=BROKEN.environment)
+    # faulthandler can crash on a thread that is running, so the slow imports go before its timer.
+    script = f"import numpy.testing, numpy.random, broken_numpy\n{check.repro}"
+    alone = run_alone(script, tmp_path, environment=BROKEN.environment)
     assert alone.returncode == 1
     assert "Timeout" in alone.stderr
 
@@ -105,8 +124,10 @@ def test_a_signal_leaves_no_process_and_the_old_reports(name, code, pid_file, tm
     with subprocess.Popen(
         [sys.executable, "-c", driver, *arguments], cwd=root, env=variables
     ) as command:
-        wait_until(lambda: pid_file.exists() and pid_file.read_text())
+        wait_until(pid_file.read_text)
+        # Python sleeps through a signal that comes just as it enters a blocking call.
+        wait_until(lambda: psutil.Process(command.pid).status() == psutil.STATUS_SLEEPING)
         command.send_signal(getattr(signal, name))
-        assert command.wait(30) == code
+        assert command.wait(PATIENCE) == code
     assert survivors(pid_file) == []
     assert junit.read_text() == "old"

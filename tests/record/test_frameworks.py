@@ -105,6 +105,8 @@ def test_what_cannot_be_seen_is_reported_by_record_and_by_the_file(cli, recorded
 def with_our_dependencies(environment, program, **settings):
     """They go last on the path, so that the framework keeps its own NumPy."""
     python, *arguments = command(environment, program)
+    if not Path(FOLDER, environment, "lib", f"python{sysconfig.get_python_version()}").exists():
+        pytest.skip("our compiled dependencies load only in an environment of the same Python")
     start = (
         f"import runpy, sys; sys.path += {[str(PROGRAMS), sysconfig.get_path('purelib')]}; "
         "del sys.argv[0]; runpy.run_path(sys.argv[0])"
