@@ -144,6 +144,97 @@ def test_two_tensors_swapped_in_every_layer_are_exceptions_if_their_words_show_i
     assert set(exceptions) == {name for name in port if re.search("gate|up", name)} <= set(failing)
 
 
+def with_biases(names, layers):
+    shapes = {"weight": (6, 6), "bias": (6,)}
+    places = [(name.format(n), last) for n in range(layers) for name in names for last in shapes]
+    return {name + last: normal(*shapes[last], seed=at) for at, (name, last) in enumerate(places)}
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("moved", [{"x": "y", "y": "x"}, {"x": "y", "y": "z", "z": "x"}])
+@pytest.mark.parametrize("naming", ["b.{}.@.", "b_{}/@/", "b{}_@_"])
+def test_biases_that_change_modules_without_their_weights_are_exceptions(layers, moved, naming):
+    model = with_biases(["h.{}.query.", "h.{}.key.", "h.{}.value."], layers)
+    port = with_biases([naming.replace("@", x) for x in "xyz"], layers)
+    clean_rules(port, model)
+    wrong = {
+        f"{naming.format(n)}bias".replace("@", to): port[f"{naming.format(n)}bias".replace("@", x)]
+        for n in range(layers)
+        for x, to in moved.items()
+    }
+    _, exceptions, failing = matched(port | wrong, model)
+    assert set(exceptions) == set(wrong) <= set(failing)
+
+
+def test_a_bias_that_is_given_to_a_module_that_had_none_is_an_exception():
+    model = {"fc.weight": normal(4, 6), "fc.bias": normal(4), "out.weight": normal(4, 5)}
+    exceptions = matched(dict(zip(("x.w", "y.b", "y.w"), model.values(), strict=True)), model)[1]
+    assert exceptions == {"y.b": "it is fc.bias, whereas fc.weight of that module is x.w"}
+
+
+def test_a_fused_bias_in_another_order_than_its_weight_is_an_exception():
+    parts = with_biases(["x.", "y.", "z."], 1)
+    weight, bias = ([parts[f"{x}.{last}"] for x in "xyz"] for last in ("weight", "bias"))
+    fused = {"qkv.weight": np.concatenate(weight).T, "qkv.bias": np.concatenate(bias)}
+    clean_rules(parts, fused)
+    fused["qkv.bias"] = np.concatenate(bias[::-1])
+    assert set(matched(parts, fused)[1]) == {"x.bias", "z.bias"}
+    assert set(matched(fused, parts)[1]) == {"qkv.bias[0:6]", "qkv.bias[12:18]"}
+
+
+def renumbered(model, kind, by):
+    return {re.sub(rf"\d+(?=\.{kind})", lambda n: str(int(n[0]) + by), k): model[k] for k in model}
+
+
+@pytest.mark.parametrize("layers", [2, 4])
+@pytest.mark.parametrize("kind", ["attn_norm", "ffn_up"])
+@pytest.mark.parametrize(("first", "by"), [(0, 1), (1, -1), (1, 1)])
+def test_one_kind_of_tensor_renumbered_in_every_layer_is_an_exception(layers, kind, first, by):
+    model = llama(layers)
+    port = renumbered(as_in_gguf(model), "", first)
+    clean_rules(port, model)
+    port = renumbered(port, kind, by)
+    _, exceptions, failing = matched(port, model)
+    assert set(exceptions) == {name for name in port if kind in name} <= set(failing)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_one_kind_of_tensor_renumbered_in_every_expert_is_an_exception(stacked):
+    port = with_biases([f"b.{{}}.{e}.fc." for e in range(3)], 2)
+    model = renamed(port, {"b.": "layers."})
+    if stacked:
+        model = {
+            f"layers.{n}.{last}": np.stack([port[f"b.{n}.{e}.fc.{last}"] for e in range(3)])
+            for n in range(2)
+            for last in ("weight", "bias")
+        }
+    clean_rules(port, model)
+    port = renumbered(port, "fc.bias", 1)
+    assert set(matched(port, model)[1]) == {name for name in port if "bias" in name}
+
+
+@pytest.mark.parametrize(
+    "naming",
+    [
+        lambda n, at, last: f"{last}/{'xy'[at]}{n}",
+        lambda n, at, last: f"blocks.{n}.{last[0]}_{'xy'[at]}",
+        lambda n, at, last: f"sequence.{2 * n + at}.{last}",
+        lambda n, at, last: f"{'xy'[at]}_{n + at}/{last}",
+        lambda n, at, last: f"linear_{2 * n + at}.{last[0]}_0",
+    ],
+)
+def test_layers_and_modules_may_be_split_or_joined(naming):
+    model = with_biases(["h.{}.attn.", "h.{}.mlp."], 6)
+    names = [naming(n, at, last) for n in range(6) for at in (0, 1) for last in ("weight", "bias")]
+    clean_rules(dict(zip(names, model.values(), strict=True)), model)
+
+
+def test_every_layer_may_have_a_copy_of_what_only_the_first_had():
+    model = with_biases(["h.{}.fc."], 3) | {"h.0.table": normal(5, 3)}
+    port = renamed(model, {"h.": "b."}) | {f"b.{n}.table": normal(5, 3) for n in range(3)}
+    clean_rules(port, model)
+
+
 def test_copies_of_one_layer_are_exceptions_even_if_the_others_may_be_missing():
     model = {f"l.{n}.w": normal(4, 6, seed=n) for n in range(3)}
     port = {f"b.{n}.w": model["l.0.w"] for n in range(3)}

@@ -27,9 +27,14 @@ def indexed(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return index
 
 
+def last_axis(key: str | None) -> str:
+    """A weight and its bias are cut at the same indices, though along different axes."""
+    return (key or "").rpartition(" ")[2]
+
+
 def is_index(key: str | None) -> bool:
     """Whether a slice that `match` wrote takes one index, as of a stack of layers."""
-    return key is not None and ":" not in key.rpartition(" ")[2]
+    return key is not None and ":" not in last_axis(key)
 
 
 def module_of(name: str) -> str:
@@ -130,5 +135,4 @@ def likeness(rule: Rule) -> float:
 
 
 def _bounds(rule: Rule) -> tuple[str, ...]:
-    """A weight and its bias are cut at the same indices, though along different axes."""
-    return tuple((key or "").rpartition(" ")[2] for key in (rule.actual_slice, rule.expected_slice))
+    return last_axis(rule.actual_slice), last_axis(rule.expected_slice)

@@ -20,6 +20,7 @@ from tensorctl_engine.analysis.match.names import (
     layer_of,
     words_of,
 )
+from tensorctl_engine.analysis.match.strays import layers_of, modules_of, strays
 from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape
@@ -56,7 +57,12 @@ def departures(
                 odd += _odd_transforms([m.rule for m in alike], expected, how_often)
         for rule, departure in odd:
             found.setdefault(rule, departure)
-    return dict([*_crossed(rules), *_copies(rules, expected)]) | found
+    found = dict([*_crossed(rules), *_copies(rules, expected)]) | found
+    for word, places in (("layer", layers_of), ("module", modules_of)):
+        for rule, other in strays([rule for rule in rules if rule not in found], expected, places):
+            text = f"it is {rule.source}, whereas {other.source} of that {word} is {other.label}"
+            found.setdefault(rule, Departure(text))
+    return found
 
 
 def _other_than_namesake(
