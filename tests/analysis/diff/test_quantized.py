@@ -45,6 +45,10 @@ def q8_0(values):
     return ggml("Q8_0", blocks=gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0))
 
 
+def mxfp4(values):
+    return ggml("MXFP4", blocks=gguf.quantize(values, gguf.GGMLQuantizationType.MXFP4))
+
+
 def judged(tensor, original, **options):
     return compare(tensor, share_array(original), cast=True, **options)
 
@@ -307,12 +311,50 @@ def test_a_float16_scale_may_be_subnormal(tmp_path):
 def test_one_clipped_outlier_is_no_factor_on_the_whole():
     weight = np.random.default_rng(0).standard_normal((32, 256), "float32") * 0.02
     weight[3, 7] = 40
-
-    def mxfp4(values):
-        return ggml("MXFP4", blocks=gguf.quantize(values, gguf.GGMLQuantizationType.MXFP4))
-
     assert judged(mxfp4(weight), weight).verdict == "quantized"
     assert failure(mxfp4(weight * 1.03), weight)
+
+
+SIGNS = {
+    "constant": np.ones((4, 128)),
+    "ternary": np.random.default_rng(0).integers(-1, 2, (4, 128)),
+}
+MAGNITUDES = [*np.linspace(0.25, 0.5, 17), 0.4999, 3e-9]
+
+
+@pytest.mark.parametrize("signs", SIGNS)
+def test_one_magnitude_passes_in_mxfp4_only_as_its_nearest_level(signs):
+    for magnitude in MAGNITUDES:
+        original = (SIGNS[signs] * magnitude).astype("float32")
+        right = mxfp4(original)
+        assert judged(right, original).passed
+        for factor in (0.5, 0.7, 0.8, 0.97, 1.03, 1.2, 1.4, 2):
+            tensor = mxfp4(original * np.float32(factor))
+            errors = (abs(each.numpy() - original).max() for each in (tensor, right))
+            if next(errors) > 1.01 * next(errors):
+                assert not judged(tensor, original).passed
+
+
+@pytest.mark.parametrize("magnitude", [0.64, 0.82])
+def test_one_magnitude_fails_in_mxfp4_under_too_large_a_scale(magnitude):
+    codes = np.full((4, 4, 17), 0x11 * round(2 * magnitude), "uint8")  # levels 0.5 and 1
+    codes[..., 0] = 127
+    tensor = ggml("MXFP4", blocks=codes.reshape(4, -1))
+    assert failure(tensor, np.full((4, 128), magnitude, "float32")).startswith("scaled")
+
+
+def test_a_factor_on_decoded_mxfp4_is_no_rounding():
+    assert failure(ggml("MXFP4"), ggml("MXFP4").numpy() * 1.03).startswith("scaled")
+
+
+@pytest.mark.parametrize("signs", SIGNS)
+def test_one_magnitude_passes_in_mxfp8(tmp_path, signs):
+    for magnitude in MAGNITUDES:
+        original = (SIGNS[signs] * magnitude).astype("float32")
+        exponent = int(np.floor(np.log2(magnitude))) - 8
+        codes = (original / 2.0**exponent).clip(-448, 448).astype("float8_e4m3fn")
+        parts = {"weight": codes, "weight_scale": np.full((4, 4), exponent + 127, "uint8")}
+        assert judged(joined(parts, tmp_path).tensor, original).passed
 
 
 def test_the_map_shows_a_fault_that_lies_in_the_whole():

@@ -77,6 +77,8 @@ class Rounding(NamedTuple):
     least_peak: float = 0.0
     # What storing a scale may add to it or take from it, where that is subnormal.
     scale_error: float = 0.0
+    # Whether its scales are powers of two, which cannot be fitted to the values.
+    binary_scales: bool = False
 
 
 class Noise(NamedTuple):

@@ -108,7 +108,9 @@ class GgmlBlocks(Encoding):
         self.floor = kind.reach * HALF_SMALLEST_FLOAT16
         self.noise = kind.weighted if weighted and kind.weighted else kind.noise
         if kind.levels and not self.noise.slope:
-            self.rounding = Rounding(kind.levels, kind.overshoot, _SLACK)
+            self.rounding = Rounding(
+                kind.levels, kind.overshoot, _SLACK, binary_scales=name == "MXFP4"
+            )
 
     def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:
         size, nbytes = self._decoder.block_size, self._decoder.type_size

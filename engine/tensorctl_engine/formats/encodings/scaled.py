@@ -153,4 +153,4 @@ def _rounding(levels: Levels, overshoot: float, least_peak: float, scales: DType
     # The encoder divides in its scale's dtype, and adds the zero point in it: two roundings.
     slack = 2.0**-20 if scales == E8M0 else max(2.0 ** (1 - scales.precision), 2.0**-20)
     scale_error = HALF_SMALLEST_FLOAT16 if scales.name == "float16" else 0.0
-    return Rounding(levels, overshoot, slack, least_peak, scale_error)
+    return Rounding(levels, overshoot, slack, least_peak, scale_error, scales == E8M0)

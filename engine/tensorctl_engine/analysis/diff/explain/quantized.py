@@ -83,6 +83,8 @@ def blame_whole(encoding: Encoding, found: Tally, side: int) -> Why | None:
         return None
     slope, noisiness = _fit(found, side)
     if 10 * noisiness < (slope - 1) ** 2 and norms.pairs >= _FEWEST_FOR_A_FACTOR:
+        if _is_one_rounding(encoding, found, length, slope):
+            return None
         return _scaled(encoding, slope, noisiness, side)
     if not noise:
         return None
@@ -95,6 +97,25 @@ def blame_whole(encoding: Encoding, found: Tally, side: int) -> Why | None:
         return None
     lost = norms.distance / length if length else math.inf
     return Why(WhyKind.ENCODING, f"it has lost {lost:.2g}, and {encoding.name} at most {limit:.2g}")
+
+
+def _is_one_rounding(encoding: Encoding, found: Tally, length: float, slope: float) -> bool:
+    """Whether the factor is that of one magnitude, rounded under the power of two that suits it.
+
+    The values of a constant or a ternary original all round alike. `length` is their RMS.
+    """
+    rounding, norms = encoding.rounding, found.norms
+    one_size = norms.distance * norms.distance >= 0.999 * found.max_abs * norms.mean_distance
+    if not (rounding and rounding.binary_scales and one_size):
+        return False
+    # A power of two must not be taken for a magnitude just under it, which would be clipped.
+    magnitude, levels = 1.0001 * found.max_abs * length / norms.distance, rounding.levels
+    top = math.frexp(levels.high)[1]
+    original = math.ldexp(math.frexp(magnitude)[0], top)  # in units of the right scale
+    reach = 1.001 * levels.half_gap(np.array([original], np.float32))
+    level = slope * original
+    nearest = abs(level - original) <= reach or math.isclose(level, levels.high, rel_tol=1e-3)
+    return bool(nearest) and level >= 2 ** (top - 1)
 
 
 def blame_scale(encoding: Encoding, group: Index, peak: float) -> Why:
