@@ -1,4 +1,5 @@
 import re
+from itertools import combinations
 from math import prod
 
 import ml_dtypes
@@ -226,7 +227,9 @@ def test_one_kind_of_tensor_renumbered_in_every_expert_is_an_exception(stacked):
 def test_layers_and_modules_may_be_split_or_joined(naming):
     model = with_biases(["h.{}.attn.", "h.{}.mlp."], 6)
     names = [naming(n, at, last) for n in range(6) for at in (0, 1) for last in ("weight", "bias")]
-    clean_rules(dict(zip(names, model.values(), strict=True)), model)
+    port = dict(zip(names, model.values(), strict=True))
+    clean_rules(port, model)
+    clean_rules(model, port)
 
 
 def test_every_layer_may_have_a_copy_of_what_only_the_first_had():
@@ -257,6 +260,22 @@ def test_names_that_are_only_counted_must_rise_with_the_layers():
     assert len(clean_rules(port, model)) == 8
     _, exceptions, _ = matched(swap(port, "_787", "_799"), model)
     assert set(exceptions) == {"onnx::MatMul_787", "onnx::MatMul_799"}
+
+
+@pytest.mark.parametrize("layers", [2, 3])
+def test_names_that_are_only_counted_may_be_expected_too(layers):
+    names = [*(f"layer.{n}.{x}" for n in range(layers) for x in "qkv"), "pooler"]
+    model = {name: normal(8, 8, seed=at) for at, name in enumerate(names)}
+    port = {f"onnx::MatMul_{787 + 3 * at}": w.T for at, w in enumerate(model.values())}
+    clean_rules(model, port)
+    for first, second in [*combinations(names[:-1], 2), (".0.", ".1.")]:
+        assert not matched(swap(model, first, second), port)[0].passed
+
+
+def test_two_tensors_swapped_in_every_second_layer_are_exceptions():
+    model = {f"h.{n}.{x}": normal(4, 6, seed=2 * n + len(x)) for n in range(4) for x in ("a", "bb")}
+    port = renamed(model, {"h.": "l.", "a": "x", "bb": "y"})
+    assert not matched(swap(swap(port, "1.x", "1.y"), "3.x", "3.y"), model)[0].passed
 
 
 def test_a_damaged_tensor_is_judged_against_its_partner():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice, product
+from itertools import groupby, islice, product
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
@@ -50,7 +50,8 @@ def departures(
     how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
     for members, across_layers in _likes(rules, expected):
         forms = indexed(members, lambda member: member.form)
-        odd = list(_odd_names(members, forms, likes_in_actual)) if across_layers else []
+        are_likes = across_layers and not _are_serial(members)
+        odd = list(_odd_names(members, forms, likes_in_actual)) if are_likes else []
         for alike in forms.values():
             odd += _odd_numbers(alike)
             if across_layers or len(alike) > 2:
@@ -144,6 +145,14 @@ def _likes(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[list[_Membe
             if nth:
                 within_layer.add(blanked(number))
     return ((members, like not in within_layer) for (like, _), members in groups.items())
+
+
+def _are_serial(members: Sequence[_Member]) -> bool:
+    """Whether EXPECTED's numbers count through each of ACTUAL's layers, in one order for all."""
+    in_order = sorted((member for member in members if member.numbers), key=lambda m: m.layer)
+    by_layer = groupby(in_order, lambda member: layer_of(member.rule.actual))
+    orders = [tuple(member.form for member in layer) for _, layer in by_layer]
+    return len(orders) > 1 and len(set(orders)) == 1 and len(set(orders[0])) > 1
 
 
 def _odd_names(
