@@ -14,7 +14,7 @@ from tensorctl.output.report import Fields, Line, Report, Section, Table
 from tensorctl.output.text import counted
 from tensorctl_engine.analysis.match.run import Match, match
 from tensorctl_engine.analysis.rules.file import TEXT_KEYS, rules_as_toml
-from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
+from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.formats.references import files_behind
 from tensorctl_engine.io.atomic import atomic_write, refuse_overwriting
 
@@ -105,10 +105,7 @@ def _sections(
 
 
 def _rule_table(rules: Sequence[Rule]) -> Table:
-    rows = [
-        (rule.label, sliced_name(rule.expected, rule.expected_slice), rule.rearrangement)
-        for rule in rules
-    ]
+    rows = [(rule.label, rule.source, rule.rearrangement) for rule in rules]
 
     def stacked() -> Iterator[Line]:
         for actual, expected, rearrangement in rows:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 
 from tensorctl_engine.analysis.diff.pairing import Named, Pair
-from tensorctl_engine.analysis.match.names import DIGITS, is_index, layer_number
+from tensorctl_engine.analysis.match.names import DIGITS, is_index, layer_number, replaced
 from tensorctl_engine.analysis.rules.rule import Rule, escaped
 from tensorctl_engine.core.errors import TensorctlError
 
@@ -66,8 +66,7 @@ def with_biases(rules: Sequence[Rule]) -> list[Rule]:
 
 
 def _sliced_names(rule: Rule) -> set[str]:
-    ends = (rule.actual, rule.actual_slice), (rule.expected, rule.expected_slice)
-    return {name for name, key in ends if key}
+    return {name for name, key in rule.ends if key}
 
 
 def _fits(rule: Rule, actual: Named, expected: Named) -> bool:
@@ -95,9 +94,7 @@ def _templates(rule: Rule) -> Iterator[tuple[Rule, _Numbers]]:
                 (*end, field) for link, field in zip(links, _FIELDS, strict=False) for end in link
             ]
             for key, number, field in sorted(places, key=lambda place: -place[1].start()):
-                texts[key] = (
-                    f"{texts[key][: number.start()]}{{{field}}}{texts[key][number.end() :]}"
-                )
+                texts[key] = replaced(texts[key], number, f"{{{field}}}")
             yield Rule(**texts), tuple((number[0], number is layer) for _, (_, number) in links)
 
 

@@ -13,7 +13,7 @@ from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.analysis.match.ways import Way
 from tensorctl_engine.analysis.rules.coverage import first_uncovered
 from tensorctl_engine.analysis.rules.rule import Rule
-from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED
+from tensorctl_engine.backends.host.judge import EXPECTED
 from tensorctl_engine.core.tensor import Tensor
 
 
@@ -29,11 +29,6 @@ class Part(NamedTuple):
 
     def rule(self, whole: str, way: Way) -> Rule:
         return way.rule(self.name, whole, whole_is_actual=self.side == EXPECTED)
-
-
-def end_of(rule: Rule, side: int) -> tuple[str, str | None]:
-    """One side's name and slice."""
-    return (rule.expected, rule.expected_slice) if side else (rule.actual, rule.actual_slice)
 
 
 class Found:
@@ -59,14 +54,13 @@ class Found:
 
     def has_room(self, rule: Rule, side: int) -> bool:
         """Whether what the rule takes of that side is in no pair yet."""
-        name, key = end_of(rule, side)
+        name, key = rule.ends[side]
         taken = self._slices[side].get(name, ())
         return name in self.uncovered[side] and key not in taken and not (taken and key is None)
 
     def take(self, rule: Rule) -> None:
         self.rules.append(rule)
-        for side in (ACTUAL, EXPECTED):
-            name, key = end_of(rule, side)
+        for side, (name, key) in enumerate(rule.ends):
             taken = self._slices[side][name]
             taken.append(key)
             whole = self.uncovered[side].get(name)

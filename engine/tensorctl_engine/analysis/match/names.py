@@ -45,9 +45,8 @@ def layer_number(name: str) -> re.Match[str] | None:
     return COUNTER.search(name) or DIGITS.search(name)
 
 
-def blanked(number: re.Match[str]) -> str:
-    """The name that the number is in, with `#` in its place."""
-    return f"{number.string[: number.start()]}#{number.string[number.end() :]}"
+def replaced(name: str, number: re.Match[str], text: str = "#") -> str:
+    return name[: number.start()] + text + name[number.end() :]
 
 
 def layer_of(name: str) -> str | None:
@@ -56,7 +55,7 @@ def layer_of(name: str) -> str | None:
 
 
 def in_any_layer(name: str) -> str:
-    return blanked(number) if (number := layer_number(name)) else name
+    return replaced(name, number) if (number := layer_number(name)) else name
 
 
 @lru_cache(1 << 14)

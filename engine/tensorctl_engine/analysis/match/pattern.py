@@ -13,15 +13,15 @@ from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.match.names import (
     COUNTER,
     DIGITS,
-    blanked,
     in_any_layer,
     indexed,
     is_index,
     layer_of,
+    replaced,
     words_of,
 )
 from tensorctl_engine.analysis.match.strays import layers_of, modules_of, strays
-from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
+from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape
 
@@ -114,7 +114,7 @@ def _against_prescribed(
     for rule in rules:
         if right := by_partners.get((rule.actual, rule.expected)):
             right = rule._replace(rearrange=right.rearrange, sizes=right.sizes)
-            if right != rule and would_differ(rule, right, expected, same_shape=True):
+            if would_differ(rule, right, expected, same_shape=True):
                 text = f"it is {_transform(rule)}, and by the built-in rules {_transform(right)}"
                 yield rule, Departure(text, right)
         elif right := by_actual.get(rule.actual):
@@ -126,24 +126,23 @@ def _likes(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[list[_Membe
 
     With each group comes whether that is the layer's number: the first that varies.
     """
-    numbers_of = {}
+    numbers_of = {}  # each with the name that is left without it
     for rule in rules:
         name = rule.source
         end = len(name if is_index(rule.expected_slice) else rule.expected)
-        numbers_of[rule] = list(DIGITS.finditer(name, 0, end))
-    counts = Counter(blanked(number) for numbers in numbers_of.values() for number in numbers)
+        numbers_of[rule] = [(n, replaced(name, n)) for n in DIGITS.finditer(name, 0, end)]
+    counts = Counter(like for numbers in numbers_of.values() for _, like in numbers)
     groups: dict[tuple[str, int], list[_Member]] = defaultdict(list)
     within_layer = set()
     for rule, numbers in numbers_of.items():
-        ours = sliced_name(rule.actual, rule.actual_slice)
-        form, own = DIGITS.sub("#", ours), tuple(map(int, DIGITS.findall(ours)))
+        form, own = DIGITS.sub("#", rule.label), tuple(map(int, DIGITS.findall(rule.label)))
         rank = len(expected[rule.expected].tensor.shape)
-        varying = [number for number in numbers if counts[blanked(number)] > 1]
-        for nth, number in enumerate(varying):
+        varying = [(number, like) for number, like in numbers if counts[like] > 1]
+        for nth, (number, like) in enumerate(varying):
             if nth == 0 or COUNTER.match(number.string, number.start()):
-                groups[blanked(number), rank].append(_Member(rule, int(number[0]), form, own))
+                groups[like, rank].append(_Member(rule, int(number[0]), form, own))
             if nth:
-                within_layer.add(blanked(number))
+                within_layer.add(like)
     return ((members, like not in within_layer) for (like, _), members in groups.items())
 
 
@@ -201,30 +200,27 @@ def _odd_transforms(
     def shape(rule: Rule) -> Shape:
         return expected[rule.expected].tensor.shape
 
-    # In a tie, the rest of the model decides; and a step is more easily left out than added.
-    usual = max(
-        rules,
-        key=lambda r: (
-            counts[r.rearrange, r.sizes],
-            how_often[shape(r), r.rearrange],
-            bool(r.rearrange),
-        ),
-    )
+    def support(rule: Rule) -> tuple[int, int, bool]:
+        """In a tie, the rest of the model decides; a step is more easily left out than added."""
+        in_model = how_often[shape(rule), rule.rearrange]
+        return counts[rule.rearrange, rule.sizes], in_model, bool(rule.rearrange)
+
+    usual = max(rules, key=support)
     for rule in rules:
-        if (rule.rearrange, rule.sizes) == (usual.rearrange, usual.sizes):
-            continue
         intended = rule._replace(rearrange=usual.rearrange, sizes=usual.sizes)
-        comparable = shape(rule) == shape(usual) or rule.rearrange != usual.rearrange
-        if comparable and would_differ(rule, intended, expected, shape(rule) == shape(usual)):
+        same_shape = shape(rule) == shape(usual)
+        comparable = same_shape or rule.rearrange != usual.rearrange
+        if comparable and would_differ(rule, intended, expected, same_shape):
             text = f"it is {_transform(rule)}, whereas {usual.actual} is {_transform(usual)}"
             yield rule, Departure(text, intended)
 
 
 def would_differ(found: Rule, intended: Rule, expected: Named, same_shape: bool) -> bool:
     """Whether the usual transform suits this tensor, and makes something else of it."""
-    entry = expected[found.expected]
+    if found == intended:
+        return False
     try:
-        first, second = (seen_by(rule, entry).tensor for rule in (found, intended))
+        first, second = (seen_by(r, expected[r.expected]).tensor for r in (found, intended))
     except UsageError:
         return False
     if first.shape != second.shape:

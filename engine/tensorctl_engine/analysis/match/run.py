@@ -65,13 +65,8 @@ def _predicted(
     rules: Sequence[Rule], pairs: Sequence[Rule], actual: Named, expected: Named
 ) -> list[Rule]:
     """The pairs that the pattern gives to tensors whose values were found nowhere."""
-    ours = {(rule.actual, key) for rule in pairs for key in (rule.actual_slice, None)}
-    theirs = {(rule.expected, key) for rule in pairs for key in (rule.expected_slice, None)}
-    return [
-        each
-        for rule in rules
-        for each in rule.instances(actual, expected)
-        if each.joins(actual, expected)
-        and (each.actual, each.actual_slice) not in ours
-        and (each.expected, each.expected_slice) not in theirs
-    ]
+    ends = [end for rule in pairs for end in enumerate(rule.ends)]
+    taken = {*ends, *((side, (name, None)) for side, (name, _) in ends)}
+    instances = (each for rule in rules for each in rule.instances(actual, expected))
+    joined = (each for each in instances if each.joins(actual, expected))
+    return [each for each in joined if taken.isdisjoint(enumerate(each.ends))]

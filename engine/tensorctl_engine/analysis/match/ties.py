@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
-from tensorctl_engine.analysis.match.found import Found, Part, end_of
+from tensorctl_engine.analysis.match.found import Found, Part
 from tensorctl_engine.analysis.match.names import (
     Conventions,
     Evidence,
@@ -57,11 +57,11 @@ class Ties:
         for part, (evidence, rules) in best.items():
             rules[:] = [rule for rule in rules if rule not in found.failed]
             for rule in rules:
-                claims[part.side, end_of(rule, part.other_side), evidence].append(part.name)
+                claims[part.side, rule.ends[part.other_side], evidence].append(part.name)
         for part in sorted(best, key=lambda part: best[part][0], reverse=True):
             evidence, rules = best[part]
             if rules and found.is_unpaired(part):
-                ends = [end_of(rule, part.other_side) for rule in rules]
+                ends = [rule.ends[part.other_side] for rule in rules]
                 rivals = [name for name, _ in ends[1:]]
                 if self._is_constant(part):
                     claimants = claims[part.side, ends[0], evidence]
@@ -121,7 +121,7 @@ class Ties:
         first: dict[object, Rule] = {}
         for rule, evidence in scored.items():
             if evidence == top:
-                first.setdefault(end_of(rule, other), rule)
+                first.setdefault(rule.ends[other], rule)
         return top, sorted(first.values(), key=likeness, reverse=True)
 
     def _choose(self, part: Part, rules: Sequence[Rule], rivals: Sequence[str]) -> None:
@@ -134,6 +134,4 @@ class Ties:
         if usable and (rule := usable[0]) in found.passed:
             found.take(rule)
             if rivals:
-                found.ambiguous[rule] = (
-                    rivals[0] if rule == rules[0] else end_of(rules[0], other)[0]
-                )
+                found.ambiguous[rule] = rivals[0] if rule == rules[0] else rules[0].ends[other][0]

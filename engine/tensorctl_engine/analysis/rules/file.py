@@ -130,10 +130,7 @@ def _length(axis: str, size: object, metadata: Mapping[str, object] | None) -> i
 def _check_fields(rule: Rule) -> None:
     """One name must give every number, and the other side must use each in its name or slice."""
     named = max(fields_of(rule.actual), fields_of(rule.expected), key=len)
-    for side, name, key in (
-        ("actual", rule.actual, rule.actual_slice),
-        ("expected", rule.expected, rule.expected_slice),
-    ):
+    for side, (name, key) in zip(("actual", "expected"), rule.ends, strict=True):
         if unshared := named ^ (fields_of(name) | fields_of(key or "")):
             raise UsageError(f"{{{min(unshared)}}} must be on both sides, and in one of the names")
         if key is not None:

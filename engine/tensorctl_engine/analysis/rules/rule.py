@@ -13,6 +13,8 @@ from tensorctl_engine.core.slice_text import parse_slice
 _FIELD = re.compile(r"\{\{|\{([A-Za-z]\w*)\}")
 _LAST_PART = re.compile(r"(?<![^./])[^./]*$")
 
+End = tuple[str, str | None]  # one side's name and slice
+
 
 class Rule(NamedTuple):
     """`actual[actual_slice]` should be `expected[expected_slice]`, rearranged."""
@@ -30,6 +32,10 @@ class Rule(NamedTuple):
     def __str__(self) -> str:
         text = f"{self.label} = {self.source}"
         return f"{text} as {self.rearrangement}" if self.rearrange else text
+
+    @property
+    def ends(self) -> tuple[End, End]:
+        return (self.actual, self.actual_slice), (self.expected, self.expected_slice)
 
     @property
     def label(self) -> str:
