@@ -213,6 +213,29 @@ def test_ulps_count_the_values_in_between(dtype, seed):
     assert result.tally.max_ulp == np.abs(first - second).max()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("largest", ["subnormal", "ordinary", "near overflow"])
+def test_a_later_block_can_add_one_ulp_to_the_most(dtype, largest):
+    width = oracles.numpy_dtype(dtype).itemsize
+    infinity = int(np.array(INF, oracles.numpy_dtype(dtype)).view(f"u{width}"))
+    most = {"subnormal": 20, "ordinary": infinity // 2 + 5, "near overflow": infinity - 2}[largest]
+    actual, expected = np.zeros((2, 600_000), f"u{width}")
+    actual[[7, -7]] = most
+    expected[[7, -7]] = [2 ** (8 * width - 1) + most + more for more in (0, 1)]
+    pair = (side.view(oracles.numpy_dtype(dtype)) for side in (actual, expected))
+    assert engine.compare(*pair).tally.max_ulp == 2 * most + 1
+
+
+@pytest.mark.parametrize(("dtype", "step"), [("complex64", 2.0**-149), ("complex128", 5e-324)])
+@pytest.mark.parametrize(("rtol", "steps"), [(0, 1), (0.1, 0), (0.37, 2), (3.1, 0)])
+def test_complex_subnormals_are_judged_by_their_true_moduli(dtype, step, rtol, steps):
+    parts = np.random.default_rng(0).integers(-9, 9, (2, 8192, 2))
+    actual, expected = (parts * step).view(np.complex128)[..., 0].astype(dtype)
+    apart, size = np.hypot(*(parts[0] - parts[1]).T), np.hypot(*parts[1].T)
+    result = engine.compare(actual, expected, Tolerance(rtol, steps * step))
+    assert result.tally.mismatches == np.count_nonzero(apart > steps + rtol * size)
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"exact": True}, {"tolerance": Tolerance(1e-3, 0)}], ids=str
 )

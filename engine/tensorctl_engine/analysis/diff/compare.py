@@ -42,8 +42,6 @@ def compare(
     max_rel_l2: float | None = None,
 ) -> Comparison:
     """Compare logical values. Without a tolerance, the dtype's default applies."""
-    if tolerance and any(map(math.isnan, tolerance)):
-        raise UsageError(f"a tolerance cannot be NaN, which no distance exceeds; got {tolerance}")
     return _compare(actual, expected, Criteria(tolerance, exact, cast, max_rel_l2), explain=True)
 
 
@@ -80,10 +78,11 @@ def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool
     if verdict := _unpairable(actual, expected, criteria):
         why = None
         if explain and verdict == Verdict.SHAPE and actual.size and expected.size:
-            judge = _judges(dtypes, criteria, _sampled_magnitude(expected))[0]
-            why = explain_shapes(
-                actual, expected, noise_judge(actual, expected) if quantized else judge
-            )
+            if quantized:
+                judge = noise_judge(actual, expected)
+            else:
+                judge = _judges(dtypes, criteria, _sampled_magnitude(expected))[0]
+            why = explain_shapes(actual, expected, judge)
         return Comparison(verdict, is_finite(actual), why=why)
     magnitude = 0.0
     if _scales_atol(dtypes, criteria):
@@ -234,6 +233,8 @@ def _judges(dtypes: tuple[DType, DType], criteria: Criteria, magnitude: float) -
     if _scales_atol(dtypes, criteria):
         return [_default_judge(dtypes, magnitude)]
     tolerance = criteria.tolerance or EXACT
+    if any(map(math.isnan, tolerance)):
+        raise UsageError(f"a tolerance cannot be NaN, which no distance exceeds; got {tolerance}")
     if dtypes[ACTUAL] == dtypes[EXPECTED] and criteria.exact:
         return [Judge(dtypes, bitwise=not criteria.cast)]
     sides = [side for side in (ACTUAL, EXPECTED) if dtypes[side].inexact]

@@ -189,6 +189,8 @@ def beyond(found: Distances, tolerance: Tolerance, workspace: Workspace) -> Arra
             elif found.overflowed:
                 where = np.isinf(distance) | np.isinf(found.magnitude)
                 _settle(flags, where, found, tolerance, 0.25)
+            if "c" in (found.actual.dtype.kind, found.expected.dtype.kind):
+                _settle_subnormal_moduli(flags, found, tolerance)
     if found.clashes is not None:
         flags |= found.clashes
     return flags
@@ -215,6 +217,13 @@ def _settle_large_integers(
         flags[at] = int(found.distance[at]) > atol + rtol * abs(int(found.expected[at]))
 
 
+def _settle_subnormal_moduli(flags: Array, found: Distances, tolerance: Tolerance) -> None:
+    """They have been rounded to a few digits, which scaling up the parts gives back."""
+    if tolerance.atol < (tiny := np.finfo(found.magnitude.dtype).tiny):
+        where = np.maximum(found.distance, found.magnitude) < tiny
+        _settle(flags, where, found, tolerance, 2.0**600)
+
+
 def _settle(flags: Array, where: Any, found: Distances, tolerance: Tolerance, scale: float) -> None:
     distance, magnitude = _again(found, where, scale)
     flags[where] = distance > tolerance.atol * scale + tolerance.rtol * magnitude
@@ -235,7 +244,7 @@ def largest_ulps(
         signs = np.bitwise_xor(first, second, out=workspace.take(first.shape, first.dtype))
         if sign_bit < 7:
             signs <<= 7 - sign_bit
-        if ignored is None and signs.min() >= 0:
+        if ignored is None and signs.min(initial=0) >= 0:
             np.abs(np.subtract(first, second, out=steps), out=steps)
         else:
             # The difference of the magnitudes or, across zero, their sum.
@@ -250,8 +259,23 @@ def largest_ulps(
             np.subtract(larger, other, out=steps)
         if ignored is not None:
             steps *= np.repeat(~ignored, steps.size // ignored.size, axis=1)
-        largest: list[int] = steps.view(f"u{first.itemsize}").max(axis=1).tolist()
+        largest: list[int] = steps.view(f"u{first.itemsize}").max(axis=1, initial=0).tolist()
     return largest
+
+
+def could_exceed_ulps(found: Distances, dtype: DType, ulps: int) -> Array | None:
+    """The few columns that could lie over `ulps` apart in this real dtype; None if they are many.
+
+    Floats are densest around zero, so a distance spans the most of them where it is centred there.
+    """
+    binade, steps = divmod(ulps // 2, 1 << dtype.precision - 1)
+    if binade:
+        steps += 1 << dtype.precision - 1
+    least = 2 * math.ldexp(steps * dtype.smallest_step, max(0, binade - 1))
+    if least < found.largest / 16:
+        return None
+    far = found.distance[0] >= least
+    return np.flatnonzero(far) if np.count_nonzero(far) < far.size // 32 else None
 
 
 def unequal_bits(first: Array, second: Array, workspace: Workspace) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorctl_engine.backends.host.distances import (
     Distances,
+    could_exceed_ulps,
     kept,
     largest_ratios,
     largest_ulps,
@@ -18,7 +19,7 @@ from tensorctl_engine.backends.host.distances import (
     unequal_bits,
 )
 from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge, Measured
-from tensorctl_engine.backends.host.norms import Scaled, norms_between, norms_of_equal
+from tensorctl_engine.backends.host.norms import Scaled, norms_between, norms_of_equal, row_sums
 from tensorctl_engine.backends.host.numerics import widen
 from tensorctl_engine.backends.host.rows import Region, Rows, sweep_rows
 from tensorctl_engine.backends.tally import WORST_KEPT, Mismatch, Tally
@@ -78,7 +79,7 @@ def mean_magnitudes(rows: Array, dtype: DType, workspace: Workspace) -> list[tup
     """Of the finite elements of each row, with their number."""
     values = widen(rows, dtype, workspace)
     magnitudes = magnitudes_of(values, workspace)
-    means = [norms.mean_magnitude for norms in norms_of_equal(values, magnitudes, workspace)]
+    means = (row_sums(magnitudes) / rows.shape[1]).tolist()
     if all(map(math.isfinite, means)):
         return [(mean, rows.shape[1]) for mean in means]
     finite = np.isfinite(values)
@@ -136,9 +137,13 @@ def tally_rows(
     ]
     norms = norms_between(*found[:3], found.magnitude, pairs, workspace)
     ulps, flushed = [0] * len(actual), [0] * len(actual)
-    if measured.on_one_grid is not None:
+    if (grid := measured.on_one_grid) is not None:
         dtype = judge.dtypes[judge.coarser or ACTUAL]
-        ulps = largest_ulps(*measured.on_one_grid, dtype, found.nonfinite, workspace)
+        plain = one_dtype and dtype.kind == "float" and dtype.itemsize > 1
+        if plain and so_far.max_ulp and found.nonfinite is None:
+            far = could_exceed_ulps(found, dtype, so_far.max_ulp)
+            grid = grid if far is None else (grid[0][:, far], grid[1][:, far])
+        ulps = largest_ulps(*grid, dtype, found.nonfinite, workspace)
     coarse = found.expected if judge.coarser == EXPECTED else found.actual
     # A value that was rounded to zero is off by all of its size.
     if judge.by_rounding and max(ratios) >= 1 and (zeros := coarse == 0).any():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
@@ -87,6 +88,7 @@ def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Gue
             (rule, how, through)
             for through in floats
             if through.precision < dtype.precision or through.itemsize == dtype.real.itemsize == 2
+            if all(_has_few_bits((m.actual, m.expected)[1 - side], through) for m in probes)
             for how, rule in (("rounded", _rounded), ("truncated", _truncated))
         ]
         if dtype.kind == "float" and all(move <= 2 for move, _ in moves):
@@ -95,6 +97,11 @@ def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Gue
             rules += [(_wrapped, "wrapped", DTYPES[n]) for n in _INTEGERS if n != dtype.name]
         for rule, how, through in rules:
             yield _Guess(side, partial(rule, through, dtype=dtype), how, through)
+
+
+def _has_few_bits(value: complex, dtype: DType) -> bool:
+    """Whether that float's precision holds it. This spares most failures importing ml_dtypes."""
+    return (math.frexp(value.real)[0] * 2**dtype.precision).is_integer()
 
 
 def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:
