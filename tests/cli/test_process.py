@@ -143,6 +143,7 @@ def test_a_signal_during_a_write_leaves_the_old_file_whole(number, code):
     [
         *[(line, "numpy") for line in ("--version", "--help")],
         ("copy --shape 2 --to sim:0", "cupy|cuda.backend|torch$|tqdm|psutil|ml_dtypes"),
+        ("reduce FIXTURES/numpy/bfloat16.npy --op std -o std.safetensors", "ml_dtypes"),
         ("inspect FIXTURES/torch/module.pt FIXTURES/paddle/adam.pdopt", "^(torch|paddle)"),
     ],
 )

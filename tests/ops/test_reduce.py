@@ -192,3 +192,19 @@ def test_a_float64_deviation_keeps_its_last_bits_beside_a_large_mean(place, dtyp
     pairs = np.random.default_rng(0).integers(1_900_000_000, 2_140_000_000, (200, 2))
     found = engine.reduce(engine.new_tensor(pairs, dtype=dtype, place=place), "std", 1)
     assert found.tolist() == pytest.approx((np.ptp(pairs, axis=1) / 2).tolist(), rel=1e-15)
+
+
+@pytest.mark.parametrize("op", ["sum", "mean"])
+def test_bfloat16_results_are_rounded_once_with_ties_to_even(place, op):
+    first = oracles.any_bits((500,), "bfloat16", 0)
+    first = first[np.isfinite(first.astype(np.float32))]
+    # Half a step, and a little that float32 would lose.
+    half = np.ldexp(1.0, np.frexp(first.astype(np.float64))[1] - 9)
+    rows = [
+        np.stack([first.astype(np.float64), half, half * little, half * 0], 1).astype(first.dtype)
+        for little in (0, 2.0**-20, -(2.0**-20))
+    ]
+    rows = np.concatenate(rows)
+    totals = [sum(map(Fraction, row)) for row in rows.astype(np.float64).tolist()]
+    expected = [oracles.nearest(total / (4 if op == "mean" else 1), "bfloat16") for total in totals]
+    assert engine.reduce(engine.new_tensor(rows, place=place), op, 1).tolist() == expected

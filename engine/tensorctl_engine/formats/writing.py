@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from tensorctl_engine.backends.host.numerics import for_widening
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
@@ -72,7 +73,7 @@ def write_values(tensor: Tensor, stream: BinaryIO, bits: int = 8) -> None:
     """With `bits` under 8, elements are packed from the lowest bit up."""
 
     def dense_chunk(box: Box) -> Array:
-        part = tensor.window(box)
+        part = for_widening(tensor.window(box))
         if not (part.contiguous and part.place.on_host and part.storage.address is not None):
             part = new_tensor(part, layout="dense")
         return part.read().reshape(-1).view(np.uint8)

@@ -10,6 +10,7 @@ import numpy as np
 from tensorctl.output.fields import Elements, Indices, OnDemand, Sometimes
 from tensorctl.output.report import Drawing, Fields, Line, Section, Table
 from tensorctl.output.text import byte_size, cell
+from tensorctl_engine.backends.host.numerics import printable_values
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.named_layouts import cells_of
@@ -73,7 +74,7 @@ def tensor_fields(tensor: Tensor, name: str | None) -> Fields:
     fields = layout_fields(tensor, name)
     fields |= {key: compute() if cheap else OnDemand(compute) for key, compute in counts.items()}
     if has_few_values(tensor):
-        fields["values"] = tensor.tolist()
+        fields["values"] = printable_values(tensor).tolist()
     return fields
 
 
@@ -110,10 +111,7 @@ def preview(tensor: Tensor, title: str = "") -> Drawing:
         )
         lines = [f"{title or 'values'}[{', '.join(cuts)}]"]
         tensor = tensor[tuple(slice(limit) for limit in limits)]
-    values = tensor.numpy()
-    if tensor.dtype.from_ml_dtypes:
-        values = values.astype(np.float32)
-    return Drawing(lines + np.array2string(values, _LINE_WIDTH).splitlines())
+    return Drawing(lines + np.array2string(printable_values(tensor), _LINE_WIDTH).splitlines())
 
 
 def memory_cells(tensor: Tensor) -> list[int]:

@@ -7,10 +7,11 @@ import numpy as np
 from tensorctl_engine.backends.base import Backend, Description, Fold
 from tensorctl_engine.backends.host.distances import unequal_bits
 from tensorctl_engine.backends.host.fold import fold_on_host
-from tensorctl_engine.backends.host.numerics import round_to
+from tensorctl_engine.backends.host.numerics import bfloat16_bits, round_to
 from tensorctl_engine.backends.host.rearrange import copy_block, off_conflicting_strides
 from tensorctl_engine.backends.host.summarise import summarise_on_host
 from tensorctl_engine.backends.summary import Summary
+from tensorctl_engine.core.dtypes import BFLOAT16
 from tensorctl_engine.core.errors import OutOfMemoryError
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.storage import HostStorage, Storage
@@ -75,7 +76,10 @@ class HostBackend(Backend):
 
     def store(self, target: Tensor, values: Array) -> None:
         with borrowed_workspace() as workspace, np.errstate(all="ignore"):
-            if target.dtype.from_ml_dtypes:
+            if target.dtype == BFLOAT16:
+                target = target.view(target.layout, BFLOAT16.bits)
+                values = bfloat16_bits(values, workspace)
+            elif target.dtype.from_ml_dtypes:
                 values = round_to(values, target.dtype, workspace)
             copy_block(target.storage.array(target.layout, target.dtype), values, workspace)
 

@@ -74,6 +74,12 @@ def for_widening(tensor: Tensor) -> Tensor:
     return tensor.view(tensor.layout, BFLOAT16.bits) if plain else tensor
 
 
+def printable_values(tensor: Tensor) -> Array:
+    """All of a small tensor, in a dtype that NumPy itself has."""
+    values = for_widening(tensor).numpy()
+    return widen(values, tensor.dtype) if tensor.dtype.from_ml_dtypes else values
+
+
 def _all_finite_halves(bits: Array) -> bool:
     return bool(bits.view(np.int16).max(initial=0) < 0x7C00 and bits.max(initial=0) < 0xFC00)
 
@@ -95,6 +101,20 @@ def round_to(values: Array, dtype: DType, workspace: Workspace = FRESH) -> Array
             # ml_dtypes goes by way of float32, which would round twice.
             values = _float32_without_false_ties(values, workspace)
         return values.astype(dtype.numpy, copy=False)
+
+
+def bfloat16_bits(values: Array, workspace: Workspace) -> Array:
+    """`round_to` for bfloat16, as words that need no ml_dtypes. See `for_widening`."""
+    if values.dtype != np.float32:
+        values = _float32_without_false_ties(values, workspace)
+    bits = values.view(np.uint32)
+    words: Array = np.right_shift(bits, 16, out=workspace.take(bits.shape, np.uint32))
+    words &= 1  # so that a tie goes to the even side
+    words += bits
+    words += 0x7FFF
+    words >>= 16
+    words[np.isnan(values)] = 0x7FC0
+    return words
 
 
 def is_rounding(coarse: Array, fine: Array, dtype: DType, workspace: Workspace) -> bool:
