@@ -1,6 +1,7 @@
 """How much of a card an operation takes, beside its inputs and results."""
 
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -93,4 +94,12 @@ def test_a_full_card_is_a_clear_error(card, cupy):
         cupy.cuda.using_allocator(pool.malloc),
         pytest.raises(OutOfMemoryError, match="cannot allocate scratch memory"),
     ):
+        engine.statistics(tensor)
+
+
+def test_so_is_one_with_no_room_to_load_a_kernel(card, cupy, monkeypatch):
+    tensor = engine.create((3,), place=card)
+    refusal = Mock(side_effect=cupy.cuda.driver.CUDADriverError(2))
+    monkeypatch.setattr(cuda_backend.kernels, "_compiled", refusal)
+    with pytest.raises(OutOfMemoryError, match="cannot allocate scratch memory"):
         engine.statistics(tensor)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorctl_engine as engine
-from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.errors import LimitError, UsageError
 
 # Large enough that transfers and comparisons go to other threads.
 SHAPES = [(3, 4), (2100, 2100)]
@@ -26,6 +26,17 @@ def test_a_new_tensor_is_safe_from_writes_queued_for_memory_that_it_reuses(
     made = engine.new_tensor(values, place=card, layout=layout)
     stream.synchronize()
     np.testing.assert_array_equal(made.numpy(), values)
+
+
+def test_so_is_the_scratch_memory_of_a_fill(card, cupy):
+    # A stream's address decides whether the rig runs it before or after the default one.
+    for other in [cupy.cuda.Stream(non_blocking=True) for _ in range(8)]:
+        with cupy.cuda.using_allocator(cupy.cuda.MemoryPool().malloc):
+            dropped = [cupy.empty(8, np.int64) for _ in range(8)]
+            with other:
+                while dropped:
+                    dropped.pop().fill(9)
+            assert engine.create((8,), place=card).tolist() == list(range(8))
 
 
 def saved_and_loaded(tensor, folder):
@@ -136,3 +147,8 @@ def test_what_cannot_be_carried_in_is_refused(card, cupy):
         engine.from_dlpack(cupy.ndarray((4,), ml_dtypes.float8_e4m3fn, memory.data))
     with pytest.raises(UsageError, match="multiple of 8 bytes"):
         engine.from_dlpack(memory[1:5].view(np.complex64))
+    # CuPy would round these rows' stride of 12 bytes down to one element.
+    with pytest.raises(UsageError, match="multiple of 8 bytes"):
+        engine.from_dlpack(memory[:6].reshape(2, 3)[:, :2].view(np.complex64))
+    with pytest.raises(LimitError, match="rank 33"):
+        engine.from_dlpack(memory[:1].reshape((1,) * 33))

@@ -1,5 +1,6 @@
 import ctypes
 import pickle
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -60,6 +61,18 @@ def test_a_copy_reaches_a_foreign_destination_or_is_refused():
     for unfit in (destination, np.zeros((2, 3), ">f4")):
         with pytest.raises(engine.TensorctlError):
             engine.copy(source, unfit)
+
+
+def test_a_frameworks_pinned_tensor_needs_no_cupy(monkeypatch):
+    class Pinned(Producer):
+        def __dlpack_device__(self):
+            return 3, 0
+
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    pinned = Pinned(VALUES.astype(ml_dtypes.bfloat16), 4, versioned=True)
+    assert str(engine.from_dlpack(pinned).place) == "gpu_pinned"
+    assert engine.statistics(pinned).max == 3
+    assert engine.new_tensor(pinned).tolist() == VALUES.tolist()
 
 
 def test_what_is_no_tensor_is_named():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -24,7 +25,7 @@ from tensorctl_engine.backends.host.backend import HostBackend, check_free_memor
 from tensorctl_engine.backends.summary import Summary
 from tensorctl_engine.core.dtypes import FLOAT64, DType
 from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.core.layout import Layout
+from tensorctl_engine.core.layout import Layout, checked_shape
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.storage import HostStorage, Storage
 from tensorctl_engine.core.tensor import Tensor, elementwise
@@ -41,22 +42,18 @@ def _locking(cupy: Any, place: Place, nbytes: int) -> AbstractContextManager[Non
 
 
 class PinnedBackend(HostBackend):
-    """Page-locked host memory, on which the CPU computes."""
-
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        self._cupy = load_cupy(place)
+    """Page-locked host memory, on which the CPU computes. Only allocating it needs CuPy."""
 
     def describe(self) -> Description:
         return Description("page-locked host memory", *host_memory())
 
     def allocate(self, nbytes: int) -> Storage:
         """Not from CuPy's pool, which rounds up to a power of two and never gives back."""
+        cupy = load_cupy(self.place)
         check_free_memory(nbytes, self.place)
-        cuda = self._cupy.cuda
-        with _locking(self._cupy, self.place, nbytes):
-            memory = cuda.PinnedMemory(max(nbytes, 1), cuda.runtime.hostAllocPortable)
-        buffer = np.frombuffer(cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
+        with _locking(cupy, self.place, nbytes):
+            memory = cupy.cuda.PinnedMemory(max(nbytes, 1), cupy.cuda.runtime.hostAllocPortable)
+        buffer = np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8, nbytes)
         return HostStorage(buffer, self.place)
 
 
@@ -116,8 +113,11 @@ class CudaBackend(CardBackend):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """One thread at a time, so that scratch memory does not grow with the number of cores."""
-        with self._computing, self._current():
+        """One thread at a time, so that scratch memory does not grow with the number of cores.
+
+        It is a step, since the pool hands out memory that another stream may have yet to write.
+        """
+        with self._computing, self.step():
             yield
 
     @contextmanager
@@ -156,13 +156,16 @@ class CudaBackend(CardBackend):
                     "convert it to bfloat16, or view it as uint8"
                 ) from error
             dtype = DType.parse(array.dtype)
-            if array.data.ptr % dtype.itemsize:
+            # CuPy's strides count bytes, and its export rounds them down to whole elements.
+            own = producer if isinstance(producer, self.xp.ndarray) else array
+            steps = [step for n, step in zip(own.shape, own.strides, strict=True) if n > 1]
+            if math.gcd(array.data.ptr, *steps) % dtype.itemsize:
                 raise UsageError(
-                    f"this {dtype} tensor does not start at a multiple of {dtype.itemsize} bytes, "
-                    "so the card cannot load its elements; share a copy"
+                    f"not every element of this {dtype} tensor starts at a multiple of "
+                    f"{dtype.itemsize} bytes, so the card cannot load them; share a copy"
                 )
             strides = tuple(stride // dtype.itemsize for stride in array.strides)
-            layout = Layout(array.shape, strides).rebased()
+            layout = Layout(checked_shape(array.shape), strides).rebased()
             start = array.data + -layout.offset * dtype.itemsize
             memory = self.xp.ndarray((len(layout.span) * dtype.itemsize,), np.uint8, start)
         return Tensor(CudaStorage(self, memory, start.ptr), layout, dtype)
@@ -232,7 +235,7 @@ class CudaBackend(CardBackend):
 
     def summarise(self, tensor: Tensor, center: float = 0, scale: float = 1.0) -> Summary:
         self.memory_of(tensor)
-        with self.active(), self.step():
+        with self.active():
             return kernels.summarise(self.xp, tensor, center, scale) if tensor.size else Summary()
 
     def store(self, target: Tensor, values: PlacedArray) -> None:

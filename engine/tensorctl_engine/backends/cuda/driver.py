@@ -93,7 +93,7 @@ def clear_errors(cupy: Any, place: Place, out_of_memory: Callable[[], str]) -> I
         yield
     except cupy.cuda.memory.OutOfMemoryError as error:
         raise OutOfMemoryError(f"{place} {out_of_memory()}") from error
-    except cupy.cuda.runtime.CUDARuntimeError as error:
+    except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
         if error.status == _OUT_OF_MEMORY:
             raise OutOfMemoryError(f"{place} {out_of_memory()}") from error
         if error.status == _NOT_INITIALIZED:
