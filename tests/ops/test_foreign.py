@@ -75,6 +75,11 @@ def test_a_frameworks_pinned_tensor_needs_no_cupy(monkeypatch):
     assert engine.new_tensor(pinned).tolist() == VALUES.tolist()
 
 
+def test_from_dlpack_shares_a_subclass_of_ndarray():
+    assert engine.from_dlpack(np.ma.array(VALUES).T).tolist() == VALUES.T.tolist()
+    assert engine.from_dlpack(np.ma.array(VALUES, mask=False)).tolist() == VALUES.tolist()
+
+
 def test_what_is_no_tensor_is_named():
     with pytest.raises(engine.TensorctlError, match="a dict is not a tensor"):
         engine.compare({}, VALUES)

@@ -43,13 +43,12 @@ def from_dlpack(producer: Any) -> Tensor:
         return producer.view(producer.layout)
     # NumPy would refuse the types of ml_dtypes, and its older releases make the rest read-only.
     if isinstance(producer, np.ndarray) and can_share(producer):
-        return share_array(producer)
+        return share_array(np.asarray(producer))
     if not hasattr(producer, "__dlpack_device__"):
         raise UsageError(f"a {type(producer).__name__} does not offer DLPack")
-    # PyTorch exports a lazily negated tensor's memory as if it held the values.
-    if getattr(producer, "is_neg", lambda: False)():
-        raise UsageError("this tensor's memory holds its negation; call resolve_neg() first")
     try:
+        if hasattr(producer, "is_neg"):
+            _check_pytorchs(producer)
         device_type, number = producer.__dlpack_device__()
         if device_type in _HOST_PLACES:
             return _share_on_host(producer, _HOST_PLACES[device_type])
@@ -60,6 +59,17 @@ def from_dlpack(producer: Any) -> Tensor:
     except (BufferError, RuntimeError, ValueError) as error:
         raise UsageError(f"cannot import this tensor through DLPack: {error}") from error
     raise UsageError(f"DLPack device type {int(device_type)} is neither the host nor CUDA")
+
+
+def _check_pytorchs(tensor: Any) -> None:
+    """PyTorch exports these as if their memory held their values."""
+    if tensor.is_neg():
+        raise UsageError("this tensor's memory holds its negation; call resolve_neg() first")
+    if tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
+        raise UsageError(
+            f"this {type(tensor).__name__} has no memory of its own; give a plain tensor that "
+            "holds its values, such as a DTensor's full_tensor()"
+        )
 
 
 def _share_on_card(producer: Any, place: Place) -> Tensor:

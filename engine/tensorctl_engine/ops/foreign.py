@@ -43,8 +43,10 @@ def values_of(value: Any) -> Tensor:
         if not is_tensor(value):
             raise
     if hasattr(value, "place"):  # Paddle gives the bits of a dtype that NumPy lacks as integers
-        dense = value.to_dense() if value.is_sparse() else value
-        return as_tensor(dense.numpy().view(DType.parse(value.dtype).numpy))
+        array = (value.to_dense() if value.is_sparse() else value).numpy()
+        if array.shape != tuple(value.shape):
+            raise UsageError("this tensor has no values yet; initialize() it first")
+        return as_tensor(array.view(DType.parse(value.dtype).numpy))
     if hasattr(value, "cpu"):  # PyTorch
         if value.is_meta:
             raise UsageError("a tensor on the meta device has no values")

@@ -22,15 +22,31 @@ for dtype in ("bfloat16", "float8_e4m3fn"):
     cast = x.to(getattr(framework, dtype)) if name == "torch" else x.astype(dtype)
     cases[dtype] = cast, values.astype(getattr(ml_dtypes, dtype))
 cases["bool"] = x > 0, values > 0
+without_values = []
 if name == "torch":
     turned = framework.complex(x, x + 1).conj()
     cases["conjugated"] = turned, np.conj(values + 1j * (values + 1))
     cases["negated"] = turned.imag, -(values + 1)
     cases["parameter"] = framework.nn.Parameter(x), values
     assert_matches(x.to_sparse(), values)
+    # As in a DTensor, a subclass that wraps other tensors has no memory of its own.
+    wrapper = importlib.import_module("torch.testing._internal.two_tensor").TwoTensor(x, x)
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    without_values = [wrapper, wrapper[1:], freed]
 if name == "paddle":
     cases["parameter"] = framework.to_tensor(values, stop_gradient=False), values
     cases["reversed"] = x[::-1], values[::-1]
+    with framework.LazyGuard():
+        without_values = [framework.nn.Linear(3, 4).weight]
+
+for tensor in without_values:
+    try:
+        engine.compare(tensor, tensor)
+    except engine.TensorctlError as error:
+        assert "has no" in str(error)
+    else:
+        raise AssertionError(f"a {type(tensor).__name__} without values was compared")
 
 for label, (tensor, array) in cases.items():
     assert engine.compare(tensor, array).verdict == "identical", label
