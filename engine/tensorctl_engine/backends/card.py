@@ -13,7 +13,7 @@ from tensorctl_engine.backends.host.rearrange import copy_block
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import Box, Layout
-from tensorctl_engine.core.place import PINNED
+from tensorctl_engine.core.place import PINNED, Place
 from tensorctl_engine.core.storage import HostStorage, Storage
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -80,7 +80,7 @@ class CardBackend(Backend):
 
         def send_chunk(box: Box, workspace: Workspace) -> None:
             block, window = source.read(box, workspace), target.window(box)
-            staged = block if _is_pinned_and_dense(source, block) else self._staged_like(block)
+            staged = self._itself_or_staging(block, source.place)
             if staged is not block:
                 copy_block(staged, block, workspace)
             landing = self._itself_or_scratch(window)
@@ -102,7 +102,7 @@ class CardBackend(Backend):
 
         def receive_chunk(box: Box, workspace: Workspace) -> None:
             block = target.storage.array(target.layout.window(box), target.dtype)
-            staged = block if _is_pinned_and_dense(target, block) else self._staged_like(block)
+            staged = self._itself_or_staging(block, target.place)
             window = source.window(box)
             dense = self._itself_or_scratch(window)
             if dense is not window:
@@ -125,7 +125,10 @@ class CardBackend(Backend):
             return chunk
         return Tensor(self.allocate(chunk.nbytes), Layout.dense(chunk.shape), chunk.dtype)
 
-    def _staged_like(self, block: Array) -> Array:
+    def _itself_or_staging(self, block: Array, place: Place) -> Array:
+        """A dense host array of the block's shape, which the card reaches at full speed."""
+        if place == PINNED and block.flags.c_contiguous:
+            return block
         return self.staging_buffer(block.nbytes).view(block.dtype).reshape(block.shape)
 
     def fold(self, tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> PlacedArray:
@@ -170,10 +173,6 @@ def _split_axis(layout: Layout, axis: int, lanes: int) -> list[Layout]:
 def _in_memory_order_of(on_host: Tensor, on_card: Tensor) -> tuple[Tensor, Tensor]:
     order = on_host.layout.memory_order
     return on_card.permuted(order), on_host.permuted(order)
-
-
-def _is_pinned_and_dense(tensor: Tensor, block: Array) -> bool:
-    return tensor.place == PINNED and block.flags.c_contiguous
 
 
 def _in_chunks(tensor: Tensor, move: Callable[[Box, Workspace], None]) -> None:

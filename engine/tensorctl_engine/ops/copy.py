@@ -55,7 +55,8 @@ def moves_as_it_lies(source: Tensor, place: Place, layout: Layout, mode: str) ->
             f"and a copy from {source.place} moves dense bytes; use a contiguous destination, "
             f"or {option('mode')} strided"
         )
-    return not source.contiguous and not _repeats(source.layout)
+    repeats = source.layout.unbroadcast() != source.layout or source.size > len(source.layout.span)
+    return not source.contiguous and not repeats
 
 
 def copy_span(source: Tensor, destination: Tensor) -> Copied:
@@ -66,19 +67,10 @@ def copy_span(source: Tensor, destination: Tensor) -> Copied:
 
 
 def copy_elements(source: Tensor, destination: Tensor, mode: str) -> Copied:
+    """A raw copy is a memcpy from first element to first element, stopped at a storage's end."""
     if mode == "raw":
-        return _copy_raw(source, destination)
+        pair = (source, destination)
+        room = [tensor.storage.nbytes // tensor.dtype.itemsize - tensor.offset for tensor in pair]
+        count = max(0, min(source.size, *room))
+        source, destination = (each.view(Layout((count,), (1,), each.offset)) for each in pair)
     return Copied(assign(destination, source), source.nbytes)
-
-
-def _repeats(layout: Layout) -> bool:
-    return layout.unbroadcast() != layout or layout.size > len(layout.span)
-
-
-def _copy_raw(source: Tensor, destination: Tensor) -> Copied:
-    """What a memcpy from first element to first element leaves, stopped at a storage's end."""
-    pair = (destination, source)
-    room = [tensor.storage.nbytes // tensor.dtype.itemsize - tensor.offset for tensor in pair]
-    count = max(0, min(source.size, *room))
-    target, cells = (tensor.view(Layout((count,), (1,), tensor.offset)) for tensor in pair)
-    return Copied(assign(target, cells), cells.nbytes)

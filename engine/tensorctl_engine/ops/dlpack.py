@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from tensorctl_engine.core.dtypes import DTYPES, DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import CPU, PINNED, Place
 from tensorctl_engine.core.tensor import Tensor, can_share, share_array
+
+if TYPE_CHECKING:
+    from tensorctl_engine.backends.cuda.backend import CudaBackend
 
 # DLDeviceType
 _HOST_PLACES = {1: CPU, 3: PINNED}
@@ -53,7 +56,7 @@ def from_dlpack(producer: Any) -> Tensor:
         if device_type in _HOST_PLACES:
             return _share_on_host(producer, _HOST_PLACES[device_type])
         if device_type in (_CUDA, _CUDA_MANAGED):
-            return _share_on_card(producer, Place("gpu", number))
+            return cast("CudaBackend", backend_for(Place("gpu", number))).share(producer)
     except UsageError:
         raise
     except (BufferError, RuntimeError, ValueError) as error:
@@ -70,14 +73,6 @@ def _check_pytorchs(tensor: Any) -> None:
             f"this {type(tensor).__name__} has no memory of its own; give a plain tensor that "
             "holds its values, such as a DTensor's full_tensor()"
         )
-
-
-def _share_on_card(producer: Any, place: Place) -> Tensor:
-    from tensorctl_engine.backends.cuda.backend import CudaBackend
-
-    backend = backend_for(place)
-    assert isinstance(backend, CudaBackend)
-    return backend.share(producer)
 
 
 def _share_on_host(producer: Any, place: Place) -> Tensor:

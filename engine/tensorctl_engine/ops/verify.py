@@ -157,18 +157,16 @@ def _side_by_side(source: Tensor, destination: Tensor) -> tuple[Tensor, Tensor, 
     traveller, resident = (
         (destination, source) if destination.place.on_host else (source, destination)
     )
-    mirror = backend_for(resident.place).empty(traveller.layout.rebased(), traveller.dtype)
-    assign(mirror.flat_span(), traveller.flat_span())
+    mirror = _mirrored(traveller, resident.place)
     if _checksums(mirror) == _checksums(traveller):
         return mirror, resident, True
-    first, second = (_read_back(tensor) for tensor in (source, destination))
-    return first, second, False
+    return _mirrored(source, CPU), _mirrored(destination, CPU), False
 
 
-def _read_back(tensor: Tensor) -> Tensor:
-    on_host = backend_for(CPU).empty(tensor.layout.rebased(), tensor.dtype)
-    assign(on_host.flat_span(), tensor.flat_span())
-    return on_host
+def _mirrored(tensor: Tensor, place: Place) -> Tensor:
+    mirror = backend_for(place).empty(tensor.layout.rebased(), tensor.dtype)
+    assign(mirror.flat_span(), tensor.flat_span())
+    return mirror
 
 
 def _checksums(tensor: Tensor) -> list[bytes]:

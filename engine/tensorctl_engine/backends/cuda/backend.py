@@ -191,12 +191,11 @@ class CudaBackend(CardBackend):
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target, source = elementwise(target, source)
-        pairs = list(zip(self._words(target), self._words(source), strict=True))
         with self.step():
             if kernels.suits_tiles(target.layout, source.layout):
-                kernels.transpose(self.xp, target, source)
+                kernels.transpose(self, target, source)
             else:
-                for into, words in pairs:
+                for into, words in zip(self._words(target), self._words(source), strict=True):
                     self.xp.copyto(into, words)
 
     def count_unequal(self, tensor: Tensor, other: Tensor | Array) -> int:
@@ -234,9 +233,8 @@ class CudaBackend(CardBackend):
             return kernel(parts[0], np.float64(fold.scale), *optional, axis=axes, keepdims=True)
 
     def summarise(self, tensor: Tensor, center: float = 0, scale: float = 1.0) -> Summary:
-        self.memory_of(tensor)
         with self.active():
-            return kernels.summarise(self.xp, tensor, center, scale) if tensor.size else Summary()
+            return kernels.summarise(self, tensor, center, scale) if tensor.size else Summary()
 
     def store(self, target: Tensor, values: PlacedArray) -> None:
         (into,) = self._parts(target)

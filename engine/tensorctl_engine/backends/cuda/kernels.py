@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorctl_engine.backends.card import CardBackend
 from tensorctl_engine.backends.cuda import source as cuda_source
 from tensorctl_engine.backends.summary import Summary
 from tensorctl_engine.core.blocks import simplified
@@ -39,10 +40,6 @@ def _axes(layout: Layout) -> Array:
     )
 
 
-def _pointer(tensor: Tensor) -> np.uint64:
-    return np.uint64(tensor.storage.address or 0)
-
-
 def suits_tiles(target: Layout, source: Layout) -> bool:
     """Whether two simplified layouts have different innermost axes, both of them long."""
     read = source.memory_order[-1]
@@ -50,7 +47,7 @@ def suits_tiles(target: Layout, source: Layout) -> bool:
     return read != len(target.shape) - 1 and shorter >= _SHORTEST_TILED_AXIS
 
 
-def transpose(cupy: Any, target: Tensor, source: Tensor) -> None:
+def transpose(card: CardBackend, target: Tensor, source: Tensor) -> None:
     """A copy between layouts that suit tiles."""
     itemsize, rank = source.dtype.itemsize, len(source.shape)
     side = cuda_source.tile_side(itemsize)
@@ -59,19 +56,20 @@ def transpose(cupy: Any, target: Tensor, source: Tensor) -> None:
     every_tile = (..., slice(None, None, side), slice(None, None, side))
     corners = [each.layout.permuted(order).sliced(every_tile) for each in (target, source)]
     sides = (_struct(source.shape[a], source.strides[a], target.strides[a]) for a in order[-2:])
-    kernel = _compiled(cupy, cuda_source.transposing(itemsize)).get_function("transpose")
-    arguments = (_pointer(target), _pointer(source), *map(_axes, corners), *sides)
+    kernel = _compiled(card.xp, cuda_source.transposing(itemsize)).get_function("transpose")
+    arguments = (card.memory_of(target), card.memory_of(source), *map(_axes, corners), *sides)
     kernel((corners[0].size,), (32, 8), arguments)
 
 
-def summarise(cupy: Any, tensor: Tensor, center: float, scale: float) -> Summary:
+def summarise(card: CardBackend, tensor: Tensor, center: float, scale: float) -> Summary:
     """Of a tensor that has elements."""
+    cupy, memory = card.xp, card.memory_of(tensor)
     forwards = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in tensor.strides)
     layout, in_c_order = tensor.layout.sliced(forwards), Layout.dense(tensor.shape).sliced(forwards)
     (cells,), positions = simplified(layout), simplified(layout, in_c_order)[1]
     itemsize, head, loads = tensor.dtype.itemsize, 0, 0
     if cells.contiguous:
-        start = int(_pointer(tensor)) + cells.offset * itemsize
+        start = memory.data.ptr + cells.offset * itemsize
         head = min(tensor.size, -start % _LOAD_BYTES // itemsize)
         loads = (tensor.size - head) * itemsize // _LOAD_BYTES
 
@@ -81,7 +79,7 @@ def summarise(cupy: Any, tensor: Tensor, center: float, scale: float) -> Summary
     count = blocks * _THREADS
     records = cupy.empty(count * record.itemsize, np.uint8)
     module = _compiled(cupy, cuda_source.summarising(tensor.dtype))
-    where = (_pointer(tensor), _axes(cells), _axes(positions), tensor.size, head, loads)
+    where = (memory, _axes(cells), _axes(positions), tensor.size, head, loads)
     arguments = (records, *where, wide.type(center), np.float64(scale))
     module.get_function("summarise")((blocks,), (_THREADS,), arguments)
     while count > 1:

@@ -95,7 +95,7 @@ def wide_type(dtype: DType) -> tuple[str, str]:
     return ("uint64", "unsigned long long") if dtype.kind == "uint" else ("int64", "long long")
 
 
-def c_type(dtype: DType) -> str:
+def _c_type(dtype: DType) -> str:
     """The C name of the carrier of a real dtype."""
     if dtype == FLOAT64:
         return "double"
@@ -172,7 +172,7 @@ def summarising(dtype: DType) -> str:
     return _program(
         "summarise.cu",
         widen_function(dtype.real),
-        Part=c_type(dtype.real),
+        Part=_c_type(dtype.real),
         PARTS=dtype.itemsize // dtype.real.itemsize,
         Wide=wide,
         LOWEST=lowest,
