@@ -5,6 +5,7 @@ import sys
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import tensorctl_engine as engine
 from tensorctl.testing import assert_matches
@@ -41,12 +42,8 @@ if name == "paddle":
         without_values = [framework.nn.Linear(3, 4).weight]
 
 for tensor in without_values:
-    try:
+    with pytest.raises(engine.TensorctlError, match=r"has no (memory|values)"):
         engine.compare(tensor, tensor)
-    except engine.TensorctlError as error:
-        assert "has no" in str(error)
-    else:
-        raise AssertionError(f"a {type(tensor).__name__} without values was compared")
 
 for label, (tensor, array) in cases.items():
     assert engine.compare(tensor, array).verdict == "identical", label
