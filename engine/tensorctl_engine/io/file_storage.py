@@ -15,7 +15,7 @@ from tensorctl_engine.core.named_layouts import cells_of
 from tensorctl_engine.core.place import CPU
 from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.core.workspace import FRESH, Array, Workspace
 from tensorctl_engine.io.sources import ByteSource
 
 # Reading across a gap this small is cheaper than another system call.
@@ -154,6 +154,20 @@ def packed_storage(
     return FileStorage(_Unpacked(source, start, count, bits, signed), 0, count)
 
 
+def unpacked(packed: Array, bits: int, workspace: Workspace) -> Array:
+    """Each row of bytes as the numbers in it, from the lowest bit up. It must end with a number."""
+    groups = packed.reshape(-1, lcm(bits, 8) // 8)
+    numbers = workspace.take((len(groups), lcm(bits, 8) // bits), np.uint8)
+    number = workspace.take((len(groups),), np.uint8)
+    for place in range(numbers.shape[1]):
+        byte, shift = divmod(place * bits, 8)
+        np.right_shift(groups[:, byte], shift, out=number)
+        if shift + bits > 8:
+            number |= groups[:, byte + 1] << (8 - shift)
+        np.bitwise_and(number, 2**bits - 1, out=numbers[:, place])
+    return numbers.reshape(len(packed), -1)
+
+
 class _Unpacked(ByteSource):
     def __init__(self, source: ByteSource, start: int, count: int, bits: int, signed: bool) -> None:
         self.name = source.name
@@ -174,22 +188,14 @@ class _Unpacked(ByteSource):
         for run, at, skip in zip(packed, first.tolist(), skipped.tolist(), strict=True):
             count = -(-(skip + length) * bits // 8)
             self.source.read_runs([self._start + at * width], count, run[:count].data)
-        groups = packed.reshape(-1, width)
-        elements = np.empty((len(groups), group), np.uint8)
-        for place in range(group):
-            byte, shift = divmod(place * bits, 8)
-            element = groups[:, byte] >> shift
-            if shift + bits > 8:
-                element |= groups[:, byte + 1] << (8 - shift)
-            elements[:, place] = element
-        elements &= (1 << bits) - 1
+        elements = unpacked(packed, bits, FRESH)
         if self._signed:
             elements ^= 1 << (bits - 1)
             elements -= 1 << (bits - 1)
         runs = np.frombuffer(target, np.uint8).reshape(len(offsets), length)
         for skip in set(skipped.tolist()):
             rows = slice(None) if len(offsets) == 1 else skipped == skip
-            runs[rows] = elements.reshape(len(offsets), -1)[rows, skip : skip + length]
+            runs[rows] = elements[rows, skip : skip + length]
 
     def release(self) -> None:
         self.source.release()

@@ -100,8 +100,11 @@ class TiledStorage(Storage):
         return block
 
 
-def enclosing_box(layout: Layout, shape: Shape) -> tuple[Box, Layout]:
-    """A box that holds these cells of a C-ordered tensor, and their layout in a copy of it."""
+def enclosing_box(layout: Layout, shape: Shape, alignment: int = 1) -> tuple[Box, Layout]:
+    """A box that holds these cells of a C-ordered tensor, and their layout in a copy of it.
+
+    Along the last axis, it takes whole runs of `alignment` cells.
+    """
     moving = [abs(s) if n > 1 else 0 for n, s in zip(layout.shape, layout.strides, strict=True)]
     steps = [unravel(stride, shape) for stride in moving]
     first = unravel(layout.span.start, shape)
@@ -111,7 +114,9 @@ def enclosing_box(layout: Layout, shape: Shape) -> tuple[Box, Layout]:
         last = first[axis] + reach + carry
         carry = last // shape[axis]
         # An axis that the indices run over the end of is taken whole, which keeps them linear.
-        box.append(slice(0, shape[axis]) if carry else slice(first[axis], last + 1))
+        start, stop = (0, shape[axis]) if carry else (first[axis], last + 1)
+        box.append(slice(start - start % alignment, min(shape[axis], stop + -stop % alignment)))
+        alignment = 1
     box.reverse()
     lengths = [cut.stop - cut.start for cut in box]
     strides = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from tensorctl_engine.formats.encodings.encoding import (
     Patch,
     Rounding,
 )
+from tensorctl_engine.io.file_storage import unpacked
 
 FP4 = DTYPES["float4_e2m1fn"]
 E8M0 = DTYPES["float8_e8m0fnu"]
@@ -58,13 +60,9 @@ class Field(NamedTuple):
         words = slice(first * bits // word, -(-columns.stop * bits // word))
         stored = self.tensor.read((rows, words), workspace)
         packed = np.ascontiguousarray(stored, stored.dtype.newbyteorder("<")).view(np.uint8)
-        if 8 % bits:
-            flags = np.unpackbits(packed, 1, (columns.stop - first) * bits, "little")
-            numbers = np.packbits(flags.reshape(len(packed), -1, bits), 2, "little")
-        else:
-            numbers = workspace.take((*packed.shape, 8 // bits), np.uint8)
-            for place in range(8 // bits):
-                np.bitwise_and(packed >> (place * bits), 2**bits - 1, out=numbers[..., place])
+        if short := -packed.shape[1] % (lcm(bits, 8) // 8):  # the last word may end inside a number
+            packed = np.pad(packed, ((0, 0), (0, short)))
+        numbers = unpacked(packed, bits, workspace)
         if self.order:
             numbers = numbers.reshape(-1, len(self.order)).take(self.order, axis=1)
         return numbers.reshape(len(packed), -1)[:, columns.start - first : columns.stop - first]

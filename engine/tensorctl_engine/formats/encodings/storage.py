@@ -15,6 +15,7 @@ from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.formats.encodings.encoding import Encoding, Patch
 from tensorctl_engine.io.file_storage import FileStorage, Pieces
+from tensorctl_engine.io.tiles import enclosing_box
 
 _LARGEST_PATCH = 2 * BLOCK_ELEMENTS
 
@@ -62,30 +63,19 @@ class DecodingStorage(Storage):
 
     def patch(self, layout: Layout, workspace: Workspace) -> tuple[Patch, Layout]:
         """The patch around a view, and the view's layout in the patch's values."""
-        rows, columns, inside = self._rectangle(layout)
+        (rows, columns), inside = self._rectangle(layout)
         with np.errstate(all="ignore"):  # a damaged scale gives NaN, which is a finding
             return self.encoding.decode(rows, columns, workspace), inside
 
     def _fits_a_patch(self, layout: Layout) -> bool:
-        rows, columns, _ = self._rectangle(layout)
+        if len(layout.span) + 2 * self.encoding.columns <= _LARGEST_PATCH:  # so do its whole rows
+            return True
+        (rows, columns), _ = self._rectangle(layout)
         return bool((rows.stop - rows.start) * (columns.stop - columns.start) <= _LARGEST_PATCH)
 
-    def _rectangle(self, layout: Layout) -> tuple[slice, slice, Layout]:
-        width, alignment = self.encoding.columns, self.encoding.alignment
-        span = layout.span
-        rows = slice(span.start // width, (span.stop - 1) // width + 1)
-        # Each stride is some whole rows and some columns, both of the stride's own sign.
-        across = [abs(step) % width * (1 if step > 0 else -1) for step in layout.strides]
-        in_row = Layout(layout.shape, tuple(across), layout.offset % width).span
-        if in_row.start < 0 or in_row.stop > width:  # it runs on from one row into the next
-            return rows, slice(0, width), layout._replace(offset=layout.offset - rows.start * width)
-        left = in_row.start - in_row.start % alignment
-        right = min(width, in_row.stop + -in_row.stop % alignment)
-        pairs = zip(layout.strides, across, strict=True)
-        strides = tuple([(step - part) // width * (right - left) + part for step, part in pairs])
-        row, column = divmod(layout.offset, width)
-        offset = (row - rows.start) * (right - left) + column - left
-        return rows, slice(left, right), Layout(layout.shape, strides, offset)
+    def _rectangle(self, layout: Layout) -> tuple[Box, Layout]:
+        encoding = self.encoding
+        return enclosing_box(layout, (encoding.rows, encoding.columns), encoding.alignment)
 
     def in_pieces(self, whole: DType) -> Storage:
         return Pieces(self, whole)
