@@ -101,6 +101,12 @@ class Pieces(Storage):
         moved = layout._replace(offset=layout.offset - first * count)
         return view_of(elements.view(np.uint8), moved, dtype.numpy)
 
+    def prefetch(self, start: int, stop: int) -> None:
+        self._storage.prefetch(start, stop)
+
+    def release(self) -> None:
+        self._storage.release()
+
 
 def read_in_parts(
     storage: Storage, layout: Layout, dtype: DType, workspace: Workspace, parts: int

@@ -31,3 +31,13 @@ def test_any_view_reads_as_numpy_would(shape, largest_patch, key, order):
 
 def test_values_can_be_read_as_their_bytes():
     assert TENSOR[1, :, 40:50].split_into(UINT8).numpy().tobytes() == TRUTH[1, :, 40:50].tobytes()
+
+
+def test_bytes_are_fetched_and_released_as_their_values_are(monkeypatch):
+    calls = []
+    monkeypatch.setattr(HostStorage, "prefetch", lambda _, *span: calls.append(span))
+    monkeypatch.setattr(HostStorage, "release", lambda _: calls.append("released"))
+    pieces = TENSOR.split_into(UINT8).storage
+    pieces.prefetch(0, TRUTH.nbytes)
+    pieces.release()
+    assert calls == [(0, BLOCKS.nbytes), "released"]
