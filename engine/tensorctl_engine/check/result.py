@@ -64,16 +64,8 @@ class Job:
 
     def check(self, status: Status, **details: str | None) -> Check:
         name, place = self.target.framework.name, sys.intern(str(self.target.place))
-        return Check(
-            name,
-            self.version,
-            place,
-            self.case.id,
-            status,
-            call=self.case.call,
-            asks=self.case.asks,
-            **details,
-        )
+        details |= {"call": self.case.call, "asks": self.case.asks}
+        return Check(name, self.version, place, self.case.id, status, **details)
 
     def judge(self, outcome: Outcome, timeout: float) -> Check:
         if self.case.premise and not (outcome.died or outcome.error):

@@ -128,12 +128,8 @@ def _joined(journal: Journal, notes: list[str], *, ended: bool) -> tuple[Path, l
     if ended and unbroken and kept >= _IN_PLACE_BYTES and len(header) <= HEADER_ROOM - 8:
         finished, length, moved = journal.file(WORDS), HEADER_ROOM - 8, order[len(lying) :]
     else:
-        finished, length, moved, kept = (
-            journal.file("whole"),
-            len(header) + -len(header) % 8,
-            order,
-            0,
-        )
+        finished, length = journal.file("whole"), len(header) + -len(header) % 8
+        moved, kept = order, 0
         finished.touch()
     with finished.open("r+b") as file:
         file.write(length.to_bytes(8, "little") + header.ljust(length))

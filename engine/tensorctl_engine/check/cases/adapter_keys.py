@@ -13,15 +13,8 @@ SINGLE_KEYS = (
 )
 # The groups whose members an adapter names as it likes.
 OPEN_GROUPS = (
-    "list",
-    "typed",
-    "make",
-    "copy",
-    "upload",
-    "transfer",
-    "clone",
-    "dlpack",
-    "roundtrip",
+    *("list", "typed", "make", "copy", "upload", "transfer", "clone"),
+    *("dlpack", "roundtrip"),
 )
 PLACE_KINDS = ("cpu", "gpu", "gpu_pinned", "sim")
 

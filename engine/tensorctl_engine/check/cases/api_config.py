@@ -84,9 +84,7 @@ def _call(line: str) -> tuple[str, dict[str, Any]]:
         call = ast.parse(re.sub(r"\blist\[", "[", line), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UncheckableError(f"it does not parse: {getattr(error, 'msg', error)}") from error
-    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
-        raise UncheckableError("it is more than one call")
-    if ast.unparse(call.func) != f"paddle.{named[1]}":
+    if not isinstance(call, ast.Call) or ast.unparse(call.func) != f"paddle.{named[1]}":
         raise UncheckableError("it is more than one call")
     names = (*PARAMETERS[api], "name")
     given = [*zip(names, call.args, strict=False), *((k.arg, k.value) for k in call.keywords)]

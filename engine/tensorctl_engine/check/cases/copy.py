@@ -5,7 +5,13 @@ from dataclasses import replace
 from itertools import product
 
 from tensorctl_engine.check.case import Case, case_id
-from tensorctl_engine.check.cases.operand import Operand, assorted, in_each_dtype, operands
+from tensorctl_engine.check.cases.operand import (
+    DEGENERATE,
+    Operand,
+    assorted,
+    in_each_dtype,
+    operands,
+)
 from tensorctl_engine.check.framework import Target
 
 Pair = tuple[Operand, Operand]
@@ -46,7 +52,7 @@ def copied(operation: str, pair: Pair, origin: Target | None, into: Target, *suf
 
 
 def on_one_place(target: Target) -> Iterator[Case]:
-    others = [*in_each_dtype(target), Operand(size="empty"), Operand(size="0d")]
+    others = [*in_each_dtype(target), *DEGENERATE]
     pairs = [*layout_pairs(target), *((operand, operand) for operand in others)]
     for operation, pair in product(target.group("copy").values(), pairs):
         yield copied(operation, pair, target, target)
@@ -67,13 +73,8 @@ def across_places(target: Target) -> Iterator[Case]:
 
 def duplicated(name: str, operand: Operand, origin: Target, call: str, cards: int = 0) -> Case:
     """`call` makes a new tensor from `x`."""
-    steps = [
-        *operand.steps(origin),
-        f"got = {origin.read(call, operand.dtype)}",
-        f"expected = {operand.view('data')}",
-    ]
     preamble = ["import copy"] if call.startswith("copy.") else []
-    return Case(name, steps, preamble=preamble, cards=cards)
+    return Case(name, operand.steps_through(origin, call), preamble=preamble, cards=cards)
 
 
 def moves(target: Target) -> Iterator[Case]:

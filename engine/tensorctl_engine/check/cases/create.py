@@ -7,9 +7,9 @@ from tensorctl_engine.check.cases.operand import (
     ALL_DTYPES,
     FLOAT8_DTYPES,
     Operand,
-    in_each_dtype,
     ndarray_operands,
 )
+from tensorctl_engine.check.cases.view import listed
 from tensorctl_engine.check.framework import Target
 
 # Values that do not survive a detour through a narrower type, or through a float.
@@ -53,8 +53,7 @@ def cases(target: Target) -> Iterator[Case]:
 
 
 def from_ndarrays(target: Target) -> Iterator[Case]:
-    sizes = (Operand("transposed", size="large"), Operand(size="empty"), Operand(size="0d"))
-    for operand in (*ndarray_operands(), *in_each_dtype(target), *sizes):
+    for operand in ndarray_operands(target):
         steps = [
             f"expected = {operand.view(operand.data())}",
             f"got = {target.read(target.tensor('expected', operand.dtype), operand.dtype)}",
@@ -102,13 +101,7 @@ def read_back(target: Target) -> Iterator[Case]:
     """The reader can be what is broken, so each dtype leaves by every route."""
     for reader, operation in target.group("list").items():
         for dtype in target.dtypes(*ALL_DTYPES, *FLOAT8_DTYPES):
-            operand = Operand(dtype=dtype)
-            steps = [
-                *operand.steps(target),
-                f"got = {target.code(operation, x='x')}",
-                "expected = data.tolist()",
-            ]
-            yield Case(case_id("create", reader, dtype), steps, EQUAL)
+            yield listed(target, case_id("create", reader, dtype), Operand(dtype=dtype), operation)
 
 
 def ways(target: Target) -> dict[str, str]:

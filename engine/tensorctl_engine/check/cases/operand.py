@@ -52,6 +52,7 @@ ALL_DTYPES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
 )
+NUMPY_DTYPES = tuple(dtype for dtype in ALL_DTYPES if dtype != "bfloat16")
 
 
 def numpy_dtype(dtype: str) -> str:
@@ -120,6 +121,14 @@ class Operand:
             f"x = {self.view('base', target.framework.calls)}",
         ]
 
+    def steps_through(self, target: Target, call: str) -> list[str]:
+        """All the steps, for a `call` that is to give the values of `x` unchanged."""
+        read = target.read(call, self.dtype)
+        return [*self.steps(target), f"got = {read}", f"expected = {self.view('data')}"]
+
+
+DEGENERATE = (Operand(size="empty"), Operand(size="0d"))
+
 
 def operands(
     target: Target, layouts: Iterable[str] = LAYOUTS, size: str = "tiny", writable: bool = False
@@ -133,9 +142,11 @@ def operands(
             yield Operand(name, "complex64" if name == "conjugated" else "float32", size)
 
 
-def ndarray_operands() -> Iterator[Operand]:
-    """Every layout of an ndarray. NumPy has no lazy views."""
-    return (Operand(name) for name in LAYOUTS if name not in ("conjugated", "negated"))
+def ndarray_operands(target: Target) -> Iterator[Operand]:
+    """Every layout, dtype and size of an ndarray once. NumPy has no lazy views."""
+    yield from (Operand(name) for name in LAYOUTS if name not in ("conjugated", "negated"))
+    yield from in_each_dtype(target)
+    yield from (Operand("transposed", size="large"), *DEGENERATE)
 
 
 def in_each_dtype(target: Target, layout: str = "dense") -> Iterator[Operand]:
@@ -149,4 +160,4 @@ def assorted(target: Target) -> Iterator[Operand]:
     yield from operands(target)
     yield from in_each_dtype(target, "transposed")
     yield from operands(target, ("dense", "transposed", "stepped"), "large")
-    yield from (Operand(size="empty"), Operand(size="0d"))
+    yield from DEGENERATE

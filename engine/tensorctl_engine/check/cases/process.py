@@ -6,17 +6,13 @@ from dataclasses import replace
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id
 from tensorctl_engine.check.cases.create import ways
-from tensorctl_engine.check.cases.operand import Operand, assorted, operands
+from tensorctl_engine.check.cases.operand import DEGENERATE, Operand, assorted, operands
 from tensorctl_engine.check.framework import Target
 
 
 def cases(target: Target) -> Iterator[Case]:
     for operand in assorted(target):
-        steps = [
-            *operand.steps(target),
-            f"got = {target.read('pickle.loads(pickle.dumps(x))', operand.dtype)}",
-            f"expected = {operand.view('data')}",
-        ]
+        steps = operand.steps_through(target, "pickle.loads(pickle.dumps(x))")
         yield Case(case_id("process", "pickle", operand), steps, preamble=["import pickle"])
     # A spawned child imports the framework anew, which takes seconds: one layout has to do.
     yield sent_to_child(target, "spawn", Operand("transposed"))
@@ -26,7 +22,7 @@ def cases(target: Target) -> Iterator[Case]:
         yield from built_in_forked_child(target)
         return
     others = [Operand(dtype=dtype) for dtype in target.dtypes("int64", "bfloat16", "complex64")]
-    for operand in (*operands(target), *others, Operand(size="empty"), Operand(size="0d")):
+    for operand in (*operands(target), *others, *DEGENERATE):
         yield sent_to_child(target, "fork", operand)
 
 

@@ -95,8 +95,7 @@ def sums_of_many_blocks(target: Target) -> Iterator[Case]:
     for axis in (None, 0, 1):
         steps = [
             f"data = np.ones({MANY_TASKS}, 'int8')",
-            f"x = {target.tensor('data')}",
-            *REDUCTIONS["sum"].compare(target, "data", "int8", axis),
+            *REDUCTIONS["sum"].compare_data(target, "int8", axis),
         ]
         yield Case(case_id("reduce", "sum", "many_blocks", axis_name(axis)), steps, close(0))
 

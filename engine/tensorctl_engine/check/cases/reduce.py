@@ -105,8 +105,7 @@ def nans(target: Target) -> Iterator[Case]:
         steps = [
             f"data = {Operand(size=size).data()}",
             f"data.flat[{index}] = np.nan",
-            f"x = {target.tensor('data')}",
-            *reduction.compare(target, "data", "float32", axis),
+            *reduction.compare_data(target, "float32", axis),
         ]
         name = case_id("reduce", reduction.name, "nan", position, size, axis_name(axis))
         left_open = NAN_INDEX if reduction.gives_index else None
@@ -126,8 +125,7 @@ def infinities(target: Target) -> Iterator[Case]:
             continue  # a tie
         steps = [
             f'data = np.array({row}, "float32")',
-            f"x = {target.tensor('data')}",
-            *reduction.compare(target, "data", "float32", None),
+            *reduction.compare_data(target, "float32", None),
         ]
         yield Case(case_id("reduce", reduction.name, name), steps, reduction.verdict("float32"))
 
@@ -144,8 +142,7 @@ def integers(target: Target) -> Iterator[Case]:
         for reduction, (name, row) in jobs:
             steps = [
                 f'data = np.array({row}, "{dtype}")',
-                f"x = {target.tensor('data')}",
-                *reduction.compare(target, "data", dtype, None),
+                *reduction.compare_data(target, dtype, None),
                 "got, expected = got.tolist(), expected.tolist()",
             ]
             yield Case(case_id("reduce", reduction.name, dtype, name), steps, EQUAL)

@@ -69,6 +69,10 @@ class Reduction:
             f'    raise AssertionError(f"the result is {{y.dtype}}, not {right}")',
         ]
 
+    def compare_data(self, target: Target, dtype: str, axis: Axis) -> list[str]:
+        """As `compare`, with a dense `x` that is made from the script's `data`."""
+        return [f"x = {target.tensor('data')}", *self.compare(target, "data", dtype, axis)]
+
     def cuts_to(self, target: Target, dtype: str) -> bool:
         """Whether the framework gives this dtype, although the answer has a fraction."""
         return self.rounds and target.framework.mean_keeps_integers and not _is_inexact(dtype)

@@ -48,12 +48,13 @@ def reads(target: Target) -> Iterator[Case]:
         read = f"got = {target.read('x', operand.dtype)}"
         yield Case(case_id("view", "read", operand), [*steps, read])
     for (reader, operation), operand in product(target.group("list").items(), operands(target)):
-        steps = [
-            *operand.steps(target),
-            f"got = {target.code(operation, x='x')}",
-            f"expected = {operand.view('data')}.tolist()",
-        ]
-        yield Case(case_id("view", reader, operand), steps, EQUAL)
+        yield listed(target, case_id("view", reader, operand), operand, operation)
+
+
+def listed(target: Target, name: str, operand: Operand, operation: str) -> Case:
+    got = f"got = {target.code(operation, x='x')}"
+    steps = [*operand.steps(target), got, f"expected = {operand.view('data')}.tolist()"]
+    return Case(name, steps, EQUAL)
 
 
 def inputs(operand: Operand, source: str) -> list[str]:
@@ -75,10 +76,7 @@ def written(target: Target, name: str, operand: Operand, theirs: str, oracle: st
 def assignments(target: Target) -> Iterator[Case]:
     if not target.offers("assign"):
         return
-    views = [
-        *operands(target, writable=True),
-        *operands(target, ("transposed",), "large"),
-    ]
+    views = [*operands(target, writable=True), *operands(target, ("transposed",), "large")]
     for (kind, index), operand, value in product(INDICES.items(), views, ("scalar", "tensor")):
         plain_index = index.strip("{}")
         their_index = target.tensor(plain_index) if index != plain_index else index

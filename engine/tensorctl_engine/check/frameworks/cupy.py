@@ -1,7 +1,8 @@
 """CuPy."""
 
+from tensorctl_engine.check.cases.operand import NUMPY_DTYPES
 from tensorctl_engine.check.framework import Difference, Framework
-from tensorctl_engine.check.frameworks.numpy import NUMPY_DTYPES, mutable_numpy_like
+from tensorctl_engine.check.frameworks.numpy import mutable_numpy_like
 
 CUPY = Framework(
     name="cupy",

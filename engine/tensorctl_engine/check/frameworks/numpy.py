@@ -1,11 +1,9 @@
 """NumPy, and the spellings that frameworks with its API share."""
 
 from tensorctl_engine.check.case import Status
-from tensorctl_engine.check.cases.operand import ALL_DTYPES
+from tensorctl_engine.check.cases.operand import NUMPY_DTYPES
 from tensorctl_engine.check.cases.reductions import REDUCTIONS
 from tensorctl_engine.check.framework import Difference, Framework
-
-NUMPY_DTYPES = [dtype for dtype in ALL_DTYPES if dtype != "bfloat16"]
 
 
 def numpy_like(module: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
@@ -63,10 +63,8 @@ class Interpreter:
         """Import the framework in a new worker, and give its version."""
         self._launch()
         name = self.framework.name
-        try:
-            greeting = self._replies.get(timeout=IMPORT_SECONDS)
-        except queue.Empty:
-            greeting = {"broken": f"the import took more than {IMPORT_SECONDS} s"}
+        too_slow = {"broken": f"the import took more than {IMPORT_SECONDS} s"}
+        greeting: dict[str, Any] = self._reply(IMPORT_SECONDS) or too_slow
         if "version" in greeting:
             return str(greeting["version"])
         cause = greeting.get("broken") or self._death(greeting.get("ended", 0))
@@ -92,22 +90,15 @@ class Interpreter:
             self.start()
         self._send(scripts)
         for _ in scripts:
-            try:
-                reply = self._replies.get(timeout=max(self.timeout, at_least))
-            except queue.Empty:
-                self._stop()
+            reply = self._reply(max(self.timeout, at_least))
+            if reply is None:
                 yield Outcome(died=f"no answer in {self.timeout:g} s")
                 return
             if "ended" in reply:
-                death = self._death(reply["ended"])
-                self._after(reply)
-                yield Outcome(died=death)
+                yield Outcome(died=self._death(reply["ended"]))
                 return
             yield Outcome(**reply)
-        try:
-            self._after(self._replies.get(timeout=self.timeout))
-        except queue.Empty:  # every case has answered, and the process will not end
-            self._stop()
+        self._reply(self.timeout)  # every case has answered, and the process is to end
 
     def close(self) -> None:
         """End the worker and all that it started. Safe while another thread is in `run`."""
@@ -140,7 +131,7 @@ class Interpreter:
                     f"give {option('python')} the path of an interpreter, such as .venv/bin/python"
                 ) from error
             self._replies = queue.SimpleQueue()
-            arguments = (self._process, self._process.stdout, self._replies)
+            arguments = (self._process, self._replies)
             threading.Thread(target=_listen, args=arguments, daemon=True).start()
 
     def _send(self, scripts: Sequence[str]) -> None:
@@ -151,9 +142,15 @@ class Interpreter:
                 process.stdin.write(json.dumps(list(scripts)).encode() + b"\n")
                 process.stdin.flush()
 
-    def _after(self, ending: dict[str, Any]) -> None:
-        if ending.get("worker"):
+    def _reply(self, seconds: float) -> dict[str, Any] | None:
+        """None for a hang. A worker that hangs or has ended is stopped."""
+        try:
+            reply = self._replies.get(timeout=seconds)
+        except queue.Empty:
+            reply = None
+        if reply is None or reply.get("worker"):
             self._stop()
+        return reply
 
     def _stop(self) -> None:
         with self._lock:
@@ -183,10 +180,9 @@ class Interpreter:
         return ": ".join([f"the process {how}", *(line.strip() for line in causes[:1])])
 
 
-def _listen(
-    process: subprocess.Popen[bytes], pipe: IO[bytes], replies: queue.SimpleQueue[dict[str, Any]]
-) -> None:
-    with pipe:
+def _listen(process: subprocess.Popen[bytes], replies: queue.SimpleQueue[dict[str, Any]]) -> None:
+    assert process.stdout
+    with process.stdout as pipe:
         for line in pipe:
             if line.startswith(b'{"tensorctl": ') and line.endswith(b"}\n"):
                 replies.put(json.loads(line)["tensorctl"])

@@ -16,7 +16,7 @@ from tensorctl_engine.check.sweep.differences import OWN_CALLS
 from tensorctl_engine.check.sweep.rounding import with_second_looks
 from tensorctl_engine.check.sweep.rules import RULES, cases_of
 from tensorctl_engine.check.sweep.scripts import Form, Writer
-from tensorctl_engine.check.sweep.survey import Subject, survey, with_own_floors
+from tensorctl_engine.check.sweep.survey import Subject, survey
 from tensorctl_engine.core.errors import UsageError
 
 LISTS = Path(__file__).with_name("lists")
@@ -45,29 +45,24 @@ class Sweep:
             raise UsageError(f"{framework.name} has no sweep; those of {', '.join(DIALECTS)} do")
         dialect = DIALECTS[framework.name]
         listed = own or read_calls(LISTS / dialect.calls)
-        # The frameworks' docs say nothing of the user's functions, whatever those are called.
-        differences = OWN_CALLS if own else dialect.differences
+        listed_imports = dialect.imports or listed.imports
         if own:  # the user's modules may lie beside the list, or where the command runs
             folders = list(dict.fromkeys([own.folder, os.getcwd()]))
-            listed = replace(own, imports=[f"import sys\nsys.path[:0] = {folders}", *own.imports])
-        else:
-            listed = replace(listed, imports=dialect.imports or listed.imports)
+            listed_imports = [f"import sys\nsys.path[:0] = {folders}", *own.imports]
         for call in listed.calls:
             if "bfloat16" not in framework.dtypes and any(
                 tensor.dtype == "bfloat16" for tensor in call.tensors
             ):
                 raise UsageError(f"line {call.line}: {framework.name} has no bfloat16")
-        variables = f"import os\nos.environ.update({dialect.environment})"
-        imports = [
-            *([variables] if dialect.environment else []),
-            framework.imports,
-            *listed.imports,
-        ]
+        imports = [framework.imports, *listed_imports]
+        if dialect.environment:
+            imports.insert(0, f"import os\nos.environ.update({dialect.environment})")
         adapter = replace(
             framework,
             imports="\n".join(dict.fromkeys(imports)),
             environment={**framework.environment, **ENVIRONMENT, **dialect.environment},
-            differences=differences,
+            # The frameworks' docs say nothing of the user's functions, whatever those are called.
+            differences=OWN_CALLS if own else dialect.differences,
         )
         return cls(adapter, dialect, listed.calls, own is not None)
 
@@ -88,15 +83,12 @@ class Sweep:
         calls = [call for call in self.calls if any(call in selected[rule] for rule in rules)]
         ask = partial(workers.ask, "survey")
         surveys = {
-            target.place: survey(Writer(target, self.dialect), calls, rules, ask)
+            target.place: survey(Writer(target, self.dialect), calls, rules, ask, self.own)
             for target in targets
             if target.place in target.present
         }
         for tries in zip(*surveys.values(), strict=True) if self.own else ():
             _require_checkable(tries)
-        for target in targets if self.own else ():
-            if tried := surveys.get(target.place):
-                surveys[target.place] = with_own_floors(Writer(target, self.dialect), tried, ask)
         write = with_second_looks if self.own else cases_of
 
         def cases_on(target: Target) -> Iterator[Case]:

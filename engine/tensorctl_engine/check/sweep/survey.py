@@ -1,11 +1,12 @@
 """Trying each call on ordinary tensors, to learn which rules can be asked of it."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from tensorctl_engine.check.cases.operand import ALL_DTYPES
+from tensorctl_engine.check.cases.operand import ALL_DTYPES, NUMPY_DTYPES
 from tensorctl_engine.check.runner.interpreter import Outcome
 from tensorctl_engine.check.sweep.calls import Argument, Call
 from tensorctl_engine.check.sweep.scripts import (
@@ -18,6 +19,8 @@ from tensorctl_engine.check.sweep.scripts import (
 )
 
 Ask = Callable[[Sequence[str]], Sequence[Outcome]]
+# Scripts, each with the field of a subject that its answer is.
+Questions = Iterator[tuple[str, str]]
 
 ORDINARY = """\
 inputs = [{tensors}]
@@ -118,13 +121,16 @@ class Subject:
     """Of its ordinary results, up to 1: the floor where other values make them cancel."""
 
     @property
+    def dtypes(self) -> set[str]:
+        return {each.dtype for each in (*self.form.tensors, *self.results)}
+
+    @property
     def rtol(self) -> float:
-        return tolerance(each.dtype for each in (*self.form.tensors, *self.results))
+        return tolerance(self.dtypes)
 
     @property
     def simple(self) -> bool:
-        dtypes = {each.dtype for each in (*self.form.tensors, *self.results)}
-        return self.bare and dtypes <= {*ALL_DTYPES} - {"bfloat16"}
+        return self.bare and self.dtypes.issubset(NUMPY_DTYPES)
 
     @property
     def differentiable_results(self) -> list[int]:
@@ -143,51 +149,46 @@ def try_ordinary(writer: Writer, calls: Sequence[Call], ask: Ask) -> list[Subjec
 
 
 def survey(
-    writer: Writer, calls: Sequence[Call], rules: Collection[str], ask: Ask
+    writer: Writer, calls: Sequence[Call], rules: Collection[str], ask: Ask, own: bool
 ) -> list[Subject]:
-    """A call that dies of a question is taken to have said yes, so that a case shows the death."""
+    """`own` calls are the user's, whose tiny results may be all their signal."""
     subjects = try_ordinary(writer, calls, ask)
-    questions = [
-        (index, field, script)
-        for index, subject in enumerate(subjects)
-        if subject.runs
-        for field, script in _questions(writer, subject, rules).items()
-    ]
-    outcomes = ask([script for _, _, script in questions])
-    for (index, field, _), outcome in zip(questions, outcomes, strict=True):
-        answer = None if outcome.error or outcome.died else json.loads(outcome.got or "")
-        subject = subjects[index]
-        if field != "backward":
-            facts: dict[str, Any] = {field: answer or bool(outcome.died)}
-        elif answer:
-            facts = {"backward": Backward(*answer)}
-        else:
-            tried = Backward(
-                subject.differentiable_results[0], _inexact(subject.form.tensors), False
-            )
-            facts = {"backward": tried}
-        subjects[index] = replace(subject, **facts)
-    return subjects
-
-
-def with_own_floors(writer: Writer, subjects: Sequence[Subject], ask: Ask) -> list[Subject]:
-    """Nobody has reviewed the sizes of a user's results: tiny ones may be all their signal."""
-    questions = []
-    for index, subject in enumerate(subjects):
-        forms = [subject.form] if subject.runs and not subject.varies else []
-        if forms and (backward := subject.backward) and backward.works:
-            upstream = subject.results[backward.output]
-            forms.append(subject.form.backward(backward.output, backward.inputs, upstream))
-        questions += [(index, _script(writer, subject, form, SIZE)) for form in forms]
-    measured = [
+    subjects = _learn(subjects, lambda subject: _questions(writer, subject, rules), ask)
+    if not own:
+        return subjects
+    subjects = [
         replace(each, floor=FLOAT16_FLOOR * (each.rtol == tolerance(["float16"])), size=1)
         for each in subjects
     ]
-    for (index, _), outcome in zip(questions, ask([each for _, each in questions]), strict=True):
-        if not (outcome.error or outcome.died):
-            size = min(measured[index].size, json.loads(outcome.got or ""))
-            measured[index] = replace(measured[index], size=size)
-    return measured
+    return _learn(subjects, lambda subject: _sizes(writer, subject), ask)
+
+
+def _learn(
+    subjects: list[Subject], questions: Callable[[Subject], Questions], ask: Ask
+) -> list[Subject]:
+    asked = [
+        (index, field, script)
+        for index, subject in enumerate(subjects)
+        if subject.runs
+        for field, script in questions(subject)
+    ]
+    outcomes = ask([script for _, _, script in asked])
+    for (index, field, _), outcome in zip(asked, outcomes, strict=True):
+        subjects[index] = replace(
+            subjects[index], **{field: _fact(subjects[index], field, outcome)}
+        )
+    return subjects
+
+
+def _fact(subject: Subject, field: str, outcome: Outcome) -> Any:
+    """A call that dies of a question is taken to have said yes, so that a case shows the death."""
+    answer = None if outcome.error or outcome.died else json.loads(outcome.got or "")
+    if field == "size":
+        return subject.size if answer is None else min(subject.size, answer)
+    if field != "backward":
+        return answer or bool(outcome.died)
+    tried = subject.differentiable_results[0], _inexact(subject.form.tensors), False
+    return Backward(*answer or tried)
 
 
 def _after_ordinary(subject: Subject, outcome: Outcome) -> Subject:
@@ -212,34 +213,37 @@ def _inexact(tensors: Sequence[Argument]) -> list[int]:
     return [i for i, each in enumerate(tensors) if each.inexact and each.dtype in ALL_DTYPES]
 
 
-def _questions(writer: Writer, subject: Subject, rules: Collection[str]) -> dict[str, str]:
-    """Scripts whose answers are these fields of the subject."""
+def _questions(writer: Writer, subject: Subject, rules: Collection[str]) -> Questions:
     call, form = subject.call, subject.form
-    questions = {}
+    script = partial(_script, writer, subject)
     if call.plain:
-        questions["has_plain"] = _script(writer, subject, subject.plain, HAS_PLAIN)
+        yield "has_plain", script(subject.plain, HAS_PLAIN)
     can_be_made = all(each.dtype in writer.target.framework.dtypes for each in subject.results)
     mutable = writer.dialect.has_views
     if "out" in rules and mutable and can_be_made and not (form.written or call.is_method):
         with_out = form.with_out(subject.results)
-        questions["takes_out"] = _script(
-            writer,
-            subject,
-            with_out,
-            TAKES_OUT,
-            names=names(range(len(with_out.tensors))),
-            with_nonsense=f"{form.source[:-1]}, no_such_option=None)",
-        )
+        every = names(range(len(with_out.tensors)))
+        nonsense = f"{form.source[:-1]}, no_such_option=None)"
+        yield "takes_out", script(with_out, TAKES_OUT, names=every, with_nonsense=nonsense)
     shapes = {each.shape for each in (*form.tensors, *subject.results)}
     if "position" in rules and len(shapes) == 1 and not any(each.values for each in form.tensors):
         picked = writer.tensors(form, "data{}.take(picks)")
-        questions["elementwise"] = _script(writer, subject, form, ELEMENTWISE, picked=picked)
+        yield "elementwise", script(form, ELEMENTWISE, picked=picked)
     inputs, outputs = _inexact(form.tensors), subject.differentiable_results
     needed = {"gradient", "degenerate", "across"}.intersection(rules)
     if needed and writer.dialect.gradients and inputs and outputs and not form.written:
-        script = _script(writer, subject, form, DIFFERENTIABLE, inputs=inputs, outputs=outputs)
-        questions["backward"] = writer.dialect.gradients + script
-    return questions
+        question = script(form, DIFFERENTIABLE, inputs=inputs, outputs=outputs)
+        yield "backward", writer.dialect.gradients + question
+
+
+def _sizes(writer: Writer, subject: Subject) -> Questions:
+    if subject.varies:
+        return
+    yield "size", _script(writer, subject, subject.form, SIZE)
+    if (backward := subject.backward) and backward.works:
+        upstream = subject.results[backward.output]
+        form = subject.form.backward(backward.output, backward.inputs, upstream)
+        yield "size", _script(writer, subject, form, SIZE)
 
 
 def _script(writer: Writer, subject: Subject, form: Form, question: str, **fields: object) -> str:

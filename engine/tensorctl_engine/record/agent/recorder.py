@@ -8,11 +8,10 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from .frameworks import Calls, Framework
+from .frameworks import Calls, Framework, hide_this_frame
 from .models import Model, Models
 from .nests import dotted, leaves
 from .spool import Spool
-from .tracebacks import hide_this_frame
 
 
 class Choices(NamedTuple):

@@ -54,3 +54,8 @@ def names() -> list[str]:
 
 def load(name: str) -> Framework:
     return cast("Framework", importlib.import_module(f"{__name__}.{name}"))
+
+
+def hide_this_frame(error: BaseException) -> None:
+    """Keep the recorder out of a traceback. For a handler that then has a bare `raise`."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

@@ -10,8 +10,7 @@ import numpy as np
 import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
-from ..tracebacks import hide_this_frame
-from . import Call, Calls, Values
+from . import Call, Calls, Values, hide_this_frame
 
 Module = paddle.nn.Layer
 Tensor = paddle.Tensor

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from ..imports import after_import
-from ..tracebacks import hide_this_frame
-from . import Call, Calls, Values
+from . import Call, Calls, Values, hide_this_frame
 
 Module = torch.nn.Module
 Tensor = torch.Tensor
