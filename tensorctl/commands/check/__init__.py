@@ -14,6 +14,7 @@ from tensorctl.output.report import Report
 from tensorctl_engine.check.baseline import judge_run, read_baseline
 from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.cases.api_config import read_config
+from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.run import list_jobs, run_checks
 from tensorctl_engine.check.selection import Selection, named_framework
 from tensorctl_engine.check.sweep.calls import read_calls
@@ -98,7 +99,7 @@ def run(
         list[str] | None,
         Argument(
             metavar="[FRAMEWORK...]",
-            help="paddle, torch, jax, cupy, numpy or self. Default: all that are installed.",
+            help=f"Any of {', '.join(FRAMEWORKS)}. Default: all that are installed.",
         ),
     ] = None,
     list_cases: Annotated[bool, Option("--list", help="List the cases, and run none.")] = False,
