@@ -122,3 +122,17 @@ def test_the_library_takes_the_frameworks_own_tensors(environment):
 @both
 def test_a_model_is_recorded_and_compared_in_a_test(environment, tmp_path):
     with_our_dependencies(environment, "uses_testing.py", cwd=tmp_path)
+
+
+def test_a_slice_of_a_tensor_without_memory_is_left_out(tmp_path):
+    program = (
+        "import torch\n"
+        "x = torch.ones(4, 8)\n"
+        "freed = torch.ones(4, 8)[1:]\n"
+        "freed.untyped_storage().resize_(0)\n"
+        "torch.nn.Identity()((x, freed))\n"
+    )
+    path, python = tmp_path / "run.safetensors", Path(FOLDER, "torch", "bin", "python")
+    record = [sys.executable, "-m", "tensorctl", "record", "-o", path]
+    assert "no memory of its own" in output_of([*record, "--", python, "-c", program]).stderr
+    assert sorted(load_file(path)) == ["input.0", "output.0"]

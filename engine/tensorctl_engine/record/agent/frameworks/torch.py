@@ -82,7 +82,8 @@ def values(tensor: Any) -> Values:
         if dense.is_conj() or dense.is_neg() or not (dense.is_cpu and dense.is_contiguous()):
             dense = dense.detach().resolve_conj().resolve_neg().contiguous().cpu()
         nbytes = dense.numel() * dense.element_size()
-        if nbytes and not dense.data_ptr():
+        # A slice of a tensor that has no memory points at its offset from null.
+        if nbytes and dense.data_ptr() == dense.storage_offset() * dense.element_size():
             raise TypeError(f"a {type(tensor).__name__} has no memory of its own")
         # Not by way of numpy(), after which the program could no longer resize its tensor.
         data = (ctypes.c_ubyte * nbytes).from_address(dense.data_ptr()) if nbytes else b""
