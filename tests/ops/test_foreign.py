@@ -98,3 +98,11 @@ def test_a_cupy_array_stays_on_its_card(dtype):
     array = cupy.asarray(VALUES.astype(dtype)).T
     assert str(engine.reduce(array, "max").place) == "gpu:0"
     assert engine.compare(array, VALUES.astype(dtype).T).verdict == "identical"
+
+
+def test_a_mask_is_not_ignored():
+    values = np.arange(3.0)
+    assert engine.compare(np.ma.array(values, mask=False), values).verdict == "identical"
+    for call in (engine.statistics, engine.reduce, lambda array: engine.compare(array, values)):
+        with pytest.raises(engine.TensorctlError, match="filled"):
+            call(np.ma.array(values, mask=[0, 1, 0]))

@@ -26,6 +26,8 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, np.ndarray | np.generic):
+        if np.any(getattr(value, "mask", False)):
+            raise UsageError("a masked array's mask would be ignored; give array.filled(np.nan)")
         return share_array(np.asarray(value))
     if not is_tensor(value):
         raise UsageError(
@@ -40,7 +42,7 @@ def values_of(value: Any) -> Tensor:
     try:
         return as_tensor(value)
     except (PlaceUnavailableError, UsageError):
-        if not is_tensor(value):
+        if not is_tensor(value) or isinstance(value, np.ndarray):
             raise
     if hasattr(value, "place"):  # Paddle gives the bits of a dtype that NumPy lacks as integers
         array = (value.to_dense() if value.is_sparse() else value).numpy()
