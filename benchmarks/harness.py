@@ -40,9 +40,9 @@ def peer(name: str, *arguments: object) -> list[object]:
     return [sys.executable, Path(__file__).with_name("peers.py"), name, *arguments]
 
 
-def _best(attempt: Callable[[], Timing]) -> Timing:
-    runs = [attempt()]
-    if runs[0].seconds < 2 * _ENOUGH_SECONDS:
+def _best(attempt: Callable[[], Timing], fewest: int = 1) -> Timing:
+    runs = [attempt() for _ in range(fewest)]
+    if fewest == 1 and runs[0].seconds < 2 * _ENOUGH_SECONDS:
         runs.append(attempt())
     while len(runs) < _MAX_RUNS and sum(run.seconds for run in runs) < _ENOUGH_SECONDS:
         runs.append(attempt())
@@ -54,8 +54,13 @@ def time_process(
     code: int = 0,
     writes: Path | None = None,
     before: Callable[[], None] | None = None,
+    fewest: int = 1,
 ) -> Timing:
-    """The fastest of a few runs, each of which must end with `code`."""
+    """The fastest of a few runs, each of which must end with `code`.
+
+    Ask for several where a job fills gigabytes. A virtual machine gives idle memory back to its
+    host, and the first job to touch it again pays ten times over.
+    """
 
     def attempt() -> Timing:
         if before:
@@ -69,7 +74,7 @@ def time_process(
             raise RuntimeError(f"{command} ended with {status}, not {code}: {done.stderr}")
         return Timing(seconds, peak / _RSS_PER_MIB, done.stdout)
 
-    return _best(attempt)
+    return _best(attempt, fewest)
 
 
 def time_call(call: Callable[[], object]) -> Timing:

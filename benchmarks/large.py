@@ -40,7 +40,7 @@ def run(folder: Path) -> Iterator[Row]:
         if ("all finite" if job == "inspect" else f"{len(shapes)} close") not in warm.output:
             raise RuntimeError(f"{job}: our answer is wrong")
         yield versus(f"{job}, warm", warm, {"a plain read": plain})
-        cold = partial(time_process, before=partial(_evict, paths))
+        cold = partial(time_process, before=partial(_evict, paths), fewest=5)
         floor = max(Timing(warm.seconds), cold(read))
         yield versus(f"{job}, cold", cold(ours), {"the longer of warm and a cold read": floor})
     yield _high_rank(folder)

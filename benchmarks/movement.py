@@ -28,11 +28,11 @@ def _moves(folder: Path) -> Iterator[Row]:
     for name, shape, dtype, source, destination in MOVES:
         path = saved(folder / "x.npy", noise(shape, dtype))
         options = "--source", source, "--destination", destination, "--contiguous", "-o", out
-        ours = time_process(tensorctl("moveaxis", path, *options), writes=out)
+        ours = time_process(tensorctl("moveaxis", path, *options), writes=out, fewest=2)
         peers = {}
         for library in ("numpy", "torch"):
             script = peer(f"moveaxis_{library}", path, source, destination, theirs)
-            peers[library] = time_process(script, writes=theirs)
+            peers[library] = time_process(script, writes=theirs, fewest=2)
             if not filecmp.cmp(out, theirs, shallow=False):
                 raise RuntimeError(f"{name}: our file is not {library}'s")
         yield versus(f"moveaxis {name}", ours, peers)

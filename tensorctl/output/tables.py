@@ -2,9 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tabulate import tabulate
-from wcwidth import wcswidth
-
 from tensorctl.output.report import Section, Table
 from tensorctl.output.text import markdown_text, printable
 
@@ -24,7 +21,7 @@ def fitted(sections: Iterable[Section], width: int | None) -> Iterator[Section]:
             yield from fitted(section.narrow(), width)
             continue
         if widths[0] > room:  # no column goes for a cell that gets a line of its own even so
-            firsts = (wcswidth(printable(row[0])) for row in section.rows)
+            firsts = (_width(row[0]) for row in section.rows)
             widths[0] = max((n for n in firsts if n <= room), default=_NARROWEST_FIRST_COLUMN)
         for at in spare:
             if sum(widths.values()) > width:
@@ -39,7 +36,7 @@ def text_lines(table: Table, width: int | None) -> Iterator[tuple[str, str | Non
     if width is not None:
         room = max(_NARROWEST_FIRST_COLUMN, width - sum(_column_widths(table)[1:]))
         for at, (first, *others) in enumerate(rows):
-            if wcswidth(printable(first)) > room:
+            if _width(first) > room:
                 set_apart[at], rows[at] = printable(first), ["", *others]
     header, rule, *lines = _tabulated(table, rows, printable, "simple").split("\n")
     yield from ((header, None), (rule, None))
@@ -55,6 +52,8 @@ def markdown(table: Table) -> str:
 def _tabulated(
     table: Table, rows: Sequence[Sequence[str]], escaped: Callable[[str], str], style: str
 ) -> str:
+    from tabulate import tabulate  # with wcwidth, a fifth of a run that draws no table
+
     return tabulate(
         [[escaped(cell) for cell in row] for row in rows],
         [escaped(header) for header in table.headers],
@@ -65,9 +64,15 @@ def _tabulated(
     )
 
 
+def _width(cell: str) -> int:
+    from wcwidth import wcswidth
+
+    return wcswidth(printable(cell))
+
+
 def _column_widths(table: Table) -> list[int]:
     """With the two spaces that tabulate adds to a header, and the two between columns."""
     return [
-        max([len(header) + 2, *(wcswidth(printable(cell)) for cell in set(cells))]) + 2 * bool(at)
+        max([len(header) + 2, *map(_width, set(cells))]) + 2 * bool(at)
         for at, (header, *cells) in enumerate(zip(table.headers, *table.rows, strict=True))
     ]

@@ -213,6 +213,11 @@ def test_ulps_count_the_values_in_between(dtype, seed):
     assert result.tally.max_ulp == np.abs(first - second).max()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
+def test_no_value_lies_between_the_two_zeros(dtype):
+    assert compared([0.0, -0.0, 1], [-0.0, 0.0, 1], dtype).tally.max_ulp == 0
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("largest", ["subnormal", "ordinary", "near overflow"])
 def test_a_later_block_can_add_one_ulp_to_the_most(dtype, largest):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -22,8 +23,13 @@ def block_shape(layouts: Sequence[Layout], elements: int, weights: Sequence[int]
     shape = layouts[0].shape
     if prod(shape) <= elements:
         return shape
+    inner_first = tuple([tuple(layout.memory_order[::-1]) for layout in layouts])
+    return _grown(shape, inner_first, elements, tuple(weights))
+
+
+@lru_cache(256)  # a model repeats a few shapes
+def _grown(shape: Shape, inner_first: Sequence[Shape], elements: int, weights: Shape) -> Shape:
     block = [1] * len(shape)
-    inner_first = [layout.memory_order[::-1] for layout in layouts]
 
     def shortest_run(which: int) -> tuple[float, int]:
         run = 1
@@ -34,7 +40,7 @@ def block_shape(layouts: Sequence[Layout], elements: int, weights: Sequence[int]
         return run / (weights[which] if weights else 1), axis
 
     while True:
-        _, axis = min(map(shortest_run, range(len(layouts))))
+        _, axis = min(map(shortest_run, range(len(inner_first))))
         room = elements // (prod(block) // block[axis])
         if room == block[axis]:
             return tuple(block)

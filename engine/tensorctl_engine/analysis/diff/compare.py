@@ -19,6 +19,7 @@ from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.layout import Box
 from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance, has_default
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
@@ -81,7 +82,8 @@ def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool
             if quantized:
                 judge = noise_judge(actual, expected)
             else:
-                judge = _judges(dtypes, criteria, _sampled_magnitude(expected))[0]
+                magnitude = mean_magnitude(expected.window(_sample_box(expected)))
+                judge = _judges(dtypes, criteria, magnitude)[0]
             why = explain_shapes(actual, expected, judge)
         return Comparison(verdict, is_finite(actual), why=why)
     magnitude = 0.0
@@ -196,7 +198,14 @@ def _passed_on_a_guess(actual: Tensor, expected: Tensor) -> Comparison | None:
     """The default atol follows from all of EXPECTED. A pair that passes under a cautious guess
     at it is read only once, if the true magnitude then gives no stricter a tolerance.
     """
-    dtypes, guess = (actual.dtype, expected.dtype), _sampled_magnitude(expected) / 2
+    dtypes, box = (actual.dtype, expected.dtype), _sample_box(expected)
+    # Most failures show in the sample, where ACTUAL's part is as cheap to read.
+    cheap = actual.strides == expected.strides and not actual.storage.sequential
+    sample = (actual if cheap else expected).window(box), expected.window(box)
+    sampled = tally(*sample, _default_judge(dtypes, 1), until_mismatch=True)
+    if sampled.mismatches:
+        return None
+    guess = sampled.norms.mean_magnitude / 2
     found = tally(actual, expected, _default_judge(dtypes, guess), until_mismatch=True)
     if found.mismatches or (found.matched_nonfinite and expected.dtype.kind == "complex"):
         return None
@@ -205,8 +214,8 @@ def _passed_on_a_guess(actual: Tensor, expected: Tensor) -> Comparison | None:
     return _passed(found, _default_judge(dtypes, magnitude), Criteria()) if stands else None
 
 
-def _sampled_magnitude(tensor: Tensor) -> float:
-    return mean_magnitude(tensor.window(next(memory_boxes(tensor.layout, _SAMPLE_ELEMENTS))))
+def _sample_box(tensor: Tensor) -> Box:
+    return next(memory_boxes(tensor.layout, _SAMPLE_ELEMENTS))
 
 
 def _rel_l2_limit(dtypes: tuple[DType, DType], criteria: Criteria) -> float | None:

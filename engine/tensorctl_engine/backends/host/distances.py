@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorctl_engine.backends.host.numerics import in_float64
-from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tolerance import EXACT, Tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
 
@@ -227,55 +226,6 @@ def _settle_subnormal_moduli(flags: Array, found: Distances, tolerance: Toleranc
 def _settle(flags: Array, where: Any, found: Distances, tolerance: Tolerance, scale: float) -> None:
     distance, magnitude = _again(found, where, scale)
     flags[where] = distance > tolerance.atol * scale + tolerance.rtol * magnitude
-
-
-def largest_ulps(
-    actual: Array, expected: Array, dtype: DType, ignored: Array | None, workspace: Workspace
-) -> list[int]:
-    """For each row, the most representable values between a pair of this float or complex dtype."""
-    width = dtype.real.itemsize
-    first, second = actual.view(f"i{width}"), expected.view(f"i{width}")
-    sign_bit = dtype.real.stored_bits - 1
-    if dtype.name.endswith("fnu"):  # it has no sign
-        first, second = (side.view(np.uint8).astype(np.int16) for side in (first, second))
-        sign_bit = 15
-    with workspace:
-        steps = workspace.take(first.shape, first.dtype)
-        signs = np.bitwise_xor(first, second, out=workspace.take(first.shape, first.dtype))
-        if sign_bit < 7:
-            signs <<= 7 - sign_bit
-        if ignored is None and signs.min(initial=0) >= 0:
-            np.abs(np.subtract(first, second, out=steps), out=steps)
-        else:
-            # The difference of the magnitudes or, across zero, their sum.
-            other = workspace.take(first.shape, first.dtype)
-            np.bitwise_and(first, (1 << sign_bit) - 1, out=steps)
-            np.bitwise_and(second, (1 << sign_bit) - 1, out=other)
-            signs >>= 8 * first.itemsize - 1
-            larger = np.maximum(steps, other, out=workspace.take(first.shape, first.dtype))
-            np.minimum(steps, other, out=other)
-            other ^= signs
-            other -= signs
-            np.subtract(larger, other, out=steps)
-        if ignored is not None:
-            steps *= np.repeat(~ignored, steps.size // ignored.size, axis=1)
-        largest: list[int] = steps.view(f"u{first.itemsize}").max(axis=1, initial=0).tolist()
-    return largest
-
-
-def could_exceed_ulps(found: Distances, dtype: DType, ulps: int) -> Array | None:
-    """The few columns that could lie over `ulps` apart in this real dtype; None if they are many.
-
-    Floats are densest around zero, so a distance spans the most of them where it is centred there.
-    """
-    binade, steps = divmod(ulps // 2, 1 << dtype.precision - 1)
-    if binade:
-        steps += 1 << dtype.precision - 1
-    least = 2 * math.ldexp(steps * dtype.smallest_step, max(0, binade - 1))
-    if least < found.largest / 16:
-        return None
-    far = found.distance[0] >= least
-    return np.flatnonzero(far) if np.count_nonzero(far) < far.size // 32 else None
 
 
 def unequal_bits(first: Array, second: Array, workspace: Workspace) -> Array:

@@ -10,10 +10,8 @@ import numpy as np
 
 from tensorctl_engine.backends.host.distances import (
     Distances,
-    could_exceed_ulps,
     kept,
     largest_ratios,
-    largest_ulps,
     magnitudes_of,
     same_bits,
     unequal_bits,
@@ -22,6 +20,7 @@ from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge, Measur
 from tensorctl_engine.backends.host.norms import Scaled, norms_between, norms_of_equal, row_sums
 from tensorctl_engine.backends.host.numerics import widen
 from tensorctl_engine.backends.host.rows import Region, Rows, sweep_rows
+from tensorctl_engine.backends.host.ulps import largest_ulps
 from tensorctl_engine.backends.tally import WORST_KEPT, Mismatch, Tally
 from tensorctl_engine.core.dtypes import BOOL, DType
 from tensorctl_engine.core.layout import Index, corner, in_tensor, unravel
@@ -136,14 +135,8 @@ def tally_rows(
         for row, count in enumerate(nonfinite)
     ]
     norms = norms_between(*found[:3], found.magnitude, pairs, workspace)
-    ulps, flushed = [0] * len(actual), [0] * len(actual)
-    if (grid := measured.on_one_grid) is not None:
-        dtype = judge.dtypes[judge.coarser or ACTUAL]
-        plain = one_dtype and dtype.kind == "float" and dtype.itemsize > 1
-        if plain and so_far.max_ulp and found.nonfinite is None:
-            far = could_exceed_ulps(found, dtype, so_far.max_ulp)
-            grid = grid if far is None else (grid[0][:, far], grid[1][:, far])
-        ulps = largest_ulps(*grid, dtype, found.nonfinite, workspace)
+    ulps = largest_ulps(measured, judge, max(ratios), so_far.max_ulp, workspace)
+    flushed = [0] * len(actual)
     coarse = found.expected if judge.coarser == EXPECTED else found.actual
     # A value that was rounded to zero is off by all of its size.
     if judge.by_rounding and max(ratios) >= 1 and (zeros := coarse == 0).any():

@@ -101,7 +101,7 @@ def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Gue
 
 def _has_few_bits(value: complex, dtype: DType) -> bool:
     """Whether that float's precision holds it. This spares most failures importing ml_dtypes."""
-    return (math.frexp(value.real)[0] * 2**dtype.precision).is_integer()
+    return math.ldexp(math.frexp(value.real)[0], dtype.precision).is_integer()
 
 
 def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:
