@@ -61,11 +61,11 @@ def test_no_library_is_imported():
 
 @pytest.mark.parametrize("name", TRUTH)
 def test_every_mutant_reads_or_is_refused(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(helper, "STALL_SECONDS", 0.5)
     path = copied(name, tmp_path)
     folder = path if path.is_dir() else path.parent if name.count("/") == 2 else None
     files = sorted(file for file in folder.rglob("*") if file.is_file()) if folder else [path]
     sound, refused = reading(path), 0
+    monkeypatch.setattr(helper, "STALL_SECONDS", 0.5)
     for number in range(int(os.environ.get("TENSORCTL_FUZZ_ROUNDS", "30"))):
         label = f"{name}, seed {os.environ.get('TENSORCTL_FUZZ_SEED', '0')}, round {number}"
         chance = random.Random(label)
