@@ -35,7 +35,7 @@ def run(folder: Path) -> Iterator[Row]:
     os.sync()
     for job, paths in (("inspect", [expected]), ("diff", [actual, expected])):
         ours, read = tensorctl(job, *paths), [sys.executable, PLAIN_READ, *paths]
-        plain = time_process(read)  # which also brings the files into the cache
+        plain = time_process(read, fewest=3)  # which also brings the files into the cache
         warm = min(time_process(ours) for _ in range(2))
         if ("all finite" if job == "inspect" else f"{len(shapes)} close") not in warm.output:
             raise RuntimeError(f"{job}: our answer is wrong")
