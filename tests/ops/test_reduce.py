@@ -143,6 +143,18 @@ def test_a_file_is_reduced_in_place(tmp_path, shape, axis, layout):
     np.testing.assert_array_equal(counts, (~np.isfinite(values)).sum(axis))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "float16", "float64"])
+@pytest.mark.parametrize("shape", [(1, 4099, 2), (3, 2731, 3), (2, 201, 49), (1, 35, 256)])
+def test_every_one_of_many_short_rows_counts(shape, dtype):
+    values = np.random.default_rng(0).integers(1, 4, shape).astype(dtype)
+    values[:, -1, 0], values[:, 0, -1] = 9, 0
+    tensor = engine.new_tensor(values)
+    for op in ("sum", "min", "max"):
+        found = engine.reduce(tensor, op, 1).numpy()
+        expected = getattr(values.astype(np.int64), op)(1).astype(found.dtype)
+        np.testing.assert_array_equal(found, expected)
+
+
 @pytest.mark.parametrize(("shape", "axis"), [((2**25,), 0), ((2**25, 2), 0), ((2, 2**25), 1)])
 def test_the_mean_of_many_tenths_is_a_tenth(place, shape, axis):
     mean = engine.reduce(engine.create(shape, 0.1, place=place), "mean", axis).numpy()

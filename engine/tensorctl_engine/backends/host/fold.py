@@ -20,6 +20,9 @@ from tensorctl_engine.runtime.sweep import Blocks, sweep
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 # Below this length, NumPy's cost for each inner loop is more than that of transposing the block.
 _SHORT_RUN = 64
+_SHORT_RUN_FOR_EINSUM = 16
+# At this length that cost no longer shows.
+_LONG_RUN = 1024
 
 
 def fold_on_host(tensor: Tensor, axes: tuple[int, ...], fold: Fold) -> Array:
@@ -122,12 +125,15 @@ def _collapse(
 
 def _reduce_middle(workspace: Workspace, ufunc: np.ufunc, values: Array, dtype: Any) -> Array:
     """From (outer, length, inner) to (outer, inner)."""
+    if 1 < values.shape[2] <= _LONG_RUN // 4 and values[0].size >= 8 * _LONG_RUN:
+        values = _fewer_rows(ufunc, values, dtype)
     outer, length, inner = values.shape
+    run = inner if inner > 1 else length
     result: Array
-    if inner == 1 and length >= _SHORT_RUN and ufunc is np.add and values.itemsize < 8:
+    if run >= _SHORT_RUN_FOR_EINSUM and ufunc is np.add and values.itemsize < 8:
         # Faster than `add.reduce`, whose pairwise order only float64 values need.
         result = np.einsum("ijk->ik", values, dtype=dtype)
-    elif (inner if inner > 1 else length) >= _SHORT_RUN or max(outer, length) < _SHORT_RUN:
+    elif run >= _SHORT_RUN or max(outer, length) < _SHORT_RUN:
         result = ufunc.reduce(values, axis=1, dtype=dtype)
     elif length >= _SHORT_RUN:
         result = ufunc.reduce(_turned(workspace, values, (0, 2, 1), dtype), axis=2, dtype=dtype)
@@ -137,6 +143,16 @@ def _reduce_middle(workspace: Workspace, ufunc: np.ufunc, values: Array, dtype: 
             copy_block(dense := np.empty((outer, inner), dtype), result, workspace)
             result = dense
     return result
+
+
+def _fewer_rows(ufunc: np.ufunc, values: Array, dtype: Any) -> Array:
+    """Reduce the middle axis part of the way, with many of its short rows taken as one."""
+    outer, length, inner = values.shape
+    joined = _LONG_RUN // inner
+    whole = length - length % joined
+    folded = ufunc.reduce(values[:, :whole].reshape(outer, -1, joined * inner), axis=1, dtype=dtype)
+    parts = folded.reshape(outer, joined, inner), values[:, whole:]
+    return np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")
 
 
 def _turned(workspace: Workspace, values: Array, order: Sequence[int], dtype: Any) -> Array:
