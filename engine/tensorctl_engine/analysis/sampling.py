@@ -12,10 +12,13 @@ from tensorctl_engine.core.blocks import block_shape
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
+from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.runtime.schedule import run_jobs
 
 SAMPLE_SIZE = 64
 _READ_ELEMENTS = 1 << 18
+# One more read of a file takes about as long as this many more elements in a read.
+_ELEMENTS_PER_READ = 1 << 12
 _DISTANCES_AT_ONCE = 1 << 19
 
 
@@ -43,8 +46,13 @@ def gather_each(tensors: Sequence[Tensor], positions: Array) -> Array:
 
 def _gather(tensor: Tensor, positions: Array) -> Array:
     shape, dtype, tensor = tensor.shape, tensor.dtype, for_widening(tensor)
+    storage, few = tensor.storage, positions.size * _ELEMENTS_PER_READ < tensor.size
     with borrowed_workspace() as workspace:
-        if tensor.size <= _READ_ELEMENTS:
+        if few and isinstance(storage, FileStorage) and not storage.sequential:
+            cells = np.dot(tensor.strides, np.unravel_index(positions.reshape(-1), shape))
+            cells += tensor.layout.offset
+            values = storage.read_cells(cells.tolist(), tensor.dtype).reshape(positions.shape)
+        elif tensor.size <= _READ_ELEMENTS:
             values = tensor.read(None, workspace).flat[positions]
         else:
             values = np.empty(positions.shape, tensor.dtype.numpy)

@@ -55,6 +55,12 @@ class FileStorage(Storage):
         self._fill(buffer, cells_of(runs), run_cells * size, dtype)
         return view_of(buffer, gathered, dtype.numpy)
 
+    def read_cells(self, cells: list[int], dtype: DType) -> Array:
+        """Single elements, with a read for each."""
+        values = np.empty(len(cells), dtype.numpy)
+        self._fill(values.view(np.uint8), cells, dtype.itemsize, dtype)
+        return values
+
     def prefetch(self, start: int, stop: int) -> None:
         self.source.prefetch(self.start + start, self.start + stop)
 
