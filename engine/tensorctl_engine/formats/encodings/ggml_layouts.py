@@ -13,7 +13,12 @@ from gguf import quants
 
 from tensorctl_engine.core.workspace import Array
 
-_IQ4_LEVELS = np.array(quants.IQ4_NL.kvalues, np.int8)
+# The levels of two codes at a time, since a look-up costs the same for two bytes as for one.
+_IQ4_PAIRS = (
+    np.array(quants.IQ4_NL.kvalues, np.int8)
+    .take(np.arange(0x1000, dtype=np.uint16).view(np.uint8), mode="clip")
+    .view(np.uint16)
+)
 
 
 class Unpacked(NamedTuple):
@@ -41,6 +46,10 @@ def _five_bits(blocks: Array, at: int) -> Array:
     high = np.unpackbits(packed, bitorder="little")
     levels: Array = _fields(blocks[:, at + 4 :], 4, 16) | high.reshape(-1, 32) * 16
     return levels
+
+
+def _iq4_levels(packed: Array) -> Array:
+    return _IQ4_PAIRS.take(_fields(packed, 4, 16).view(np.uint16), mode="clip").view(np.int8)
 
 
 def q8_0(blocks: Array) -> Unpacked:
@@ -79,8 +88,15 @@ def q4_k(blocks: Array) -> Unpacked:
 
 
 def _with_six_bit_scales(blocks: Array, levels: Array) -> Unpacked:
-    scales, minima = quants.Q4_K.get_scale_min(blocks[:, 4:16])
-    return Unpacked(levels, _half(blocks, 0) * scales, -(_half(blocks, 2) * minima))
+    """Four numbers are worked on at a time, as the bytes of a word."""
+    words = blocks[:, 4:16].view(np.uint32)
+
+    def numbers(which: int) -> Array:
+        first_four, low_bits = words[:, which], words[:, 2] >> 4 * which
+        last_four = low_bits & 0x0F0F0F0F | first_four >> 2 & 0x30303030
+        return np.stack([first_four & 0x3F3F3F3F, last_four], axis=1).view(np.uint8)
+
+    return Unpacked(levels, _half(blocks, 0) * numbers(0), -_half(blocks, 2) * numbers(1))
 
 
 def q3_k(blocks: Array) -> Unpacked:
@@ -96,11 +112,11 @@ def q2_k(blocks: Array) -> Unpacked:
 
 
 def iq4_nl(blocks: Array) -> Unpacked:
-    return Unpacked(_IQ4_LEVELS.take(_fields(blocks[:, 2:], 4, 16), mode="wrap"), _half(blocks, 0))
+    return Unpacked(_iq4_levels(blocks[:, 2:]), _half(blocks, 0))
 
 
 def iq4_xs(blocks: Array) -> Unpacked:
-    levels = _IQ4_LEVELS.take(_fields(blocks[:, 8:], 4, 16), mode="wrap")
+    levels = _iq4_levels(blocks[:, 8:])
     scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) * 16
     return Unpacked(levels, _half(blocks, 0) * (scales.view(np.int8) - 32))
 
