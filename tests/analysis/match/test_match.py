@@ -1,5 +1,5 @@
 import re
-from itertools import combinations
+from itertools import combinations, product
 from math import prod
 
 import ml_dtypes
@@ -232,6 +232,60 @@ def test_layers_and_modules_may_be_split_or_joined(naming):
     clean_rules(model, port)
 
 
+def in_stages(model, lengths, naming):
+    places = [(stage, at) for stage, length in enumerate(lengths) for at in range(length)]
+    return renamed(model, {f"h.{n}.": naming.format(*place) for n, place in enumerate(places)})
+
+
+@pytest.mark.parametrize("lengths", [(3, 3), (2, 2), (1, 4, 2), (3, 3, 3)])
+@pytest.mark.parametrize("naming", ["stages.{}.{}.", "v2/layer{}/block_{}/"])
+def test_layers_may_be_regrouped_into_stages_but_only_in_order(lengths, naming):
+    model = with_biases(["h.{}.fc1.", "h.{}.fc2."], sum(lengths))
+    model |= {f"h.{n}.gate": normal(3, seed=n) for n in (lengths[0] - 1, lengths[0])}
+    port = in_stages(model, lengths, naming)
+    clean_rules(port, model)
+    clean_rules(model, port)
+    for n in range(sum(lengths) - 1):
+        wrong = swap(model, f"h.{n}.", f"h.{n + 1}.")
+        swapped = {name: w for name, w in wrong.items() if re.match(rf"h.({n}|{n + 1}).", name)}
+        assert set(matched(wrong, port)[1]) >= set(swapped)
+        exceptions = matched(in_stages(wrong, lengths, naming), model)[1]
+        assert set(exceptions) == set(in_stages(swapped, lengths, naming))
+    for other in ("h.1.fc2", "h.2.fc2"):
+        wrong = swap(model, "h.1.fc1", other)
+        assert not matched(in_stages(wrong, lengths, naming), model)[0].passed
+
+
+LISTS = ["b.{}.attn.", "b.{}.norm."], ["attns.{}.", "norms.{}."]
+
+
+@pytest.mark.parametrize("ours", LISTS)
+@pytest.mark.parametrize("theirs", [["h.{}.a.", "h.{}.ln."], ["a.{}.", "ln.{}."]])
+def test_one_list_numbered_unlike_the_others_is_an_exception(ours, theirs):
+    model, port = with_biases(theirs, 3), with_biases(ours, 3)
+    clean_rules(port, model)
+    clean_rules(renumbered(port, "", 1), model)
+    norms = {name: w for name, w in port.items() if "norm" in name}
+    wrong = renumbered(norms, "", 1)
+    port = {name: w for name, w in port.items() if name not in norms} | wrong
+    _, exceptions, failing = matched(port, model)
+    assert set(wrong) <= set(exceptions) & set(failing)
+
+
+def test_a_list_may_make_room_for_another_tensor_or_follow_on_from_another():
+    model = with_biases(["h.{}.a.", "h.{}.ln."], 3) | {"first.weight": normal(6, seed=99)}
+    moved = {f"h.{n}.ln": f"norms.{n + 1}" for n in range(3)}
+    clean_rules(renamed(model, moved | {"first": "norms.0"}), model)
+    model = with_biases(["encoder.{}.", "decoder.{}."], 3)
+    moved = {f"decoder.{n}": f"layers.{n + 3}" for n in range(3)}
+    port = renamed(model, moved | {"encoder": "layers"})
+    clean_rules(port, model)
+    clean_rules(model, port)
+    for first, second in combinations(model, 2):
+        if first.endswith("bias") == second.endswith("bias"):
+            assert not matched(swap(model, first, second), port)[0].passed
+
+
 def test_every_layer_may_have_a_copy_of_what_only_the_first_had():
     model = with_biases(["h.{}.fc."], 3) | {"h.0.table": normal(5, 3)}
     port = renamed(model, {"h.": "b."}) | {f"b.{n}.table": normal(5, 3) for n in range(3)}
@@ -260,6 +314,34 @@ def test_names_that_are_only_counted_must_rise_with_the_layers():
     assert len(clean_rules(port, model)) == 8
     _, exceptions, _ = matched(swap(port, "_787", "_799"), model)
     assert set(exceptions) == {"onnx::MatMul_787", "onnx::MatMul_799"}
+
+
+SERIALS = [
+    lambda at, last: f"linear_{at}.{last[0]}_0",
+    lambda at, last: f"layers/dense{f'_{at}' * (at > 0)}/vars/{int(last == 'bias')}",
+]
+
+
+@pytest.mark.parametrize("serial", SERIALS)
+@pytest.mark.parametrize("naming", ["h.{2}.{3}.", "{3}.{2}.", "layer{0}.{1}.{3}."])
+def test_names_that_are_only_counted_take_every_layer_in_one_order(serial, naming):
+    modules = [naming.format(n // 2, n % 2, n, x) for n in range(6) for x in "qkv"]
+    model = with_biases(modules, 1)
+
+    def counted(modules):
+        places = product(enumerate(modules), ("weight", "bias"))
+        return {serial(at, last): model[module + last] for (at, module), last in places}
+
+    clean_rules(counted(modules), model)
+    clean_rules(model, counted(modules))
+    for at in range(len(modules) - 1):
+        wrong = [*modules[:at], modules[at + 1], modules[at], *modules[at + 2 :]]
+        exceptions = matched(counted(wrong), model)[1]
+        assert {serial(at, "weight"), serial(at + 1, "bias")} & set(exceptions)
+        if "{2}" in naming:  # of two blocks that disagree, either may be the wrong one
+            assert set(exceptions) <= set(counted(wrong[: at + 2])) - set(counted(wrong[:at]))
+        assert not any("dense_0" in text for text in exceptions.values())
+        assert not matched(model, counted(wrong))[0].passed
 
 
 @pytest.mark.parametrize("layers", [2, 3])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from tensorctl_engine.analysis.rules.rule import Rule
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 
+MOST_NUMBERS = 4  # that are looked at in one name
 DIGITS = re.compile(r"[0-9]+")
 # A number that counts layers most often stands apart, as in `layers.3` or `h_3` but not `fc1`.
 COUNTER = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])")
@@ -56,6 +57,15 @@ def layer_of(name: str) -> str | None:
 
 def in_any_layer(name: str) -> str:
     return replaced(name, number) if (number := layer_number(name)) else name
+
+
+def counted_from_0(names: Collection[str]) -> dict[str, str]:
+    """Each name with `dense_0/` for `dense/` where there is a `dense_1/`, as Keras counts."""
+    groups = {group for name in names for group in name.split("/")[:-1]}
+    return {
+        name: "/".join(part + "_0" * (f"{part}_1" in groups) for part in name.split("/"))
+        for name in names
+    }
 
 
 @lru_cache(1 << 14)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, product
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from tensorctl_engine.analysis.diff.verdict import Criteria
 from tensorctl_engine.analysis.match.names import (
     COUNTER,
     DIGITS,
+    counted_from_0,
     in_any_layer,
     indexed,
     is_index,
@@ -20,6 +21,7 @@ from tensorctl_engine.analysis.match.names import (
     replaced,
     words_of,
 )
+from tensorctl_engine.analysis.match.numbering import Numbering, out_of_turn
 from tensorctl_engine.analysis.match.strays import layers_of, modules_of, strays
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.core.errors import UsageError
@@ -46,23 +48,46 @@ def departures(
     """`prescribed` has the pairs of built-in rules, which show even what every layer has wrong."""
     found = dict(_other_than_namesake(rules, expected))
     found.update(_against_prescribed(rules, expected, prescribed))
+    ours, theirs = counted_from_0(actual), counted_from_0(expected)
+    real = {r._replace(actual=ours[r.actual], expected=theirs[r.expected]): r for r in rules}
+    settled = {rule: found[own] for rule, own in real.items() if own in found}
+    counted = {new: expected[name] for name, new in theirs.items()}
+    renamed = [pair for side in (ours, theirs) for pair in side.items() if pair[0] != pair[1]]
+    for rule, (text, intended) in _against_likes([*real], ours.values(), counted, settled).items():
+        for name, new in renamed:
+            text = text.replace(new, name)
+        own = real[rule]
+        found[own] = Departure(text, intended and Rule(own.actual, own.expected, *intended[2:]))
+    return found
+
+
+def _against_likes(
+    rules: Sequence[Rule], actual: Iterable[str], expected: Named, found: dict[Rule, Departure]
+) -> dict[Rule, Departure]:
+    """Adds to the departures that have been `found` already."""
     likes_in_actual = Counter(in_any_layer(name) for name in actual)
     how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
+    numbering = Numbering(rules)
     for members, across_layers in _likes(rules, expected):
         forms = indexed(members, lambda member: member.form)
-        are_likes = across_layers and not _are_serial(members)
+        are_likes = across_layers and not (_are_serial(members) or _are_split(members))
         odd = list(_odd_names(members, forms, likes_in_actual)) if are_likes else []
         for alike in forms.values():
-            odd += _odd_numbers(alike)
+            staged = min(numbering.stage_numbers.get(member.rule, 0) for member in alike)
+            odd += _odd_numbers([m._replace(numbers=m.numbers[staged:]) for m in alike])
             if across_layers or len(alike) > 2:
                 odd += _odd_transforms([m.rule for m in alike], expected, how_often)
         for rule, departure in odd:
             found.setdefault(rule, departure)
+    for rule, text in numbering.departures():
+        found.setdefault(rule, Departure(text))
     found = dict([*_crossed(rules), *_copies(rules, expected)]) | found
     for word, places in (("layer", layers_of), ("module", modules_of)):
         for rule, other in strays([rule for rule in rules if rule not in found], expected, places):
             text = f"it is {rule.source}, whereas {other.source} of that {word} is {other.label}"
             found.setdefault(rule, Departure(text))
+    for rule, text in out_of_turn([rule for rule in rules if rule not in found]):
+        found.setdefault(rule, Departure(text))
     return found
 
 
@@ -152,6 +177,15 @@ def _are_serial(members: Sequence[_Member]) -> bool:
     by_layer = groupby(in_order, lambda member: layer_of(member.rule.actual))
     orders = [tuple(member.form for member in layer) for _, layer in by_layer]
     return len(orders) > 1 and len(set(orders)) == 1 and len(set(orders[0])) > 1
+
+
+def _are_split(members: Sequence[_Member]) -> bool:
+    """Whether runs of the layers go to lists of their own, each counted anew."""
+    in_order = sorted(members, key=lambda member: member.layer)
+    runs = [list(run) for _, run in groupby(in_order, lambda member: member.form)]
+    lists = {run[0].form.partition("#")[0] for run in runs}
+    starts = {run[0].numbers[:1] for run in runs}
+    return len(lists) == len(runs) and starts == {(in_order[0].layer,)}
 
 
 def _odd_names(

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
 
 from tensorctl_engine.analysis.diff.pairing import Named
-from tensorctl_engine.analysis.match.names import DIGITS, indexed, is_index, last_axis
+from tensorctl_engine.analysis.match.names import DIGITS, MOST_NUMBERS, indexed, is_index, last_axis
 from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
 
-_MOST_NUMBERS = 4  # in one name
 _MODULE = re.compile(r".*(?:[./]|_(?=(?:weight|kernel|bias)$))|")
 
 # From a name and its slice to each place that the tensor is in, with the role that it has there.
@@ -19,7 +18,7 @@ Places = Callable[[str, str | None], Iterator[tuple[str, str]]]
 
 
 def layers_of(name: str, key: str | None) -> Iterator[tuple[str, str]]:
-    for number in islice(DIGITS.finditer(name), _MOST_NUMBERS):
+    for number in islice(DIGITS.finditer(name), MOST_NUMBERS):
         yield name[: number.end()], sliced_name(name[number.end() :], key)
     if is_index(key):
         yield f"[{last_axis(key)}]", name
