@@ -50,7 +50,7 @@ class _Function(IntEnum):
 
 
 class _Node(IntEnum):
-    OUTPUT, OP_TYPE, ATTRIBUTE, DOMAIN = 2, 4, 5, 7
+    INPUT, OUTPUT, OP_TYPE, ATTRIBUTE, DOMAIN = 1, 2, 4, 5, 7
 
 
 class _Attribute(IntEnum):
@@ -146,7 +146,7 @@ def _metadata(model: Message) -> dict[str, MetadataValue]:
 
 
 class _Walk:
-    """`found` gathers the weights, and `structure` the bytes of the nodes that hold none."""
+    """`found` gathers the weights, and `structure` the other bytes of the nodes."""
 
     def __init__(self, file: str) -> None:
         self.found: list[_Stated] = []
@@ -168,12 +168,14 @@ class _Walk:
 
     def node(self, node: Message, scope: str, depth: int) -> None:
         before = len(self.found)
+        weightless: list[range] = []
         if _Node.ATTRIBUTE in node:
             output = (node.texts(_Node.OUTPUT) or [""])[0]
             is_constant = node.text(_Node.OP_TYPE) == "Constant"
             # Some exporters keep every weight in a Constant, and scikit-learn's has no others.
             holds_weights = is_constant or node.text(_Node.DOMAIN) == "ai.onnx.ml"
             for attribute in node.messages(_Node.ATTRIBUTE):
+                earlier = len(self.found)
                 name = output if is_constant else f"{output}.{attribute.text(_Attribute.NAME)}"
                 for stated in self._values(attribute, scope, name):
                     is_index = not stated.shape or stated.type in ("int64", "int32", "bool")
@@ -181,8 +183,14 @@ class _Walk:
                         self._add(stated)
                 for label, graph in _members(attribute, name, _Attribute.GRAPH, _Attribute.GRAPHS):
                     self.graph(graph, f"{label}/", depth + 1)
+                if len(self.found) == earlier:
+                    weightless += attribute.spans
         if len(self.found) == before:
             self.structure += node.spans
+        else:
+            for field in (_Node.INPUT, _Node.OUTPUT, _Node.OP_TYPE, _Node.DOMAIN):
+                self.structure += node.spans_of(field)
+            self.structure += weightless
 
     def _values(self, attribute: Message, scope: str, name: str) -> Iterator[_Stated]:
         for label, tensor in _members(attribute, name, _Attribute.TENSOR, _Attribute.TENSORS):

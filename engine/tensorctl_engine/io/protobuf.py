@@ -39,21 +39,22 @@ class Message:
         return number in self._fields
 
     def message(self, number: int) -> Message:
-        return Message(self._wire, self._spans(number))
+        return Message(self._wire, self.spans_of(number))
 
     def messages(self, number: int) -> Iterator[Message]:
-        return (Message(self._wire, [span]) for span in self._spans(number))
+        return (Message(self._wire, [span]) for span in self.spans_of(number))
 
     def data(self, number: int) -> ByteSource:
         """A bytes field, left where it lies."""
-        span = (self._spans(number) or [range(0)])[-1]
+        span = (self.spans_of(number) or [range(0)])[-1]
         return ByteRange(self._wire.source, span.start, len(span))
 
     def text(self, number: int) -> str:
         return (self.texts(number) or [""])[-1]
 
     def texts(self, number: int) -> list[str]:
-        return [self._short(span).decode(errors="backslashreplace") for span in self._spans(number)]
+        spans = self.spans_of(number)
+        return [self._short(span).decode(errors="backslashreplace") for span in spans]
 
     def integer(self, number: int) -> int:
         return (self.integers(number) or [0])[-1]
@@ -86,7 +87,7 @@ class Message:
 
         return StreamedSource(source.name, sum(map(len, pieces)), joined, sequential=True)
 
-    def _spans(self, number: int) -> list[range]:
+    def spans_of(self, number: int) -> list[range]:
         pieces = self._fields.get(number, ())
         spans = [piece for piece in pieces if isinstance(piece, range)]
         if len(spans) < len(pieces):

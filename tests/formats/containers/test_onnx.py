@@ -46,6 +46,18 @@ def test_metadata_shows_a_change_in_a_small_constant(tmp_path):
     assert [key for key in before if before[key] != after[key]] == ["graph"]
 
 
+@pytest.mark.parametrize("change", ["source", "operator", "feature", "threshold"])
+def test_the_graph_hash_covers_all_of_a_node_but_its_weights(change, tmp_path):
+    def graph_hash(source="a", operator="a", feature="a", threshold="a"):
+        features = field(1, "features") + field(8, feature)
+        thresholds = field(1, "thresholds") + field(7, threshold * 4)
+        node = field(1, source) + field(2, "y") + field(4, operator) + field(7, "ai.onnx.ml")
+        path = model(tmp_path, field(1, node + field(5, features) + field(5, thresholds)))
+        return opened(path).metadata["graph"]
+
+    assert (graph_hash() == graph_hash(**{change: "b"})) == (change == "threshold")
+
+
 def test_narrow_integers_are_noted():
     assert by_name(CONTAINERS / "onnx/raw.onnx")["INT4"].note == "int4 is read as int8"
 
