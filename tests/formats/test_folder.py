@@ -68,6 +68,13 @@ def unread(path, **options):
         ("dump", pickle.dumps((np.ones(2), 1), 1)),
         ("dump.json", json.dumps({"layer": {"w": [0.25] * 200}}).encode()),
         ("layer0.txt", b"1.250000e+00 -2.500000e-01\n" * 40),
+        ("ids.txt", b"101 2023 102\n" * 9),
+        ("last.txt", b"1.25e+00\n" * 10),
+        ("last.json", json.dumps({"w": [0.25, float("nan"), float("-inf")] * 4}).encode()),
+        ("weights.csv", b"a,b,c\n" + b"0.5,-1,2e-3\n" * 9),
+        ("logits.json", json.dumps({"prompt": "Hello", "last": [0.25] * 200}).encode()),
+        ("fc.bias", NOISE[:40]),
+        ("net.onnxtxt", b"<ir_version: 9>"),
         (".hidden/w.npy", NPY),
         ("sub/.old/deep/best", NPY),
     ],
@@ -102,6 +109,8 @@ def test_what_raises_no_alarm(tmp_path):
         "windows.txt": "some notes of mine\r\n".encode("utf-16") * 99,
         "metrics.csv": b"step,loss\n" + b"1,0.5\n" * 999,
         "vocab.json": b'{"a": 1, "weight_map": 2}',
+        "config.json": json.dumps({"rope": "long", "factors": [1.25] * 48}).encode(),
+        **{"version.txt": b"1.0.2\n", "weights.txt": b"see table 3", "frame.ppm": NOISE},
         "training_args.bin": pickle.dumps({"lr": 0.1}),
     }
     checkpoint = opened(filled(tmp_path, files))

@@ -119,7 +119,7 @@ _OTHER_FORMATS = {
         "a pickle of protocol 0 or 1, which tensorctl does not read; save it with protocol 4"
     ),
 }
-HEAD_BYTES = 512
+_HEAD_BYTES = 512
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
 _BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes.split()}
 
@@ -138,7 +138,7 @@ def is_container(head: bytes) -> bool:
 
 def read_file(source: SourceFile, raw: Raw | None = None) -> Checkpoint:
     """One file, which may hold no tensors."""
-    head = source.head(HEAD_BYTES)
+    head = source.head(_HEAD_BYTES)
     if not head:
         name = "standard input" if source.name == "-" else source.name
         raise UnknownFormatError(f"{name} is empty; check the step that wrote it")
