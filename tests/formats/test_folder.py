@@ -136,6 +136,16 @@ def test_a_damaged_file_is_an_error_until_it_is_skipped(tmp_path, name):
     assert unread(tmp_path, skip=[name]) == {name: False}
 
 
+def test_an_index_that_lists_the_loaders_file_is_no_other_export(tmp_path):
+    homes = {"a": "model.safetensors", "b": "extra.safetensors"}
+    files = {file: weights(name) for name, file in homes.items()}
+    filled(tmp_path, {**CONFIG, **files, "model.safetensors.index.json": index(**homes)})
+    assert (set(values(tmp_path)), unread(tmp_path)) == ({"a", "b"}, {})
+    (tmp_path / "extra.safetensors").unlink()
+    with pytest.raises(FileError, match=r"extra\.safetensors is missing"):
+        opened(tmp_path)
+
+
 def test_sound_files_that_are_not_read_are_called_that(tmp_path):
     filled(
         tmp_path, {"a.pkl": JOBLIB, "step/_METADATA": b"{}", "step/d/0": NOISE, "step/d/1": NOISE}

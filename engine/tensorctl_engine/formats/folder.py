@@ -117,7 +117,7 @@ class _FolderReader:
             self.visit(snapshot, prefix, listing.real_paths, in_model=True)
             names = [name for name in names if name not in hugging_face.CACHE_FOLDERS]
         elif (config := hugging_face.model_config(path, listing.files)) or in_model:
-            left, in_model = hugging_face.other_exports(names, config or {}), True
+            left, in_model = hugging_face.other_exports(path, names, config or {}), True
         for name, model in left.items():
             self._leave(listing.join(name), f"another export of {model}", set_aside=True)
         wanted = set(names) - set(left)

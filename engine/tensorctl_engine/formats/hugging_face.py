@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.formats.checkpoint import Unread
-from tensorctl_engine.formats.shards import NUMBERED_SHARD
+from tensorctl_engine.formats.shards import NUMBERED_SHARD, indexed_shards
 from tensorctl_engine.io.sources import SourceFile
 
 CACHE_FOLDERS = ("blobs", "refs", "snapshots", ".no_exist")
@@ -52,18 +52,27 @@ def model_config(folder: str, names: Collection[str]) -> dict[str, Any] | None:
     return None
 
 
-def other_exports(names: Collection[str], config: dict[str, Any]) -> dict[str, str]:
+def other_exports(folder: str, names: Collection[str], config: dict[str, Any]) -> dict[str, str]:
     """The files and folders that the loader leaves, each with the file that it takes instead."""
     exports = {}
     if "adapter_model.safetensors" in names and "adapter_model.bin" in names:
         exports["adapter_model.bin"] = "adapter_model.safetensors"
     order = (str(config.get("transformers_weights")), *_LOADER_ORDER)
     if model := next((name for name in order if name in names), None):
+        if (index := f"{model}.index.json") in names and _lists(folder, index, model):
+            model = index
         for name in filter(_EXPORT.fullmatch, names):
             # Whether a shard belongs to the model is for its index to say.
             if model not in (name, NUMBERED_SHARD.sub("", name) + ".index.json"):
                 exports[name] = model
     return exports
+
+
+def _lists(folder: str, index: str, shard: str) -> bool:
+    with suppress(FileError):
+        if os.path.isfile(path := os.path.join(folder, index)):
+            return os.path.join(folder, shard) in indexed_shards(SourceFile(path))
+    return False
 
 
 def is_cache(folder: str, names: Collection[str]) -> bool:
