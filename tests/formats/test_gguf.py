@@ -8,6 +8,7 @@ import pytest
 from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats import Blob, Undecodable, open_checkpoint
 from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES
+from tensorctl_engine.io.validation import UnsupportedFormatError
 from tests.formats.samples import FIXTURES, by_name, fixture_bytes, written
 
 Type = gguf.GGMLQuantizationType
@@ -119,6 +120,17 @@ def test_parts_that_are_missing_or_mixed_up(parts):
         open_checkpoint(str(parts[0].rename(parts[0].with_name("renamed.gguf"))))
 
 
+def test_every_faulty_part_is_named_once(parts):
+    parts[1].unlink()
+    parts[2].write_bytes(parts[2].read_bytes()[:-40])
+    for path in (parts[0], parts[0].parent):
+        with pytest.raises(FileError) as refusal:
+            open_checkpoint(str(path))
+        missing, short = sorted(str(refusal.value).splitlines(), key=lambda line: "cut" in line)
+        assert f"{parts[1]} is missing" in missing
+        assert f"{parts[2]} is cut off" in short
+
+
 def test_a_part_may_not_lead_outside_the_folder(parts, tmp_path_factory):
     parts[1].symlink_to(parts[1].rename(tmp_path_factory.mktemp("elsewhere") / "part"))
     with pytest.raises(FileError, match="outside its folder"):
@@ -154,7 +166,7 @@ UINT32 = struct.pack("<I", 4)
         (forged(counts=(0, 1 << 60)), LimitError, "100,000 metadata keys"),
         (forged([(b"k", struct.pack("<IIQ", 9, 8, 1 << 60))]), FileError, "inside its header"),
         (forged([(b"k", struct.pack("<IIQ", 9, 6, 1 << 60))]), FileError, "inside its header"),
-        (forged([(b"k", struct.pack("<IIQ", 9, 9, 1))]), FileError, "array of arrays"),
+        (forged([(b"k", struct.pack("<IIQ", 9, 9, 1))]), UnsupportedFormatError, "array of arrays"),
         (forged([(b"k", struct.pack("<I", 77))]), FileError, "unknown type 77"),
         (forged([(b"k", UINT32 * 2)] * 2), FileError, "names 'k' twice"),
         (forged([(b"general.alignment", UINT32 + bytes(4))]), FileError, "power of two"),

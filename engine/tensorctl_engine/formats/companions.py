@@ -13,7 +13,7 @@ from tensorctl_engine.io.sources import SourceFile
 
 def open_companions(owner: str, names: Iterable[str]) -> dict[str, SourceFile]:
     """Each file by the relative path that `owner` gives for it."""
-    paths = {name: _path_beside(owner, name) for name in dict.fromkeys(names)}
+    paths = {name: path_beside(owner, name) for name in dict.fromkeys(names)}
     if absent := [path for path in paths.values() if not os.path.isfile(path)]:
         raise FileError(
             f"{owner} keeps tensors in files that are missing: {some(absent, 20)}; restore them"
@@ -26,7 +26,7 @@ def leaves_folder(name: str) -> bool:
     return bool(PurePath(name).anchor) or ".." in PurePath(name).parts or "\0" in name
 
 
-def _path_beside(owner: str, name: str) -> str:
+def path_beside(owner: str, name: str) -> str:
     if owner == "-":
         raise FileError(f"this file cannot be piped in, as '{name}' lies beside it; give its path")
     if not leaves_folder(name):

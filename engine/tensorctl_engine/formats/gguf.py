@@ -24,14 +24,21 @@ from tensorctl_engine.formats.checkpoint import (
     SavedTensor,
     Undecodable,
 )
-from tensorctl_engine.formats.companions import open_companions
+from tensorctl_engine.formats.companions import path_beside
 from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES, GgmlBlocks
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
-from tensorctl_engine.formats.shards import NUMBERED_SHARD, renumbered
+from tensorctl_engine.formats.shards import (
+    MAX_FAULTS_LISTED,
+    NUMBERED_SHARD,
+    open_shard,
+    raise_faults,
+    renumbered,
+)
 from tensorctl_engine.io.file_storage import FileStorage
 from tensorctl_engine.io.sources import CHUNK_BYTES, ByteRange, SourceFile
 from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
+    UnsupportedFormatError,
     check_tensor_count,
     cut_off,
     damaged,
@@ -70,28 +77,31 @@ def read(source: SourceFile) -> Checkpoint:
     if number:
         note = f"{source.name} is part {number + 1} of {count}; name the first part for all of them"
         return first._replace(notes=[note])
-    tensors, paths = list(first.tensors), []
+    if not (shard := NUMBERED_SHARD.search(os.path.basename(source.name))):
+        raise FileError(
+            f"{source.name} is part 1 of {count}, and the others are found by its name; "
+            f"name it like model-00001-of-{count:05}.gguf"
+        )
+    tensors, paths, faults = list(first.tensors), [], []
     for number in range(1, count):
-        later = _open_part(source.name, number, count)
-        paths.append(path := later.name)
-        part = _read_part(later, first.metadata)
-        if (part.metadata.get("split.no"), part.metadata.get("split.count")) != (number, count):
-            raise damaged(path, f"it is not part {number + 1} of {count}, as its name says")
+        try:
+            later = open_shard(path_beside(source.name, renumbered(shard, number + 1)))
+            part = _read_part(later, first.metadata)
+            if (part.metadata.get("split.no"), part.metadata.get("split.count")) != (number, count):
+                cause = f"it is not part {number + 1} of {count}, as its name says"
+                raise damaged(later.name, cause)
+        except FileError as error:
+            faults.append(str(error))
+            if len(faults) > MAX_FAULTS_LISTED:
+                break
+            continue
+        paths.append(later.name)
         tensors += part.tensors
         check_tensor_count(len(tensors), source.name)
+    raise_faults(faults)
     if (stated := first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise damaged(source.name, f"its parts hold {len(tensors):,} tensors, not {stated}")
     return Checkpoint(tensors, first.metadata, companions=paths)
-
-
-def _open_part(first: str, number: int, count: int) -> SourceFile:
-    if not (shard := NUMBERED_SHARD.search(os.path.basename(first))):
-        raise FileError(
-            f"{first} is part 1 of {count}, and the others are found by its name; "
-            f"name it like model-00001-of-{count:05}.gguf"
-        )
-    name = renumbered(shard, number + 1)
-    return open_companions(first, [name])[name]
 
 
 def _read_part(source: SourceFile, model: Mapping[str, MetadataValue]) -> Checkpoint:
@@ -225,9 +235,13 @@ class _Header:
             self._skip(count * struct.calcsize(self._prefix + _NUMBERS[item_kind]))
         elif item_kind == _STRING:
             self._skip_strings(count)
+        elif item_kind == _ARRAY:
+            raise UnsupportedFormatError(
+                f"{self._source.name} has an array of arrays in '{key}', which neither tensorctl "
+                "nor llama.cpp reads; write it flat"
+            )
         else:
-            what = "an array of arrays" if item_kind == _ARRAY else f"of unknown type {item_kind}"
-            raise damaged(self._source.name, f"'{key}' is {what}, which llama.cpp refuses too")
+            raise damaged(self._source.name, f"'{key}' is of unknown type {item_kind}")
         if self.position - start > _LONGEST_SHOWN:
             start += 8 * (kind == _STRING)  # the text itself, without its length
             return Blob.of(ByteRange(self._source, start, self.position - start).chunks())

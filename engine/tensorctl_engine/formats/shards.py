@@ -27,7 +27,7 @@ Shards = dict[str, list[str]]
 NUMBERED_SHARD = re.compile(r"-([0-9]+)-of-([0-9]+)(?=\.|$)")
 # The suffix of the shards, and a variant such as .fp16.
 INDEX_ENDING = re.compile(r"(?i)(\.\w+)?\.index(\.\w+)?\.json$")
-_MAX_FAULTS_LISTED = 200
+MAX_FAULTS_LISTED = 200
 _INDEX_HEAD_BYTES = 1 << 20
 
 
@@ -89,7 +89,7 @@ def numbered_shards(paths: list[str]) -> Shards:
     present = {int(NUMBERED_SHARD.findall(os.path.basename(path))[0][0]) for path in paths}
     first = 0 if 0 in present else 1
     absent = (n for n in range(first, first + int(shard[2])) if n not in present)
-    names = [renumbered(shard, number) for number in islice(absent, _MAX_FAULTS_LISTED + 1)]
+    names = [renumbered(shard, number) for number in islice(absent, MAX_FAULTS_LISTED + 1)]
     return {path: [] for path in (*paths, *(os.path.join(folder, name) for name in names))}
 
 
@@ -120,18 +120,27 @@ def read_shards(shards: Shards) -> Checkpoint:
             notes.append(f"the index leaves out {unlisted:,} of the tensors in {path}")
         parts.append(part._replace(tensors=kept, notes=notes))
         check_tensor_count(count := count + len(kept), os.path.dirname(path) or ".")
-    if faults:
-        more = ["and more shards are at fault"] * (len(faults) > _MAX_FAULTS_LISTED)
-        raise FileError("\n".join(faults[:_MAX_FAULTS_LISTED] + more))
+    raise_faults(faults)
     whole = joined(parts)
     return whole._replace(companions=[*shards, *whole.companions])
 
 
-def _read_shard(path: str, promised: list[str]) -> Checkpoint:
+def raise_faults(faults: list[str]) -> None:
+    """Each is named once, though the first part of a GGUF tells of the others' too."""
+    if lines := list(dict.fromkeys(line for fault in faults for line in fault.split("\n"))):
+        more = ["and more shards are at fault"] * (len(lines) > MAX_FAULTS_LISTED)
+        raise FileError("\n".join(lines[:MAX_FAULTS_LISTED] + more))
+
+
+def open_shard(path: str) -> SourceFile:
     if not os.path.isfile(path):
         what = "a broken link, or no regular file" if os.path.lexists(path) else "missing"
         raise FileError(f"the shard {path} is {what}; download it")
-    part = read_file(SourceFile(path))
+    return SourceFile(path)
+
+
+def _read_shard(path: str, promised: list[str]) -> Checkpoint:
+    part = read_file(open_shard(path))
     names = {saved.name for saved in part.tensors}
     if absent := [f"'{name}'" for name in promised if name not in names]:
         raise FileError(
