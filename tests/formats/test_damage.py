@@ -85,6 +85,15 @@ def test_what_is_no_tensor_file(tmp_path, data, message):
     assert message in refusal(tmp_path, data)
 
 
+@pytest.mark.parametrize("name", ["m.onnx", "m.msgpack", "m.pdiparams"])
+@pytest.mark.parametrize(
+    ("data", "what"), [(b"Entry not found", "text"), (gzip.compress(b"abc", mtime=0), "compressed")]
+)
+def test_a_name_alone_does_not_make_a_file_damaged(tmp_path, name, data, what):
+    with pytest.raises(FileError, match=f"{name} is {what}"):
+        open_tensors(written(tmp_path, data, name))
+
+
 @pytest.mark.parametrize(
     ("header", "size", "message"),
     [

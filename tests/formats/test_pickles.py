@@ -6,6 +6,7 @@ import pickle
 import sys
 import tracemalloc
 import types
+import zipfile
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from tensorctl_engine.formats import open_tensors
 from tensorctl_engine.formats.pickle import unpickler
 from tensorctl_engine.formats.pickle import walk as pickle_walk
 from tensorctl_engine.io import validation
-from tests.formats.samples import FIXTURES, by_name, values, write_zip, written, zip_members
+from tests.formats.samples import FIXTURES, by_name, opened, values, write_zip, written, zip_members
 
 ONE, TWO = np.array([1.0]), np.array([2.0])
 START = b"\x80\2}q\0"  # protocol 2, and an empty dict
@@ -216,6 +217,12 @@ def test_an_unknown_rebuilder_is_listed(tmp_path, name):
     known = b"torch._utils\n_rebuild_tensor_v2"
     path = with_pickle(tmp_path, lambda data: data.replace(known, name))
     assert list(values(path).values()) == [None]
+
+
+def test_a_long_integer_as_protocol_1_writes_it(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "m.pt", "w") as archive:
+        archive.writestr("m/data.pkl", pickle.dumps({"w": ONE, "seed": 1 << 40}, 1))
+    assert (values(path), opened(path).metadata) == ({"w": 1}, {"seed": 1 << 40})
 
 
 @pytest.mark.parametrize("location", [b"CPU\x1b", b"cpu:7", b"?"])

@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
-from tensorctl_engine.core.errors import option
+from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.raw import Raw, read_raw
 from tensorctl_engine.io.sources import SourceFile
@@ -146,14 +146,21 @@ def read_file(source: SourceFile, raw: Raw | None = None) -> Checkpoint:
         raise UnknownFormatError(f"{source.name} is {what}")
     if head.startswith(_ZIP_STARTS):
         return _read_zip(source)
-    named = row_by_suffix(source.name)
-    if row := _row_by_head(head) or (named if named and named.by_suffix else None):
+    if row := _row_by_head(head):
         return _labelled(row.reader.read(source), row)
-    if raw:
+    is_text = not re.search(rb"[\0-\x08\x0e-\x1f]", head)
+    if (row := row_by_suffix(source.name)) and row.by_suffix:
+        try:
+            return _labelled(row.reader.read(source), row)
+        except FileError:
+            # Only its name spoke for the format, so it may be a sound file of another.
+            if not (is_text and head.isascii()) and not _first_match(_OTHER_FORMATS, head):
+                raise
+    elif raw:
         return Checkpoint([read_raw(source, *raw)])
     if what := _first_match(_OTHER_FORMATS, head):
         raise UnsupportedFormatError(f"{source.name} is {what}")
-    what = "of no known format" if re.search(rb"[\0-\x08\x0e-\x1f]", head) else "text"
+    what = "text" if is_text else "of no known format"
     raise UnknownFormatError(
         f"{source.name} is {what}; tensorctl reads .npy, .npz, safetensors, PyTorch, Paddle, GGUF, "
         f"ONNX, HDF5 and Flax files, or dumps with {option('raw')}"
