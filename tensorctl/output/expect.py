@@ -4,6 +4,7 @@ import operator
 import os
 import re
 from contextlib import suppress
+from decimal import Decimal
 from enum import EnumType
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,9 +61,13 @@ class Expectation(NamedTuple):
         if self.wanted.lower() in ("null", "none") and self.relation not in _ORDERINGS:
             return (found is None) == (self.relation == "=")
         if kind is object:
+            # safetensors keeps its numbers as text. `=` takes that as it is, for 1.10 is not 1.1.
             if self.relation in _ORDERINGS and isinstance(found, str):
-                with suppress(ValueError):  # safetensors keeps its numbers as text
+                with suppress(ValueError):
                     found = float(found)
+            elif self.relation == "!=" and isinstance(found, str):
+                with suppress(ValueError, ArithmeticError):
+                    return _each_differs(Decimal(found), Decimal(self.wanted))
             kind = type(found) if isinstance(found, int | float) else str
         # Read first, so that a misspelling is an error even where the field is null.
         wanted = self._read(self.wanted, kind)

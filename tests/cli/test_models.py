@@ -81,6 +81,18 @@ def test_gates_on_what_lies_beside_the_tensors(run, folders, line, code):
     assert run(line).code == code
 
 
+@pytest.mark.parametrize(
+    ("text", "expectation", "code"),
+    [
+        *[("NaN", "!=nan", 1), ("1000", "!=1e3", 1), ("1000", "!=1001", 0), ("1000", "!=x", 0)],
+        *[(str(2**60), f"!={2**60 + 1}", 0), ("1.10", "=1.1", 1)],
+    ],
+)
+def test_a_number_that_is_kept_as_text(run, text, expectation, code):
+    save_file({"w": W}, "m.safetensors", {"value": text})
+    assert run(f"inspect m.safetensors --expect metadata.value{expectation}").code == code
+
+
 def test_a_header_field_needs_no_decodable_values(run):
     np.savez("odd.npz", fine=np.ones(2), odd=np.array(["a", "b"]))
     assert run("inspect odd.npz --expect shape=2 --expect place=cpu").code == 0
