@@ -6,6 +6,7 @@ that shrinks kills the process instead of raising an error.
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import stat
@@ -69,6 +70,10 @@ class ByteSource(ABC):
     def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
         """See `Storage.prefetch`."""
 
+    def for_another_process(self) -> ByteSource | None:
+        """One that can be pickled, and gives the same bytes there or else raises."""
+        return None
+
     def verify(self) -> None:  # noqa: B027
         """Raise unless its bytes match their checksum, where it has one."""
 
@@ -113,9 +118,10 @@ class _Descriptor:
             return bool(os.preadv(self.number, [bytearray(1)], offset, os.RWF_NOWAIT))
         return False
 
-    def state(self) -> tuple[int, int, int]:
-        status = os.fstat(self.number)
-        return status.st_size, status.st_mtime_ns, status.st_ino
+
+def _state_of(file: int | str) -> tuple[int, int, int]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 # A folder can hold more files than a process may keep open.
@@ -130,7 +136,7 @@ class SourceFile(ByteSource):
         # Not abspath, which would cancel "link/.." without following the link.
         self._path = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
         self._descriptor: _Descriptor | None = _Descriptor(stream) if stream else None
-        self._state = self._open().state()
+        self._state = _state_of(self._open().number)
         self.size = self._state[0]
 
     def _open(self) -> _Descriptor:
@@ -175,8 +181,17 @@ class SourceFile(ByteSource):
                     filled += count
         except OSError as error:
             raise FileError(f"cannot read {self.name}: {error.strerror}") from error
-        if descriptor.state() != self._state:
+        if _state_of(descriptor.number) != self._state:
             raise FileError(f"{self.name} changed while it was being read; try again")
+
+    def for_another_process(self) -> ByteSource | None:
+        """Only if a path leads to this very file: /dev/stdin means another there."""
+        twin = copy.copy(self)
+        twin._path, twin._descriptor = os.path.realpath(self._path), None
+        with suppress(OSError):
+            if _state_of(twin._path) == self._state:
+                return twin
+        return None
 
     def prefetch(self, start: int, stop: int) -> None:
         """Sending to the null device fills the cache as a plain read does, but copies nothing.

@@ -135,6 +135,42 @@ def test_a_file_on_which_the_library_spins_is_refused(path, monkeypatch):
     assert opened(CONTAINERS / "hdf5/dtypes.h5").tensors
 
 
+def test_a_file_that_is_replaced_or_changed_after_it_was_opened(path, tmp_path):
+    def write(path, value):
+        with h5py.File(path, "w") as file:
+            file.create_dataset("a", data=[value] * 4, chunks=(2,))
+        return path
+
+    tensor = opened(write(path, 1)).tensors[0].tensor
+    write(tmp_path / "next.h5", 2).replace(path)
+    assert tensor.numpy().tolist() == [1] * 4
+    tensor = opened(path).tensors[0].tensor
+    os.utime(write(path, 3), (1, 1))
+    with pytest.raises(FileError, match="changed while"):
+        tensor.numpy()
+
+
+def test_a_path_that_means_another_file_in_another_process():
+    path = CONTAINERS / "hdf5/chunked.h5"
+    with path.open("rb") as file:
+        assert repr(values(f"/dev/fd/{file.fileno()}")) == repr(values(path))
+
+
+def test_a_stall_that_a_slow_disk_could_explain_is_no_damage(monkeypatch):
+    path = CONTAINERS / "hdf5/chunked.h5"
+    sound, requests = repr(values(path)), []
+    answer = helper._Helper._answer
+
+    def stalls_once(self, request, source):
+        requests.append(request)
+        if len(requests) == 1:
+            raise EOFError
+        return answer(self, request, source)
+
+    monkeypatch.setattr(helper._Helper, "_answer", stalls_once)
+    assert repr(values(path)) == sound
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_reads_through_a_process_of_its_own():

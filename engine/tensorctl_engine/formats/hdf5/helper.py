@@ -1,6 +1,6 @@
 """The process in which h5py runs, since a damaged file can make the HDF5 library spin or crash.
 
-It opens no file. It asks for the bytes that it needs, so any source and its checks will do.
+It can ask for the bytes that it needs, so any source and its checks will do.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -38,22 +39,34 @@ class _Helper:
         self._process, self._lock = None, threading.Lock()
 
     def call(self, source: ByteSource, job: str, *arguments: object) -> Any:
-        """The result of the function `job` of `library.py` on this file."""
+        """The result of the function `job` of `library.py` on this file.
+
+        The process is faster when it reads for itself. But then a slow disk looks like a stall,
+        so only a failure with the bytes handed over counts.
+        """
+        own = source.for_another_process()
         with self._lock:
-            try:
-                self._process = self._process or self._start(source.name)
-                request = job, source.name, source.size, STALL_SECONDS, arguments
-                kind, value = self._exchange(request)
-                while kind == "read":
-                    kind, value = self._exchange(source.read(*value))
-            except BaseException as error:
-                self._stop()
-                if isinstance(error, EOFError | BrokenPipeError | pickle.UnpicklingError):
-                    raise damaged(source.name, "the HDF5 library crashes or stalls on it") from None
-                raise
+            for readable in (own, None) if own else (None,):
+                with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+                    request = job, source.name, source.size, readable, STALL_SECONDS, arguments
+                    kind, value = self._answer(request, source)
+                    break
+            else:
+                raise damaged(source.name, "the HDF5 library crashes or stalls on it")
         if kind == "error":
             raise value
         return value
+
+    def _answer(self, request: object, source: ByteSource) -> tuple[str, Any]:
+        try:
+            self._process = self._process or self._start(source.name)
+            kind, value = self._exchange(request)
+            while kind == "read":
+                kind, value = self._exchange(source.read(*value))
+        except BaseException:
+            self._stop()
+            raise
+        return kind, value
 
     def _start(self, file: str) -> subprocess.Popen[bytes]:
         advice = "pip install h5py, or install tensorctl with its hdf5 extra"

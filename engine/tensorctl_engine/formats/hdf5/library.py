@@ -51,12 +51,12 @@ def serve() -> None:
     sys.stdout.buffer.write(b"!")
     sys.stdout.buffer.flush()
     while True:
-        job, name, size, stall_seconds, arguments = pickle.load(sys.stdin.buffer)
+        job, name, size, own, stall_seconds, arguments = pickle.load(sys.stdin.buffer)
         source = _Remote(name, size, stall_seconds)
         source.restart_clock()
         try:
-            stream = open_stream(source)
-            if job == "values":
+            stream = open_stream(own or source)
+            if job == "values" and not own:
                 stream = io.BufferedReader(stream.detach(), _READ_AHEAD_BYTES)
             with h5py.File(stream, "r") as file:
                 reply = "result", jobs[job](file, source, *arguments)
