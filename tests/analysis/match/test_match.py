@@ -91,6 +91,22 @@ def test_square_slices_that_no_layer_transposes_are_exceptions():
     assert list(matched(port, model)[1]) == ["q"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "heads"), [("q_proj", (32, 4, 8)), ("k_proj", (32, 2, 8)), ("o_proj", (4, 8, 32))]
+)
+def test_matrices_that_no_layer_transposes_before_it_splits_the_heads_are_exceptions(kind, heads):
+    model = llama()
+    port = as_in_paddle(model)
+    own = {name: w for name, w in port.items() if kind in name}
+    port |= {name: w.reshape(heads) for name, w in own.items()}
+    clean_rules(port, model)
+    clean_rules(model, port)
+    port |= {name: w.T.reshape(heads) for name, w in own.items()}
+    _, exceptions, failing = matched(port, model)
+    assert set(exceptions) == set(own) <= set(failing)
+    assert set(matched(model, port)[1]) == {name for name in model if kind in name}
+
+
 def test_square_tables_and_symmetric_matrices_need_no_transposing():
     model = llama() | {"model.wpe.weight": normal(32, 32), "model.eye": np.eye(9, dtype="f4")}
     clean_rules(as_in_paddle(model), model)

@@ -29,7 +29,12 @@ class Transposes:
         oblong_turned = oblong_kept = 0
         for rule in rules:
             shape = sliced(expected[rule.expected], rule.expected_slice).tensor.shape
-            if len(shape) != 2 or 1 in shape or self._is_table(rule):
+            if self._is_table(rule):
+                continue
+            if self._only_splits_heads(rule):
+                self._poured.append(rule)
+                continue
+            if len(shape) != 2 or 1 in shape:
                 continue
             if rule.rearrange == _TRANSPOSE:
                 self._turned.append(rule)
@@ -51,16 +56,35 @@ class Transposes:
                 what = "reshaped" if rule.rearrange else "not rearranged"
                 text = f"it is {what}, whereas {some([r.actual for r in self._turned], 1)} "
                 text += f"{'are' if len(self._turned) > 1 else 'is'} transposed"
-                yield rule, Departure(text, _transposed(rule))
+                is_matrix = rule.rearrange in (None, *_RESHAPES)
+                yield rule, Departure(text, _transposed(rule) if is_matrix else None)
 
     def doubts(self, exceptions: Collection[Rule]) -> Iterator[str]:
         """Notes on those that are not exceptions."""
+        poured = [rule for rule in self._poured if rule.rearrange in _RESHAPES]
         for rules, text in (
             (self._square * self._usual, "most matrices are transposed, but not the square"),
-            (self._poured, "reshaped to the shape of a transpose, but not transposed:"),
+            (poured, "reshaped to the shape of a transpose, but not transposed:"),
         ):
             if names := [rule.actual for rule in rules if rule not in exceptions]:
                 yield f"{text} {some(names, 1)}"
+
+    def _only_splits_heads(self, rule: Rule) -> bool:
+        """Whether a matrix is only reshaped to or from three axes that its transpose has too."""
+        before, _, after = (rule.rearrange or "").partition("->")
+        if not before or words_of(before) != words_of(after):
+            return False
+        sides = [
+            (sliced(side[name], key).tensor.shape, Rule(name, name, key, key), side)
+            for (name, key), side in zip(rule.ends, (self._actual, self._expected), strict=True)
+        ]
+        (matrix, plain, side), (split, *_) = sorted(sides, key=lambda each: len(each[0]))
+        return (
+            (len(matrix), len(split)) == (2, 3)
+            and 1 not in (*matrix, *split)
+            and (matrix[1] == split[0] or matrix[0] == split[2])
+            and would_differ(plain, _transposed(plain), side, True)
+        )
 
     def _is_table(self, rule: Rule) -> bool:
         """An embedding has one layout in every framework, and no bias."""

@@ -56,10 +56,15 @@ def blame_faults(encoding: Encoding, faults: Faults | None, found: Tally, side: 
     if 2 * height * width <= encoding.rows * encoding.columns:
         where = f"{_place(encoding, *faults[:4])} of {SIDES[side]}"
         factor = faults.product / faults.original if faults.original else 0
+        # The place is widened to whole groups, in which the other values may be right.
+        span = max(width, encoding.group[1] * (encoding.group[1] < encoding.columns))
+        few = 2 * found.mismatches < height * span
+        subject = f"{found.mismatches:,} of its values are" if few else "it is"
+        subject = "one value is" if few and found.mismatches == 1 else subject
         if not faults.decoded:
-            where += ", where it is zero"
+            where += f", where {subject} zero"
         elif found.mismatches > 2 and factor * faults.product > 0.9 * faults.decoded:
-            where += f", where it is {factor:.2g} times the original" * (abs(factor - 1) > 0.2)
+            where += f", where {subject} {factor:.2g} times the original" * (abs(factor - 1) > 0.2)
         return Why(WhyKind.CONFINED, f"{encoding.name} explains all but {where}")
     slope, noisiness = _fit(found, side)
     # Rounding by itself moves the slope by less than the squared sine.
