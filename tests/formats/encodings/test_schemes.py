@@ -1,10 +1,14 @@
 import json
 import random
 
+import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
+from tensorctl_engine.analysis.diff.compare import compare
 from tensorctl_engine.core.errors import FileError, TensorctlError
+from tensorctl_engine.core.tensor import share_array
 from tensorctl_engine.formats import ReadOptions, open_checkpoint
 from tensorctl_engine.formats.encodings.dequantize import could_dequantize, dequantize
 from tests.formats.encodings.exports import (
@@ -87,6 +91,37 @@ def test_the_axis_of_a_square_onnx_matrix_shows_in_its_codes(tmp_path, axis):
     codes = (weight / scales).round().astype("int8")
     parts = {"w_quantized": codes, "w_scale": scales.ravel(), "w_zero_point": 0 * codes[0]}
     np.testing.assert_array_equal(joined(parts, tmp_path).tensor.numpy(), codes * scales)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    ("codes", "symmetric"), [("int4", True), ("uint4", False), ("uint8", True), ("int8", False)]
+)
+def test_a_square_onnx_matrix_of_any_codes_is_explained(tmp_path, axis, codes, symmetric):
+    weight = np.random.default_rng(0).normal(size=(128, 128)).astype("float32")
+    limits = ml_dtypes.iinfo(codes)
+    low, high = weight.min(axis, keepdims=True), weight.max(axis, keepdims=True)
+    if symmetric:
+        low, high = np.minimum(low, -high), np.maximum(-low, high)
+    scales = (high - low) / np.float32(limits.max - limits.min)
+    zeros = (limits.min - low / scales).round()
+    values = ((weight / scales).round() + zeros).clip(limits.min, limits.max)
+    parts = {
+        "w_quantized": values.astype(codes),
+        "w_scale": scales.ravel(),
+        "w_zero_point": zeros.ravel().astype(codes),
+        "/Add_output_0_scale": scales[0, :1],
+    }
+    tensors = [onnx.numpy_helper.from_array(part, name) for name, part in parts.items()]
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], tensors))
+    onnx.save(model, path := str(tmp_path / "model.onnx"))
+    result = open_checkpoint(path, ReadOptions(dequantize=True))
+    saved = result.tensors[0]
+    np.testing.assert_array_equal(saved.tensor.numpy(), (values - zeros) * scales)
+    assert saved.encoding.name == f"{codes} per {['column', 'row'][axis]}"
+    assert saved.encoding.stored_bytes == sum(len(tensor.raw_data) for tensor in tensors[:3])
+    assert compare(saved.tensor, share_array(weight)).verdict == "quantized"
+    assert any("quantise activations" in note for note in result.notes)
 
 
 def test_gptq_version_2_stores_zero_points_as_they_are(tmp_path):

@@ -27,7 +27,9 @@ _PART = re.compile(
     r"|\.(absmax|quant_map|quant_state\.\w+|SCB|W_q|weight\._data))$"
 )
 _CALIBRATION = re.compile(rb"(GPTQ|AWQ|SmoothQuant|AutoRound|SparseGPT|QuIP|SpinQuant)Modifier")
-_ACTIVATION_SCALE = re.compile(r"(input|output|activation|\b[kqv])_(global_)?(scale|zero_point)$")
+_ACTIVATION_SCALE = re.compile(
+    r"(input|output(_\d+)?|activation|\b[kqv])_(global_)?(scale|zero_point)$"
+)
 
 
 def could_dequantize(checkpoint: Checkpoint) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +13,9 @@ from tensorctl_engine.formats.encodings.encoding import matrix_shape
 from tensorctl_engine.formats.encodings.scaled import Field, Scaled, integer_rounding
 from tensorctl_engine.formats.encodings.scheme import Scheme, encoding_name
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
+
+_WIDENED = re.compile(r"u?int([24]) is read as")  # the note of ONNX's reader
+_LINES_LOOKED_AT = 256
 
 
 class OnnxRuntime(Scheme):
@@ -42,16 +46,20 @@ class OnnxRuntime(Scheme):
             group, counts = (rows // count, columns), (count, 1)
         else:
             raise self.refusal(f"scales of {list(scales.shape)} fit no axis of {list(shape)}")
-        rounding = integer_rounding(codes.dtype.integer_range, scales.dtype)
+        kind, bits = codes.dtype.kind, codes.dtype.stored_bits
+        if widened := _WIDENED.match(self._tensors[self.codes_name].note or ""):
+            bits = int(widened[1])
+        lowest = -(2 ** (bits - 1)) if kind == "int" else 0
+        rounding = integer_rounding(range(lowest, lowest + 2**bits), scales.dtype)
         # With reduce_range only half of the levels are used, and a bias takes its input's scale.
         rounding = rounding._replace(least_peak=rounding.least_peak / 2 * (len(shape) > 1))
-        name = encoding_name(codes.dtype.name, scales.dtype, group, shape)
+        name = encoding_name(f"{kind}{bits}", scales.dtype, group, shape)
         if count > 1 and len(shape) > 2:
-            name = f"{codes.dtype} per channel"
+            name = f"{kind}{bits} per channel"
         scale, zero = (Field(self.reshaped(part, counts)) for part in (scales, zeros))
-        return decoded_tensor(
-            Scaled(name, shape, group, Field(self.matrix(codes)), scale, zero, rounding)
-        )
+        encoding = Scaled(name, shape, group, Field(self.matrix(codes)), scale, zero, rounding)
+        encoding.stored_bytes -= (codes.size + count) * (codes.dtype.stored_bits - bits) // 8
+        return decoded_tensor(encoding)
 
 
 def _by_rows(codes: Tensor) -> bool:
@@ -62,8 +70,10 @@ def _by_rows(codes: Tensor) -> bool:
     if len(codes.shape) != 2 or codes.shape[0] != codes.shape[1]:
         return False
 
-    def all_reach_the_end(lines: Tensor) -> bool:
-        peaks = np.abs(lines[:32].numpy().astype(np.int64)).max(axis=1)
-        return bool(((peaks == peaks.max()) | (peaks == 0)).all())
+    def falling_short(lines: Tensor) -> int:
+        values = lines[:_LINES_LOOKED_AT].numpy()
+        low, high = (end.astype(np.int64) for end in (values.min(axis=1), values.max(axis=1)))
+        # A scale that is symmetric about 0 may leave the lowest code unused.
+        return int(((low < high) & (low > low.min() + 1) & (high < high.max())).sum())
 
-    return all_reach_the_end(codes) and not all_reach_the_end(codes.permuted((1, 0)))
+    return falling_short(codes) < falling_short(codes.permuted((1, 0)))
