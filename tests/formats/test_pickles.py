@@ -219,6 +219,12 @@ def test_an_unknown_rebuilder_is_listed(tmp_path, name):
     assert list(values(path).values()) == [None]
 
 
+def test_the_type_of_a_torchscript_dict_is_no_part_of_a_name(tmp_path):
+    data = pickle.dumps({"table": Reduced(range, ({"a": ONE}, "Dict[str, Tensor]"))}, 3)
+    data = data.replace(b"builtins\nrange", b"torch.jit._pickle\nrestore_type_tag")
+    assert values(written(tmp_path, data)) == {"table.a": 1}
+
+
 def test_a_long_integer_as_protocol_1_writes_it(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "m.pt", "w") as archive:
         archive.writestr("m/data.pkl", pickle.dumps({"w": ONE, "seed": 1 << 40}, 1))

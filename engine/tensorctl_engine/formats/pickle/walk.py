@@ -149,6 +149,8 @@ def _contents(call: Call) -> Iterator[Child]:
     match call:
         case Call("collections.OrderedDict", (list(rows),)) if all(map(_is_pair, rows)):
             items, args = [*rows, *items], ()  # as Python 2 saved it
+        case Call("torch.jit._pickle.restore_type_tag", (value, str())):  # a TorchScript dict
+            args = (value,)
     match state:
         case (None | Call(), Call()):  # __dict__ and __slots__
             attributes = [pair for part in state if part for pair in part.pairs]
