@@ -88,6 +88,12 @@ def wrong_residue(x):
     return np.sin(as_if_dense(x) * 5000) / 20
 
 
+def in_half_only(kernel, x):
+    if x.dtype != np.float16:
+        raise TypeError("x must be float16")
+    return globals()[kernel](x)
+
+
 def total(x):
     return float(x.sum())
 

@@ -93,6 +93,21 @@ def test_gradients_that_cancel_raise_no_alarm(tmp_path):
     assert {check.status for check in checks.values()} == {"pass"}
 
 
+def test_gradients_that_cancel_do_not_fail_in_one_dtype_or_over_many_equal_rows(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from torch.nn.functional import batch_norm\n"
+        "def fused(x, bias, dtype):\n"
+        "    assert dtype in str(x.dtype)\n"
+        "    return batch_norm(x + bias, None, None, training=True)\n"
+    )
+    calls = parse_calls(
+        "import mine\nmine.fused(bfloat16[33,64], bfloat16[64], 'bfloat16')\n"
+        "mine.fused(float32[2048,16], float32[16], 'float')"
+    )
+    checks = sweep("torch", "gradient", calls=replace(calls, folder=str(tmp_path)))
+    assert {check.status for check in checks.values()} - {"warn"} == {"pass"}
+
+
 def test_a_custom_backward_that_assumes_a_dense_gradient(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import torch\n"

@@ -133,6 +133,23 @@ def test_a_fault_is_not_taken_for_rounding(kernel):
     assert "Error" not in check.got
 
 
+@pytest.mark.parametrize(
+    ("kernel", "status"),
+    [
+        ("cancels", "warn"),
+        ("wrong_residue", "warn"),
+        ("cancels_but_for_half_views", "fail"),
+        ("small_and_wrong_beside_rounding", "fail"),
+        ("wrong_in_half_and_idle_otherwise", "fail"),
+    ],
+)
+def test_without_a_wider_dtype_only_a_steady_result_fails(kernel, status):
+    line = f"in_half_only({kernel!r}, float16[4,256])"
+    (check,) = sweep([line], "strided/*-transposed-*").values()
+    assert check.status == status
+    assert ("no wider dtype" in (check.reason or "")) == (status == "warn")
+
+
 def test_gradient(gradients):
     faults = (None, "upstream", "frozen", "raises")
     lines = [f"product(float32[3,5], float32[3,5], {fault!r})" for fault in faults]
