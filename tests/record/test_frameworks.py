@@ -124,6 +124,32 @@ def test_a_model_is_recorded_and_compared_in_a_test(environment, tmp_path):
     with_our_dependencies(environment, "uses_testing.py", cwd=tmp_path)
 
 
+@both
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_the_second_forward_pass_of_a_checkpoint_is_no_step(environment, reentrant, tmp_path):
+    start = {
+        "torch": "import torch; from torch import nn; x = torch.ones(4, requires_grad=True)\n"
+        "from torch.utils.checkpoint import checkpoint",
+        "paddle-3.3.1": "import paddle; from paddle import nn; x = paddle.ones([4])\n"
+        "x.stop_gradient = False\n"
+        "from paddle.distributed.fleet.utils import recompute as checkpoint",
+    }
+    program = f"""{start[environment]}
+class Net(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant={reentrant}, preserve_rng_state=False)
+model = Net(nn.Tanh())
+for step in (1, 2):
+    model(x * step).sum().backward()
+"""
+    path, python = tmp_path / "run.safetensors", Path(FOLDER, environment, "bin", "python")
+    record = [sys.executable, "-m", "tensorctl", "record", "-o", path, "--steps", "2"]
+    output_of([*record, "--", python, "-c", program])
+    values = load_file(path)
+    assert sorted(values) == ["0", "0#2", "input", "input#2", "output", "output#2"]
+    assert np.allclose(values["0#2"], np.tanh(2))
+
+
 def test_a_slice_of_a_tensor_without_memory_is_left_out(tmp_path):
     program = (
         "import torch\n"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Ca
         try:
             if not paddle.in_dynamic_mode():
                 note("no layer is recorded inside a static graph")
+                return original(layer, *args, **kwargs)
+            if _in_backward():  # `recompute`'s second forward pass
                 return original(layer, *args, **kwargs)
             return recorded(layer, *args, **kwargs)
         except BaseException as error:
@@ -42,6 +46,17 @@ def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Ca
             Module.__call__ = outside
 
     return {Module: call, StaticFunction: call_unseen}
+
+
+def _in_backward() -> bool:
+    """Paddle has no flag for it, but it runs a backward pass on the thread that asked."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        starts_one = frame.f_code.co_name in ("backward", "grad")
+        if starts_one and frame.f_globals.get("__name__", "").startswith("paddle."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def bystander() -> bool:
