@@ -106,6 +106,23 @@ def test_infinities_on_both_sides_and_empty_tensors_are_passed_over():
     assert first(both | run(wrong=5), both | GOOD) == ("h.5.act", "jump")
 
 
+@pytest.mark.parametrize("dtype", [np.float16, BF16, np.float64])
+def test_a_mask_of_each_dtypes_lowest_value_is_no_divergence_and_hides_none(dtype):
+    def masked(scores, dtype, diagonal=0):
+        hidden = ~np.tri(*scores.shape, diagonal, bool)
+        return np.where(hidden, float(ml_dtypes.finfo(dtype).min), scores).astype(dtype)
+
+    scores = GOOD["input"]
+    expected = {"mask": masked(0 * scores, np.float32), "scores": masked(scores, np.float32)}
+    actual = {"mask": masked(0 * scores, dtype), "scores": masked(scores, dtype)}
+    actual["all"], expected["all"] = (masked(scores, each, -9) for each in (dtype, np.float32))
+    assert first(actual, expected) is None
+    assert first(actual | {"scores": masked(2 * scores, dtype)}, expected) == ("scores", "jump")
+    for diagonal in (-1, 1):
+        shifted = actual | {"mask": masked(0 * scores, dtype, diagonal)}
+        assert first(shifted, expected) == ("mask", "jump")
+
+
 def test_integers_may_be_tipped_by_noise_but_not_before_it():
     ids = np.arange(200)
     tipped = np.where(ids == 7, 0, ids)
@@ -166,6 +183,16 @@ def test_the_divergence_leads_the_report_and_leaves_the_exit_code(dumps):
     column = lines[foot].index("^")
     assert [lines[foot - 5][column - 1], lines[foot - 5][column]] == [" ", "█"]
     assert max(map(len, lines[: foot + 2])) <= 80
+
+
+def test_a_choice_that_noise_tipped_is_offered_as_the_cause(cli):
+    experts = np.arange(200)
+    np.savez("good", **GOOD, experts=experts, routed=np.ones((12, 4)))
+    for choices in (experts, np.where(experts == 7, 0, experts)):
+        np.savez("half", **run(np.float16), experts=choices, routed=np.ones((13, 4)))
+        report = cli("diff", "half.npz", "good.npz", "--cast", "--first").out
+        assert report.startswith("the runs part at routed")
+        assert ("earlier, experts differs in 1 element" in report) == (choices is not experts)
 
 
 def test_a_healthy_run_has_a_null_divergence(dumps):

@@ -42,6 +42,10 @@ def divergence_sections(course: Course) -> Iterator[Section]:
         yield Line(f"  {_symptom(step, kind)}; it is tensor {at + 1:,} of {len(course.steps):,}")
         if before:
             yield Line(f"  just before, rel_l2 is {number(before.rel_l2, 3)} at {_name(before)}")
+        if (tipped := course.tipped) and tipped.tally:
+            elements = counted(tipped.tally.mismatches, "element")
+            yield Line(f"  earlier, {_name(tipped)} differs in {elements}")
+            yield Line("  noise can tip such a choice, so this may be no fault; compare in float32")
     if course.unpaired:
         yield Line(f"not followed: {counted(course.unpaired, 'tensor')} on one side only", "warn")
     if not course.recorded and len(course.steps) > 1:

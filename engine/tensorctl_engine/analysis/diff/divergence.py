@@ -14,11 +14,14 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.pairing import Pair
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.formats.checkpoint import Checkpoint
 
 # The mean error is steadier than rel_l2, which one outlying activation can rule. So it may be
@@ -71,8 +74,16 @@ class Course(NamedTuple):
     @property
     def before(self) -> Step | None:
         """The last float tensor before the divergence."""
-        earlier = self.steps[: self.divergence.at] if self.divergence else []
-        return next((s for s in reversed(earlier) if s.inexact and s.rel_l2 is not None), None)
+        return next((s for s in self._back() if s.inexact and s.rel_l2 is not None), None)
+
+    @property
+    def tipped(self) -> Step | None:
+        """The last integer tensor before the divergence in which noise changed some choices."""
+        integers = (step for step in self._back() if not step.inexact)
+        return next((step for step in integers if step.tally and step.tally.mismatches), None)
+
+    def _back(self) -> list[Step]:
+        return self.steps[: self.divergence.at][::-1] if self.divergence else []
 
 
 def course_of(
@@ -94,7 +105,10 @@ def course_of(
         if found[at].verdict == Verdict.DTYPE
     }
     cast = dict(zip(uncast, compare_pairs(list(uncast.values()), explain=False), strict=True))
-    steps = [Step(pair, cast.get(at, found[at]).tally) for at, (pair, *_) in enumerate(both)]
+    steps = [
+        Step(pair, _unmasked(cast.get(at, found[at]).tally, ours.tensor, theirs.tensor))
+        for at, (pair, ours, theirs) in enumerate(both)
+    ]
     ordered = [
         all(ours.saved_strides is not None for _, ours, _ in both),
         all(theirs.saved_strides is not None for _, _, theirs in both),
@@ -103,6 +117,21 @@ def course_of(
         order = {saved.name: at for at, saved in enumerate(expected.tensors)}
         steps.sort(key=lambda step: order[step.pair.expected_name])
     return Course(steps, _divergence(steps), len(pairs) - len(both), any(ordered))
+
+
+def _unmasked(tally: Tally | None, actual: Tensor, expected: Tensor) -> Tally | None:
+    """The tally without what both sides mask by their dtype's lowest value, each its own."""
+    dtypes = actual.dtype, expected.dtype
+    if tally is None or len({d for d in dtypes if d.kind == "float" and d.itemsize > 1}) < 2:
+        return tally
+    limits = [float(np.nextafter(*np.array([-np.inf, 0], each.numpy))) for each in dtypes]
+    if tally.max_abs < abs(limits[0] - limits[1]) / 2:
+        return tally
+    sides = actual.numpy(), expected.numpy()
+    # A score may have been added to the mask.
+    masked = (sides[0] < limits[0] / 2) & (sides[1] < limits[1] / 2)
+    ours, theirs = (share_array(side[~masked]) for side in sides)
+    return compare_pairs([(ours, theirs, Criteria(cast=True))], explain=False)[0].tally
 
 
 def _divergence(steps: Sequence[Step]) -> Divergence | None:
