@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from textwrap import dedent
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import load_file
 
@@ -275,6 +277,9 @@ def test_a_kill_leaves_the_old_file(kill):
     Path("run.safetensors").write_text("old")
     with as_a_process(WAITS) as process:
         assert process.stdout.readline() == "ready\n"
+        # Python sleeps through a signal that comes just as it enters a blocking call.
+        while psutil.Process(process.pid).status() != psutil.STATUS_SLEEPING:
+            time.sleep(0.01)
         process.send_signal(getattr(signal, kill))
         process.wait()
     assert Path("run.safetensors").read_text() == "old"
@@ -305,6 +310,17 @@ def test_control_c_is_the_programs_to_answer_and_what_it_ran_is_kept(presses, an
             assert process.stdout.readline() == "ready\n"
             os.killpg(process.pid, signal.SIGINT)
         assert process.wait() == code
+    assert list(recorded()) == NAMES
+
+
+def test_control_c_is_the_programs_from_the_moment_that_it_starts(record, monkeypatch):
+    class Interrupted(subprocess.Popen):
+        def __init__(self, *arguments, **settings):
+            super().__init__(*arguments, **settings)
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(subprocess, "Popen", Interrupted)
+    assert record("model(x)").code == 0
     assert list(recorded()) == NAMES
 
 

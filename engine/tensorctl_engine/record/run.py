@@ -33,7 +33,8 @@ def record_program(command: Sequence[str], path: str, choices: Choices) -> tuple
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.getenv("PYTHONPATH")])),
             SETTINGS_VARIABLE: json.dumps({"folder": str(folder), "choices": choices}),
         }
-        status = _run(command, environment)
+        with _interrupts_left_to_the_program():
+            status = _run(command, environment)
         try:
             return assemble(folder, path, choices), status
         except NothingRecordedError as error:
@@ -44,6 +45,18 @@ def record_program(command: Sequence[str], path: str, choices: Choices) -> tuple
             raise
 
 
+@contextmanager
+def _interrupts_left_to_the_program() -> Iterator[None]:
+    """The terminal interrupts the program too, which may take its time to end, or go on."""
+    handler = signal.getsignal(signal.SIGINT)
+    if handler != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)  # the program would inherit SIG_IGN
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def _run(command: Sequence[str], environment: dict[str, str]) -> int:
     try:
         # The program gets every stream that the shell opened for it.
@@ -52,12 +65,9 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> int:
         raise UsageError(
             f"cannot run {command[0]}: {error.strerror}; give a command, as in: python infer.py"
         ) from error
-    # The terminal interrupts the program too, which may take its time to end, or go on.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         return program.wait()
     finally:
-        signal.signal(signal.SIGINT, handler)
         program.terminate()
         with suppress(subprocess.TimeoutExpired):
             program.wait(_SECONDS_TO_END)
