@@ -96,3 +96,9 @@ def test_no_verdict_is_an_error_and_not_a_pass(side, options, said):
 def test_record_takes_only_a_module(tmp_path):
     with pytest.raises(engine.TensorctlError, match="not a module"), record(len, tmp_path / "x"):
         pass
+
+
+def test_lists_of_unequal_lengths_are_compared_one_by_one():
+    assert_matches({"ids": [[1, 2], [3]]}, {"ids": [[1, 2], [3]]})
+    with pytest.raises(AssertionError, match=r"ids\.1"):
+        assert_matches({"ids": [[1, 2], [3]]}, {"ids": [[1, 2], [4]]})

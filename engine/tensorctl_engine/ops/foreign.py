@@ -52,6 +52,8 @@ def values_of(value: Any) -> Tensor:
     if hasattr(value, "cpu"):  # PyTorch
         if value.is_meta:
             raise UsageError("a tensor on the meta device has no values")
+        if getattr(value, "is_nested", False):
+            raise UsageError("a nested tensor has no one shape, unlike the parts of its unbind()")
         return as_tensor(value.detach().cpu().to_dense())
     # CuPy has `get`, and JAX lets NumPy gather its shards.
     return as_tensor(np.asarray(_after(value, "get")))

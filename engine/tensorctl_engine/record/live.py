@@ -41,7 +41,13 @@ def checkpoint_of(
 
 
 def _is_numbers(value: Any) -> bool:
-    """Whether this is a number, or lists of nothing else."""
-    if isinstance(value, list):
-        return bool(value) and all(map(_is_numbers, value))
-    return type(value) in (bool, int, float, complex)
+    return _shape_of_numbers(value) is not None
+
+
+def _shape_of_numbers(value: Any) -> tuple[int, ...] | None:
+    """None unless this is a number, or lists of nothing else that are not ragged."""
+    if not isinstance(value, list):
+        return () if type(value) in (bool, int, float, complex) else None
+    shapes = set(map(_shape_of_numbers, value))
+    inner = shapes.pop() if len(shapes) == 1 else None
+    return None if inner is None else (len(value), *inner)

@@ -34,7 +34,8 @@ if name == "torch":
     wrapper = importlib.import_module("torch.testing._internal.two_tensor").TwoTensor(x, x)
     freed = x.clone()
     freed.untyped_storage().resize_(0)
-    without_values = [wrapper, wrapper[1:], freed]
+    jagged = framework.nested.nested_tensor([x, x[:1]], layout=framework.jagged)
+    without_values = [wrapper, wrapper[1:], freed, jagged]
 if name == "paddle":
     cases["parameter"] = framework.to_tensor(values, stop_gradient=False), values
     cases["reversed"] = x[::-1], values[::-1]
@@ -42,7 +43,7 @@ if name == "paddle":
         without_values = [framework.nn.Linear(3, 4).weight]
 
 for tensor in without_values:
-    with pytest.raises(engine.TensorctlError, match=r"has no (memory|values)"):
+    with pytest.raises(engine.TensorctlError, match=r"has no (memory|values|one shape)"):
         engine.compare(tensor, tensor)
 
 for label, (tensor, array) in cases.items():
