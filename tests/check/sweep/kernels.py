@@ -58,6 +58,19 @@ def small_and_wrong(x):
     return as_if_dense(x) * np.float32(1e-12)
 
 
+def masked(x):
+    return np.where(np.tri(*x.shape, dtype=bool), x, x.dtype.type(-1e4))
+
+
+def masked_and_wrong(x):
+    return masked(as_if_dense(x) / 10)
+
+
+def masked_and_wrong_(x):
+    x[...] = masked(x / 9)
+    return x
+
+
 def all_rounding(x):
     return (x - x.mean(-1, keepdims=True)).sum(-1)
 

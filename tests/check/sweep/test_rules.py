@@ -26,12 +26,15 @@ RIGHT = [
     "scaled_by_length(float32[3,5])",
     "noisy(float32[3,5])",
     "all_rounding(float32[4,4096])",
+    "masked(float16[3,5])",
 ]
 # A call, and its cases that are not to pass.
 FAULTS = {
     "ignores_strides(float32[3,5], float32[3,5])": {f"strided/{each}-x1" for each in MOVED},
     "refuses_views(float32[3,5])": {f"strided/{each}-x0" for each in (*MOVED, "broadcast")},
     "small_and_wrong(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
+    "masked_and_wrong(float16[3,5])": {f"strided/{each}-x0" for each in MOVED},
+    "masked_and_wrong_(float16[3,5])": {"inplace/dense"},
     "ignores_out(float32[3,5])": {"out/dense"},
     "out_as_if_dense(float32[3,5])": {f"out/{each}-x1" for each in WRITTEN},
     "out_as_if_dense(float32[3,5], out=float32[3,5])": {f"out/{each}-x1" for each in WRITTEN},

@@ -77,8 +77,9 @@ class Cases:
     def verdict(self, form: Form) -> tuple[str, ...]:
         subject = self.subject
         if self.writer.simple and not (form.written or form.is_backward):
-            return one_agrees(subject.rtol if subject.results[0].inexact else 0, subject.floor)
-        return agreement(subject.rtol, subject.floor)
+            rtol = subject.rtol if subject.results[0].inexact else 0
+            return one_agrees(rtol, subject.floor, subject.masks)
+        return agreement(subject.rtol, subject.floor, subject.masks)
 
     def run(self, form: Form, function: str = "call", **given: str) -> str:
         return f"read({function}({self.writer.tensors(form, **given)}))"
@@ -114,7 +115,8 @@ class Cases:
                 "Does it write what its plain form returns?", ["dense"], form, premise, steps, plain
             )
             # A comparison in place, for one, stores its truth values as floats.
-            verdict = agreement(self.subject.rtol, self.subject.floor, dtypes=False)
+            subject = self.subject
+            verdict = agreement(subject.rtol, subject.floor, subject.masks, dtypes=False)
             yield replace(case, verdict=verdict)
         for position, index in enumerate(form.written, -len(form.written)):
             for view in self.writer.views(form.tensors[index], WRITE_LAYOUTS, writable=True):
@@ -280,7 +282,8 @@ def across(cases: Cases) -> Iterator[Case]:
         case = cases.case(
             "Does this place give what the CPU gives?", [name], form, [here, *on_host]
         )
-        verdict = agreement(max(subject.rtol, ACROSS_RTOL), subject.floor, dtypes=not to_host)
+        rtol = max(subject.rtol, ACROSS_RTOL)
+        verdict = agreement(rtol, subject.floor, subject.masks, dtypes=not to_host)
         yield replace(case, verdict=verdict, cards=target.cards())
 
 

@@ -16,6 +16,8 @@ TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2
 FINEST_TOLERANCE = 1e-8
 # Results smaller than this are judged as if they were this large, since they may be all rounding.
 USUAL_FLOOR = 0.01
+# Masks are filled with -1e4 or less.
+MASKED_BELOW = -9e3
 ON_GLIBC = platform.libc_ver()[0] == "glibc"
 
 PARTS = """\
@@ -84,8 +86,15 @@ def tolerance(dtypes: Iterable[str]) -> float:
     return max((TOLERANCES.get(dtype, FINEST_TOLERANCE) for dtype in dtypes), default=0)
 
 
+def _scaling(masks: bool) -> str:
+    """The elements that say how large a result is. A mask's would excuse any error in the rest."""
+    return f"expected[np.isfinite(expected){f' & (expected.real > {MASKED_BELOW})' * masks}]"
+
+
 @cache
-def agreement(rtol: float, floor: float = 0, dtypes: bool = True) -> tuple[str, ...]:
+def agreement(
+    rtol: float, floor: float = 0, masks: bool = False, dtypes: bool = True
+) -> tuple[str, ...]:
     """The verdict: `found` is `wanted`, but for rounding."""
     kind = "({0}.shape, {0}.dtype)" if dtypes else "{0}.shape"
     return (
@@ -94,16 +103,16 @@ def agreement(rtol: float, floor: float = 0, dtypes: bool = True) -> tuple[str, 
         "for got, expected in zip(found, wanted):",
         f"    np.testing.assert_equal(str({kind.format('got')}), str({kind.format('expected')}))",
         f'    rtol = {rtol:g} if expected.dtype.kind in "fc" else 0',
-        f"    scale = np.abs(expected[np.isfinite(expected)] + 0j).max(initial={floor:g})",
+        f"    scale = np.abs({_scaling(masks)} + 0j).max(initial={floor:g})",
         "    if not np.array_equal(got, expected):",
         "        np.testing.assert_allclose(got, expected, rtol, atol=rtol * scale)",
     )
 
 
 @cache
-def one_agrees(rtol: float, floor: float) -> tuple[str, ...]:
+def one_agrees(rtol: float, floor: float, masks: bool) -> tuple[str, ...]:
     """`agreement`, in fewer words, for a single array. No `rtol` asks for equal values."""
-    scale = f"np.abs(expected[np.isfinite(expected)]).max(initial={floor:g})"
+    scale = f"np.abs({_scaling(masks)}).max(initial={floor:g})"
     return (
         "(got,), (expected,) = found, wanted",
         SAME_ARRAY[0],

@@ -10,6 +10,7 @@ from tensorctl_engine.check.cases.operand import ALL_DTYPES, NUMPY_DTYPES
 from tensorctl_engine.check.runner.interpreter import Outcome
 from tensorctl_engine.check.sweep.calls import Argument, Call
 from tensorctl_engine.check.sweep.scripts import (
+    MASKED_BELOW,
     USUAL_FLOOR,
     Form,
     Writer,
@@ -72,6 +73,9 @@ for shape in data0.shape, *[(1,) * (data0.ndim - 1) + (size,) for size in (1, 3)
 SIZE = """\
 results = [a for a in read(call({tensors})) if a.dtype.kind in "fc"]
 got = max([0, *(float(abs(a).max(initial=0)) for a in results)])"""
+MASKS = """\
+results = [a[np.isfinite(a)] for a in read(call({tensors})) if a.dtype.kind == "f"]
+got = any(a.min() < {below} and a.max() < -{below} for a in results if a.size)"""
 # Some steps of float16's subnormals, once multiplied by its tolerance.
 FLOAT16_FLOOR = 2e-5
 HAS_PLAIN = "call({tensors})\ngot = True"
@@ -119,6 +123,8 @@ class Subject:
     floor: float = USUAL_FLOOR
     size: float = USUAL_FLOOR
     """Of its ordinary results, up to 1: the floor where other values make them cancel."""
+    masks: bool = False
+    """It fills part of a result with a hugely negative number."""
 
     @property
     def dtypes(self) -> set[str]:
@@ -240,6 +246,7 @@ def _sizes(writer: Writer, subject: Subject) -> Questions:
     if subject.varies:
         return
     yield "size", _script(writer, subject, subject.form, SIZE)
+    yield "masks", _script(writer, subject, subject.form, MASKS, below=MASKED_BELOW)
     if (backward := subject.backward) and backward.works:
         upstream = subject.results[backward.output]
         form = subject.form.backward(backward.output, backward.inputs, upstream)
