@@ -123,6 +123,17 @@ def test_a_mask_of_each_dtypes_lowest_value_is_no_divergence_and_hides_none(dtyp
         assert first(shifted, expected) == ("mask", "jump")
 
 
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -3e38])
+def test_a_mask_does_not_drown_a_fault_beside_it(dtype, fill):
+    def masked(scores, dtype):
+        return {"logits": np.where(np.tri(*scores.shape), scores, fill).astype(dtype)}
+
+    expected = masked(GOOD["input"], np.float32)
+    assert first(masked(GOOD["input"], dtype), expected) is None
+    assert first(masked(-GOOD["input"], dtype), expected) == ("logits", "jump")
+
+
 def test_integers_may_be_tipped_by_noise_but_not_before_it():
     ids = np.arange(200)
     tipped = np.where(ids == 7, 0, ids)
