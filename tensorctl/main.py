@@ -24,7 +24,7 @@ def main() -> NoReturn:
         os.putenv("OPENBLAS_NUM_THREADS", "1")  # os.environ is what a recorded program inherits
     # Imports and file headers make many objects and little garbage.
     gc.set_threshold(100_000)
-    parallel.may_fork.set(True)
+    parallel.owns_process.set(True)
     _prepare_streams()
     # Unwinding removes a half-written file and stops workers.
     for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):

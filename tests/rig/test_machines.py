@@ -100,6 +100,35 @@ def test_one_card_is_not_offered_as_a_range():
     assert "use gpu:0, or sim:1" in refusal("create --shape 3 --place gpu:1", RIG_CARDS="1")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "copy --shape 3000,3000 --to gpu:1 --layout transposed",
+        "reduce --shape 50,60 --axis 1 --place gpu:1 --against cpu",
+        "place require gpu:1",
+    ],
+)
+def test_a_command_on_one_card_leaves_a_busy_one_alone(line):
+    done = python("-m", "tensorctl", *line.split(), RIG_BUSY_CARD="0")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_busy_card_is_a_clear_error():
+    assert "full or taken" in refusal("create --shape 3 --place gpu:0", RIG_BUSY_CARD="0")
+
+
+@pytest.mark.parametrize(("current", "busy"), [(0, 7), (1, 0)])
+def test_the_library_touches_only_the_callers_card_and_leaves_it_current(current, busy):
+    script = f"""if True:
+        import cupy, numpy as np, tensorctl_engine as engine
+        cupy.cuda.Device({current}).use()
+        made = engine.new_tensor(np.ones((3000, 3000)), place="gpu:1")
+        print(made.numpy().min(), cupy.cuda.runtime.getDevice())
+    """
+    done = python("-c", script, RIG_BUSY_CARD=str(busy))
+    assert done.stdout.strip() == f"1.0 {current}", done.stderr
+
+
 def test_a_child_forked_after_cuda_started_is_told_to_spawn():
     script = """if True:
         import os, tensorctl_engine as engine

@@ -25,11 +25,14 @@ MAX_THREADS = 12
 ANALYSIS_THREADS = 3
 ANALYSIS_PROCESSES = 4
 
-# Set by a program that owns its process. Work that takes many short calls to NumPy is a third
-# faster in processes, which do not queue for the interpreter lock between them.
-may_fork = contextvars.ContextVar("may_fork", default=False)
+# Set by a program in which no other code could mind a fork, or a change of the current card.
+owns_process = contextvars.ContextVar("owns_process", default=False)
 _forked_work = contextvars.ContextVar[Callable[[Any], Any]]("forked_work")
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
+
+
+def owns_thread() -> bool:
+    return owns_process.get() or _inside_worker.get()
 
 
 def thread_count() -> int:
@@ -76,8 +79,10 @@ def imap(
 
 
 def can_fork() -> bool:
-    """Another thread might hold a lock that a child would then wait on for ever."""
-    return may_fork.get() and sys.platform == "linux" and threading.active_count() == 1
+    """Work that takes many short calls to NumPy is a third faster in processes, which do not queue
+    for the interpreter lock. But another thread might hold a lock that a child would wait on.
+    """
+    return owns_process.get() and sys.platform == "linux" and threading.active_count() == 1
 
 
 def _forked_pool(count: int, work: Callable[[Any], Any]) -> futures.Executor:

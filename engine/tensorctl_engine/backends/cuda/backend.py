@@ -19,6 +19,7 @@ from tensorctl_engine.backends.cuda.driver import (
     clear_errors,
     first_line,
     load_cupy,
+    on_card,
     require_kernels,
 )
 from tensorctl_engine.backends.host.backend import HostBackend, check_free_memory
@@ -105,10 +106,7 @@ class CudaBackend(CardBackend):
             free = self.describe().free_bytes
             return f"cannot allocate {wanted}: {free:,} bytes are free; use a smaller tensor"
 
-        with (
-            clear_errors(self.xp, self.place, out_of_memory),
-            self.xp.cuda.Device(self.place.number),
-        ):
+        with clear_errors(self.xp, self.place, out_of_memory), on_card(self.xp, self.place):
             yield
 
     @contextmanager

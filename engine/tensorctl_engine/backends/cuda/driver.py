@@ -10,10 +10,13 @@ from typing import Any
 
 from tensorctl_engine.core.errors import OutOfMemoryError, PlaceUnavailableError
 from tensorctl_engine.core.place import Place
+from tensorctl_engine.runtime.parallel import owns_thread
 
 # Statuses that the driver and the runtime share.
 _OUT_OF_MEMORY, _NOT_INITIALIZED, _NO_DEVICE = 2, 3, 100
 _INSTALL = "install tensorctl's cuda12 or cuda13 extra, to match the driver"
+
+_used_cards: set[int] = set()
 
 
 def _ask_driver() -> tuple[int | None, int]:
@@ -73,10 +76,25 @@ def load_cupy(place: Place) -> Any:
     return cupy
 
 
+@contextmanager
+def on_card(cupy: Any, place: Place) -> Iterator[None]:
+    """A context in which the card is current.
+
+    Leaving it makes the former card current, which starts CUDA there. A new thread's is card 0,
+    which may be full or someone else's, so a thread of ours does not go back to an unused card.
+    """
+    card = cupy.cuda.Device(place.number)
+    if owns_thread() and cupy.cuda.runtime.getDevice() not in _used_cards:
+        card.use()
+    with card:
+        _used_cards.add(place.number)
+        yield
+
+
 def require_kernels(cupy: Any, place: Place) -> None:
     """CuPy imports without NVRTC or CUDA's headers, and would fail only at its first kernel."""
     try:
-        with cupy.cuda.Device(place.number):
+        with on_card(cupy, place):
             cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing").compile()
     except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
         fix = "see in nvidia-smi whether it is full or taken, or the driver is older than CuPy"
