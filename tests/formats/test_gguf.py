@@ -1,10 +1,12 @@
 import hashlib
+import json
 import struct
 
 import gguf
 import numpy as np
 import pytest
 
+from tensorctl.main import run
 from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.formats import Blob, Undecodable, open_checkpoint
 from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES
@@ -101,6 +103,15 @@ def test_the_first_part_or_the_folder_stands_for_a_split_file(parts):
         tensors = by_name(path)
         assert list(tensors) == ["t0", "t1", "t2", "t3", "t4"]
         np.testing.assert_allclose(tensors["t4"].tensor.numpy(), ROWS + 4, atol=0.04)
+
+
+def test_naming_every_part_counts_each_tensor_once(parts, monkeypatch, capsys):
+    monkeypatch.chdir(parts[0].parent)
+    for form in ("{}", "./{}", f"{parts[0].parent}/{{}}"):
+        assert run(["inspect", *(form.format(part.name) for part in parts), "--json"]) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert [row["name"] for row in report["tensors"]] == ["t0", "t1", "t2", "t3", "t4"]
+        assert report["notes"] == []
 
 
 def test_a_later_part_says_that_it_is_one(parts):

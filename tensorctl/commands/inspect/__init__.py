@@ -106,6 +106,12 @@ def run(
 def _joined(references: Sequence[str], options: ReadOptions) -> Checkpoint:
     """Where there are several, each name in the metadata starts with its file's."""
     parts = {reference: open_checkpoint(reference, options) for reference in references}
+    # A glob names each part of a split file, though the first part or an index reads them all.
+    for whole in [part for part in parts.values() if part.companions]:
+        held = {saved.reference for saved in whole.tensors}
+        for path in set(whole.companions) & set(parts):
+            if {saved.reference for saved in parts[path].tensors} < held:
+                del parts[path]
     return Checkpoint(
         [saved for part in parts.values() for saved in part.tensors],
         {
