@@ -3,7 +3,6 @@ import random
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 
 from tensorctl_engine.analysis.diff.compare import compare
@@ -93,6 +92,12 @@ def test_the_axis_of_a_square_onnx_matrix_shows_in_its_codes(tmp_path, axis):
     np.testing.assert_array_equal(joined(parts, tmp_path).tensor.numpy(), codes * scales)
 
 
+def onnx_note(codes):
+    """What the reader says of such codes, in a file that onnx wrote."""
+    tensors = open_checkpoint(str(FOLDER.parent / "containers" / "onnx" / "raw.onnx")).tensors
+    return next(saved.note for saved in tensors if (saved.note or "").startswith(codes))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize(
     ("codes", "symmetric"), [("int4", True), ("uint4", False), ("uint8", True), ("int8", False)]
@@ -106,20 +111,21 @@ def test_a_square_onnx_matrix_of_any_codes_is_explained(tmp_path, axis, codes, s
     scales = (high - low) / np.float32(limits.max - limits.min)
     zeros = (limits.min - low / scales).round()
     values = ((weight / scales).round() + zeros).clip(limits.min, limits.max)
+    dtype = codes.replace("4", "8")
     parts = {
-        "w_quantized": values.astype(codes),
+        "w_quantized": values.astype(dtype),
         "w_scale": scales.ravel(),
-        "w_zero_point": zeros.ravel().astype(codes),
+        "w_zero_point": zeros.ravel().astype(dtype),
         "/Add_output_0_scale": scales[0, :1],
     }
-    tensors = [onnx.numpy_helper.from_array(part, name) for name, part in parts.items()]
-    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], tensors))
-    onnx.save(model, path := str(tmp_path / "model.onnx"))
-    result = open_checkpoint(path, ReadOptions(dequantize=True))
+    stored = checkpoint_of(parts, tmp_path)
+    if dtype != codes:
+        stored.tensors[0] = stored.tensors[0]._replace(note=onnx_note(codes))
+    result = dequantize(stored)
     saved = result.tensors[0]
     np.testing.assert_array_equal(saved.tensor.numpy(), (values - zeros) * scales)
     assert saved.encoding.name == f"{codes} per {['column', 'row'][axis]}"
-    assert saved.encoding.stored_bytes == sum(len(tensor.raw_data) for tensor in tensors[:3])
+    assert saved.encoding.stored_bytes == 129 * 128 * limits.bits // 8 + scales.nbytes
     assert compare(saved.tensor, share_array(weight)).verdict == "quantized"
     assert any("quantise activations" in note for note in result.notes)
 
