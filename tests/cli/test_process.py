@@ -205,6 +205,8 @@ def test_inspect_and_diff_stay_within_150_mib_on_files_that_are_larger():
     np.save("c.npy", square)
     np.save("f.npy", square.T)
     np.savez_compressed("z.npz", np.zeros_like(square))
+    for name, factor in (("masked.npy", 1), ("doubled.npy", 2)):
+        np.save(name, np.where(np.tri(4000, dtype=bool), square[:4000, :4000] * factor, -1e9))
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -213,6 +215,7 @@ def test_inspect_and_diff_stay_within_150_mib_on_files_that_are_larger():
         ("inspect c.npy f.npy z.npz --get finite", ["true"] * 3),
         ("diff f.npy c.npy --get why.kind", ["transposed"]),
         ("diff z.npz f.npy --get why.kind", ["scaled"]),
+        ("diff doubled.npy masked.npy --first --get divergence.kind", ["jump"]),
     ):
         printed = subprocess.check_output([sys.executable, "-c", measure, *COMMAND, *line.split()])
         *found, kibibytes = printed.decode().split()

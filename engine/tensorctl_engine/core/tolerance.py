@@ -16,6 +16,8 @@ class Tolerance(NamedTuple):
 
 
 EXACT = Tolerance()
+# Masks are filled with -1e4 or less, which says nothing of how large the other values are.
+MASKED_BELOW = -9e3
 
 # Every other dtype is compared exactly.
 _DEFAULTS = {

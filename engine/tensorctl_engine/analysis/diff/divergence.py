@@ -14,15 +14,12 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.masks import unmasked
 from tensorctl_engine.analysis.diff.pairing import Pair
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.core.tensor import Tensor, share_array
-from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import Checkpoint
 
 # The mean error is steadier than rel_l2, which one outlying activation can rule. So it may be
@@ -36,8 +33,6 @@ _NEAR_NOISE, _FAR_NOISE = 4, 24
 _FEW_ELEMENTS = 16
 # A rel_l2 that is no noise, however slowly it was reached.
 _DRIFT = 0.25
-# Masks are filled with -1e4 or less. A tensor is searched for one only if it is this large.
-_MASKED_BELOW, _MASKED_RMS = -9e3, 500
 
 
 class DivergenceKind(StrEnum):
@@ -109,7 +104,7 @@ def course_of(
     }
     cast = dict(zip(uncast, compare_pairs(list(uncast.values()), explain=False), strict=True))
     steps = [
-        Step(pair, _unmasked(cast.get(at, found[at]).tally, ours.tensor, theirs.tensor))
+        Step(pair, unmasked(cast.get(at, found[at]).tally, ours.tensor, theirs.tensor))
         for at, (pair, ours, theirs) in enumerate(both)
     ]
     ordered = [
@@ -120,32 +115,6 @@ def course_of(
         order = {saved.name: at for at, saved in enumerate(expected.tensors)}
         steps.sort(key=lambda step: order[step.pair.expected_name])
     return Course(steps, _divergence(steps), len(pairs) - len(both), any(ordered))
-
-
-def _unmasked(tally: Tally | None, actual: Tensor, expected: Tensor) -> Tally | None:
-    """The tally without what both sides mask, which would drown the rest or pass for an error."""
-    floats = all(d.kind == "float" and d.itemsize > 1 for d in (actual.dtype, expected.dtype))
-    if not (tally and floats and tally.max_abs) or tally.clashes:
-        return tally
-    if max(tally.norms.actual, tally.norms.expected) < _MASKED_RMS:
-        return tally
-    fine, coarse = sorted((actual, expected), key=lambda side: -side.dtype.precision)
-    values = {side: side.numpy() for side in (fine, coarse)}
-    with np.errstate(all="ignore"):
-        alike = values[fine].astype(coarse.dtype.numpy) == values[coarse]
-        masked = alike & (values[fine] < _MASKED_BELOW)
-        if fine.dtype != coarse.dtype:
-            masked |= _is_lowest(values[fine]) & _is_lowest(values[coarse])
-    if not masked.any():
-        return tally
-    ours, theirs = (share_array(values[side][~masked]) for side in (actual, expected))
-    return compare_pairs([(ours, theirs, Criteria(cast=True))], explain=False)[0].tally
-
-
-def _is_lowest(values: Array) -> Array:
-    """At the foot of its dtype's range, where a score may have been added to it."""
-    lowest = np.nextafter(*np.array([-np.inf, 0], values.dtype))
-    return np.asarray(values < lowest / 2)
 
 
 def _divergence(steps: Sequence[Step]) -> Divergence | None:

@@ -10,14 +10,13 @@ from tensorctl_engine.check.cases.operand import LAYOUTS, Operand, numpy_dtype, 
 from tensorctl_engine.check.framework import Target
 from tensorctl_engine.check.sweep.calls import Argument
 from tensorctl_engine.check.sweep.dialects import Dialect
+from tensorctl_engine.core.tolerance import MASKED_BELOW
 
 # Far above what another order of adding changes, and far below what a misplaced element does.
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2e-4}
 FINEST_TOLERANCE = 1e-8
 # Results smaller than this are judged as if they were this large, since they may be all rounding.
 USUAL_FLOOR = 0.01
-# Masks are filled with -1e4 or less.
-MASKED_BELOW = -9e3
 ON_GLIBC = platform.libc_ver()[0] == "glibc"
 
 PARTS = """\

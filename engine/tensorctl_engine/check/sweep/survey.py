@@ -10,7 +10,6 @@ from tensorctl_engine.check.cases.operand import ALL_DTYPES, NUMPY_DTYPES
 from tensorctl_engine.check.runner.interpreter import Outcome
 from tensorctl_engine.check.sweep.calls import Argument, Call
 from tensorctl_engine.check.sweep.scripts import (
-    MASKED_BELOW,
     USUAL_FLOOR,
     Form,
     Writer,
@@ -18,6 +17,7 @@ from tensorctl_engine.check.sweep.scripts import (
     names,
     tolerance,
 )
+from tensorctl_engine.core.tolerance import MASKED_BELOW
 
 Ask = Callable[[Sequence[str]], Sequence[Outcome]]
 # Scripts, each with the field of a subject that its answer is.
