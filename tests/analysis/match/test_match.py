@@ -360,6 +360,20 @@ def test_names_that_are_only_counted_take_every_layer_in_one_order(serial, namin
         assert not matched(model, counted(wrong))[0].passed
 
 
+@pytest.mark.parametrize("serial", SERIALS)
+def test_counted_names_may_run_through_layers_of_several_kinds(serial):
+    kinds = {"encoder": "qkv", "decoder": "qkvxy"}
+    modules = [f"{part}.{n}.{x}." for part in kinds for n in range(3) for x in kinds[part]]
+    modules.insert(3, "encoder.0.shortcut.")
+    model = with_biases(["stem.", *modules, "head."], 1)
+    names = [serial(at, last) for at in range(len(model) // 2) for last in ("weight", "bias")]
+    counted = dict(zip(names, model.values(), strict=True))
+    clean_rules(counted, model)
+    clean_rules(model, counted)
+    for first, second in (("decoder.1.q", "decoder.1.k"), ("encoder.1.v", "decoder.1.v")):
+        assert not matched(swap(model, first, second), counted)[0].passed
+
+
 @pytest.mark.parametrize("layers", [2, 3])
 def test_names_that_are_only_counted_may_be_expected_too(layers):
     names = [*(f"layer.{n}.{x}" for n in range(layers) for x in "qkv"), "pooler"]

@@ -15,7 +15,7 @@ from tensorctl_engine.analysis.match.names import (
     layer_number,
     replaced,
 )
-from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.analysis.rules.rule import Rule, sliced_name
 
 
 class Place(NamedTuple):
@@ -38,8 +38,8 @@ class Move(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    serial: int  # in ACTUAL's name
-    kind: str  # EXPECTED's name and slice, in any layer
+    serial: int
+    kind: str  # the other side's name and slice, in any layer
     layer: int
     rule: Rule
 
@@ -95,32 +95,42 @@ class Numbering:
                 yield move.rule, f"it is {move.rule.source}, {text}"
 
 
-def out_of_turn(rules: Sequence[Rule]) -> Iterator[tuple[Rule, str]]:
-    """Where ACTUAL counts through the layers' tensors, all layers must take them in one order."""
+def out_of_turn(rules: Sequence[Rule], side: int) -> Iterator[tuple[Rule, str]]:
+    """Where `side` counts through the layers' tensors, all layers must take them in one order."""
     series: dict[tuple[str, int], list[_Turn]] = defaultdict(list)
     for rule in rules:
+        (counted, _), (name, key) = rule.ends[side], rule.ends[1 - side]
         # In `layer2.0.conv1`, these are the block and the stage.
-        for level, layer in enumerate((layer_number(rule.expected), DIGITS.search(rule.expected))):
-            if layer and (serial := layer_number(rule.actual)):
-                turn = _Turn(int(serial[0]), replaced(rule.source, layer), int(layer[0]), rule)
-                series[rule.actual[: serial.start()], level].append(turn)
+        for level, layer in enumerate((layer_number(name), DIGITS.search(name))):
+            if layer and (serial := layer_number(counted)):
+                kind = sliced_name(replaced(name, layer), key)
+                turn = _Turn(int(serial[0]), kind, int(layer[0]), rule)
+                series[counted[: serial.start()], level].append(turn)
     for turns in series.values():
-        layers = {turn.layer for turn in turns}
-        if len({turn.serial for turn in turns}) <= len(layers):
-            continue
-        turns.sort(key=lambda turn: turn[:3])
-        # A tensor that is in several pairs has no one turn.
-        uses = indexed(turns, lambda turn: (turn.kind, turn.layer))
-        turn_of = {key: own[0] for key, own in uses.items() if len(own) == 1}
-        steps = {(a.kind, b.kind, b.layer - a.layer): None for a, b in pairwise(turn_of.values())}
-        for first, second, gap in steps:
-            ends = ((turn_of.get((first, n)), turn_of.get((second, n + gap))) for n in layers)
-            pairs = [(a, b) for a, b in ends if a and b and a.serial != b.serial]
-            kept = [(a.rule, b.rule) for a, b in pairs if a.serial < b.serial]
-            for early, late in kept if 2 * len(kept) <= len(pairs) else ():
+        if len({turn.serial for turn in turns}) > len({turn.layer for turn in turns}):
+            for early, late in _unusual_steps(sorted(turns, key=lambda turn: turn[:3])):
                 for one, word, other in ((early, "before", late), (late, "after", early)):
-                    text = f"it is {one.source}, numbered {word} {other.source}"
-                    yield one, f"{text}, unlike in the other layers"
+                    text = f"it is {one.source}, numbered {word} {other.label} = {other.source}"
+                    yield one, f"{text}, unlike the rest"
+
+
+def _unusual_steps(turns: Sequence[_Turn]) -> Iterator[tuple[Rule, Rule]]:
+    """Two pairs that follow each other, where their like in the other layers go the other way."""
+    layers = {turn.layer for turn in turns}
+    # A tensor that is in several pairs has no one turn.
+    uses = indexed(turns, lambda turn: (turn.kind, turn.layer))
+    turn_of = {key: own[0] for key, own in uses.items() if len(own) == 1}
+    steps = [(a, b) for a, b in pairwise(turn_of.values()) if a.serial != b.serial]
+    layer_by_layer = any(a.layer == b.layer for a, b in steps)
+    for first, second, gap in dict.fromkeys((a.kind, b.kind, b.layer - a.layer) for a, b in steps):
+        ends = ((turn_of.get((first, n)), turn_of.get((second, n + gap))) for n in layers)
+        pairs = [(a, b) for a, b in ends if a and b and a.serial != b.serial]
+        kept = [(a.rule, b.rule) for a, b in pairs if a.serial < b.serial]
+        # With two layers or stages, a step back has no like to be compared with.
+        one_list = first.partition("#")[0] == second.partition("#")[0]
+        lone_step_back = len(pairs) == 1 and gap == -1 and one_list and layer_by_layer
+        if lone_step_back or 2 * len(kept) <= len(pairs):
+            yield from kept
 
 
 def _places(name: str) -> Iterator[Place]:

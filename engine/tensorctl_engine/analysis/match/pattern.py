@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice, product
+from itertools import islice, product
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
@@ -24,6 +24,7 @@ from tensorctl_engine.analysis.match.names import (
 from tensorctl_engine.analysis.match.numbering import Numbering, out_of_turn
 from tensorctl_engine.analysis.match.strays import layers_of, modules_of, strays
 from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Shape
 
@@ -66,12 +67,12 @@ def _against_likes(
 ) -> dict[Rule, Departure]:
     """Adds to the departures that have been `found` already."""
     likes_in_actual = Counter(in_any_layer(name) for name in actual)
+    of_form = Counter(DIGITS.sub("#", rule.label) for rule in rules)
     how_often = Counter((expected[rule.expected].tensor.shape, rule.rearrange) for rule in rules)
     numbering = Numbering(rules)
     for members, across_layers in _likes(rules, expected):
         forms = indexed(members, lambda member: member.form)
-        are_likes = across_layers and not (_are_serial(members) or _are_split(members))
-        odd = list(_odd_names(members, forms, likes_in_actual)) if are_likes else []
+        odd = list(_odd_names(members, forms, likes_in_actual, of_form)) if across_layers else []
         for alike in forms.values():
             staged = min(numbering.stage_numbers.get(member.rule, 0) for member in alike)
             odd += _odd_numbers([m._replace(numbers=m.numbers[staged:]) for m in alike])
@@ -86,8 +87,9 @@ def _against_likes(
         for rule, other in strays([rule for rule in rules if rule not in found], expected, places):
             text = f"it is {rule.source}, whereas {other.source} of that {word} is {other.label}"
             found.setdefault(rule, Departure(text))
-    for rule, text in out_of_turn([rule for rule in rules if rule not in found]):
-        found.setdefault(rule, Departure(text))
+    for side in (ACTUAL, EXPECTED):
+        for rule, text in out_of_turn([rule for rule in rules if rule not in found], side):
+            found.setdefault(rule, Departure(text))
     return found
 
 
@@ -171,29 +173,18 @@ def _likes(rules: Sequence[Rule], expected: Named) -> Iterator[tuple[list[_Membe
     return ((members, like not in within_layer) for (like, _), members in groups.items())
 
 
-def _are_serial(members: Sequence[_Member]) -> bool:
-    """Whether EXPECTED's numbers count through each of ACTUAL's layers, in one order for all."""
-    in_order = sorted((member for member in members if member.numbers), key=lambda m: m.layer)
-    by_layer = groupby(in_order, lambda member: layer_of(member.rule.actual))
-    orders = [tuple(member.form for member in layer) for _, layer in by_layer]
-    return len(orders) > 1 and len(set(orders)) == 1 and len(set(orders[0])) > 1
-
-
-def _are_split(members: Sequence[_Member]) -> bool:
-    """Whether runs of the layers go to lists of their own, each counted anew."""
-    in_order = sorted(members, key=lambda member: member.layer)
-    runs = [list(run) for _, run in groupby(in_order, lambda member: member.form)]
-    lists = {run[0].form.partition("#")[0] for run in runs}
-    starts = {run[0].numbers[:1] for run in runs}
-    return len(lists) == len(runs) and starts == {(in_order[0].layer,)}
-
-
 def _odd_names(
-    members: Sequence[_Member], forms: dict[str, list[_Member]], likes_in_actual: Counter[str]
+    members: Sequence[_Member],
+    forms: dict[str, list[_Member]],
+    likes_in_actual: Counter[str],
+    of_form: Counter[str],
 ) -> Iterator[tuple[Rule, Departure]]:
     layers = len({member.layer for member in members})
     usual = max(forms.values(), key=len)
-    for alike in forms.values():
+    for form, alike in forms.items():
+        # A kind of tensor that has no other source is one of several that EXPECTED counts through.
+        if len(alike) == of_form[form] > 1:
+            continue
         for rule in (member.rule for member in alike) if 2 * len(alike) <= layers else ():
             # The layers of a plain sequence may well be given unrelated names.
             has_like = likes_in_actual[in_any_layer(rule.actual)] > 1
