@@ -77,6 +77,15 @@ def test_every_block_type_passes_on_either_side(file):
         assert compare(share_array(WIDE), saved.tensor).verdict == "quantized"
 
 
+def test_a_zeroed_column_is_not_said_of_its_whole_blocks():
+    original = np.ones((8, 64), "float32")
+    original[:, 3] = 0.02
+    zeroed = np.where(np.arange(64) == 3, 0, original)
+    blocks = gguf.quants.quantize(zeroed, gguf.GGMLQuantizationType.Q8_0)
+    why = failure(ggml("Q8_0", False, blocks), original)
+    assert why.endswith("columns 0 to 31 of ACTUAL, where 8 of its values are zero")
+
+
 @pytest.mark.parametrize("key", BLOCKS, ids=str)
 def test_a_zeroed_row_or_block_is_found(key):
     size, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[key[0]]]

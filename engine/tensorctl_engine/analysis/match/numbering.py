@@ -23,10 +23,7 @@ class Place(NamedTuple):
 
     numbers: tuple[int, ...]
     name: str
-
-    @property
-    def series(self) -> str:
-        return DIGITS.sub("#", self.name)
+    series: str  # the name without its numbers
 
 
 class Move(NamedTuple):
@@ -137,7 +134,8 @@ def _places(name: str) -> Iterator[Place]:
     numbers: tuple[int, ...] = ()
     for number in islice(DIGITS.finditer(name), MOST_NUMBERS):
         numbers += (int(number[0]),)
-        yield Place(numbers, name[: number.end()])
+        start = name[: number.end()]
+        yield Place(numbers, start, DIGITS.sub("#", start))
 
 
 def _is_regrouping(moves: Sequence[Move], places_in_series: int) -> bool:
