@@ -370,8 +370,26 @@ def test_counted_names_may_run_through_layers_of_several_kinds(serial):
     counted = dict(zip(names, model.values(), strict=True))
     clean_rules(counted, model)
     clean_rules(model, counted)
-    for first, second in (("decoder.1.q", "decoder.1.k"), ("encoder.1.v", "decoder.1.v")):
+    for first, second in (
+        ("decoder.1.q", "decoder.1.k"),
+        ("encoder.1.v", "decoder.1.v"),
+        ("encoder.2.v", "decoder.0.q"),
+    ):
         assert not matched(swap(model, first, second), counted)[0].passed
+
+
+@pytest.mark.parametrize("serial", [*SERIALS, lambda at, last: f"h.{at // 2 + 1}.{at % 2}.{last}"])
+def test_two_lists_that_are_counted_in_turn_may_not_overlap_where_they_meet(serial):
+    def counted(order):
+        modules = [f"{lists[part]}.{n}.{x}." for part, n in order.split() for x in "qk"]
+        places = product(enumerate(modules), ("weight", "bias"))
+        return {serial(at, last): model[module + last] for (at, module), last in places}
+
+    lists = {"e": "encoder", "d": "decoder"}
+    model = with_biases([f"{part}.{{}}.{x}." for part in lists.values() for x in "qk"], 3)
+    for order, passes in (("e0 e1 e2 d0 d1 d2", True), ("e0 e1 d0 e2 d1 d2", False)):
+        assert matched(counted(order), model)[0].passed == passes
+        assert matched(model, counted(order))[0].passed == passes
 
 
 @pytest.mark.parametrize("layers", [2, 3])

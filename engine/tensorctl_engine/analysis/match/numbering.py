@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise, product
+from itertools import chain, groupby, islice, pairwise, product
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.match.names import (
@@ -105,7 +105,8 @@ def out_of_turn(rules: Sequence[Rule], side: int) -> Iterator[tuple[Rule, str]]:
                 series[counted[: serial.start()], level].append(turn)
     for turns in series.values():
         if len({turn.serial for turn in turns}) > len({turn.layer for turn in turns}):
-            for early, late in _unusual_steps(sorted(turns, key=lambda turn: turn[:3])):
+            turns.sort(key=lambda turn: turn[:3])
+            for early, late in chain(_unusual_steps(turns), _overlapping_ends(turns)):
                 for one, word, other in ((early, "before", late), (late, "after", early)):
                     text = f"it is {one.source}, numbered {word} {other.label} = {other.source}"
                     yield one, f"{text}, unlike the rest"
@@ -124,10 +125,24 @@ def _unusual_steps(turns: Sequence[_Turn]) -> Iterator[tuple[Rule, Rule]]:
         pairs = [(a, b) for a, b in ends if a and b and a.serial != b.serial]
         kept = [(a.rule, b.rule) for a, b in pairs if a.serial < b.serial]
         # With two layers or stages, a step back has no like to be compared with.
-        one_list = first.partition("#")[0] == second.partition("#")[0]
+        one_list = _list_of(first) == _list_of(second)
         lone_step_back = len(pairs) == 1 and gap == -1 and one_list and layer_by_layer
         if lone_step_back or 2 * len(kept) <= len(pairs):
             yield from kept
+
+
+def _overlapping_ends(turns: Sequence[_Turn]) -> Iterator[tuple[Rule, Rule]]:
+    """Where one list follows another, but for its first layer, which precedes the other's last."""
+    runs = [list(run) for _, run in groupby(turns, lambda turn: _list_of(turn.kind))]
+    for four in zip(runs, runs[1:], runs[2:], runs[3:], strict=False):
+        lists = [_list_of(run[0].kind) for run in four]
+        is_long = [len({turn.layer for turn in run}) > 1 for run in four]
+        if lists[:2] == lists[2:] and is_long == [True, False, False, True]:
+            yield four[1][-1].rule, four[2][0].rule
+
+
+def _list_of(kind: str) -> str:
+    return kind.partition("#")[0]
 
 
 def _places(name: str) -> Iterator[Place]:
