@@ -47,6 +47,8 @@ class SavedTensor(NamedTuple):
     storage_views: Sequence[str | None] = ()
     # How it is stored, where that is not one element after another.
     encoding: Encoding | None = None
+    # The bits that an element takes in its file, where its dtype has more.
+    narrow_bits: int | None = None
     # The strides that it had in its program, where a recording noted them.
     saved_strides: tuple[int, ...] | None = None
     format: str | None = None  # the module that read it, such as "gguf"

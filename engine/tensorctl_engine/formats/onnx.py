@@ -269,8 +269,10 @@ def _saved(file: str, name: str, stated: _Stated, external: _ExternalData) -> Sa
     if data.size != nbytes:
         raise damaged(file, f"'{name}' needs {nbytes:,} bytes, but has {data.size:,}")
     tensor = little_endian_tensor(data, 0, stated.shape, dtype, bits)
-    note = None if stated.type == dtype.name else f"{stated.type} is read as {dtype}"
-    return SavedTensor(file, name, tensor, storage_key=key, note=note)
+    saved = SavedTensor(file, name, tensor, storage_key=key)
+    if stated.type == dtype.name:
+        return saved
+    return saved._replace(note=f"{stated.type} is read as {dtype}", narrow_bits=bits)
 
 
 def _from_varints(data: ByteSource, name: str, nbytes: int, width: int) -> ByteSource:

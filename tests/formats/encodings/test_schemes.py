@@ -92,10 +92,10 @@ def test_the_axis_of_a_square_onnx_matrix_shows_in_its_codes(tmp_path, axis):
     np.testing.assert_array_equal(joined(parts, tmp_path).tensor.numpy(), codes * scales)
 
 
-def onnx_note(codes):
+def onnx_bits(codes):
     """What the reader says of such codes, in a file that onnx wrote."""
     tensors = open_checkpoint(str(FOLDER.parent / "containers" / "onnx" / "raw.onnx")).tensors
-    return next(saved.note for saved in tensors if (saved.note or "").startswith(codes))
+    return next(saved.narrow_bits for saved in tensors if saved.name == codes.upper())
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -120,7 +120,7 @@ def test_a_square_onnx_matrix_of_any_codes_is_explained(tmp_path, axis, codes, s
     }
     stored = checkpoint_of(parts, tmp_path)
     if dtype != codes:
-        stored.tensors[0] = stored.tensors[0]._replace(note=onnx_note(codes))
+        stored.tensors[0] = stored.tensors[0]._replace(narrow_bits=onnx_bits(codes))
     result = dequantize(stored)
     saved = result.tensors[0]
     np.testing.assert_array_equal(saved.tensor.numpy(), (values - zeros) * scales)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,7 +13,6 @@ from tensorctl_engine.formats.encodings.scaled import Field, Scaled, integer_rou
 from tensorctl_engine.formats.encodings.scheme import Scheme, encoding_name
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
 
-_WIDENED = re.compile(r"u?int([24]) is read as")  # the note of ONNX's reader
 _LINES_LOOKED_AT = 256
 
 
@@ -46,9 +44,8 @@ class OnnxRuntime(Scheme):
             group, counts = (rows // count, columns), (count, 1)
         else:
             raise self.refusal(f"scales of {list(scales.shape)} fit no axis of {list(shape)}")
-        kind, bits = codes.dtype.kind, codes.dtype.stored_bits
-        if widened := _WIDENED.match(self._tensors[self.codes_name].note or ""):
-            bits = int(widened[1])
+        kind = codes.dtype.kind
+        bits = self._tensors[self.codes_name].narrow_bits or codes.dtype.stored_bits
         lowest = -(2 ** (bits - 1)) if kind == "int" else 0
         rounding = integer_rounding(range(lowest, lowest + 2**bits), scales.dtype)
         # With reduce_range only half of the levels are used, and a bias takes its input's scale.
