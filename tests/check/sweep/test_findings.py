@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +23,18 @@ RELEASES = {"paddle-3.3.1": "Paddle 3.3.1", "torch": "PyTorch 2.13.0"}
 WHOLE = bool(os.environ.get("TENSORCTL_WHOLE_SWEEP"))
 # By how the operation's name starts.
 SAMPLE = ("",) if WHOLE else ("m", "linalg_c", "nn_functional_b", "tensor_sq")
+# Defects of a kernel that only some processors get, each with a script that says if it shows.
+ON_SOME_PROCESSORS = {
+    ("torch", "position/nn_functional_gelu"): "import torch; "
+    "print(bool(torch.nn.functional.gelu(torch.full((67,), torch.inf)).isnan().any()))",
+}
+
+
+@cache
+def shows_here(environment, name):
+    script = ON_SOME_PROCESSORS.get((environment, name.partition("-")[0]))
+    command = [test_frameworks.python_of(environment), "-c", script]
+    return not script or subprocess.check_output(command, text=True).strip() == "True"
 
 
 def sweep(environment, *only, **options):
@@ -48,7 +61,8 @@ def test_at_least_fifty_are_listed():
 @pytest.mark.parametrize("environment", RELEASES)
 def test_each_finding_is_found(environment):
     checks = findings(environment)
-    assert having("fail", checks) | having("crash", checks) == set(listed(environment))
+    expected = {name for name in listed(environment) if shows_here(environment, name)}
+    assert having("fail", checks) | having("crash", checks) == expected
 
 
 @pytest.mark.parametrize(
@@ -56,6 +70,8 @@ def test_each_finding_is_found(environment):
     [(each, name) for each in RELEASES for name in listed(each)[:: 1 if WHOLE else 5]],
 )
 def test_a_repro_fails_alone(environment, name, tmp_path):
+    if not shows_here(environment, name):
+        pytest.skip("this processor gets a sound kernel")
     check = findings(environment)[name]
     alone = run_alone(check.repro, tmp_path, test_frameworks.python_of(environment))
     if check.status == "crash":
@@ -74,7 +90,8 @@ def test_nothing_else_is_flagged(environment):
         f"{words[1]}/{name}" for words in lines if words[0] == environment for name in words[2:]
     }
     flagged = {name.partition("-")[0] for name in having("fail", checks) | having("crash", checks)}
-    assert flagged == {name for name in known if any(matches(name, glob) for glob in globs)}
+    sampled = {name for name in known if any(matches(name, glob) for glob in globs)}
+    assert flagged == {name for name in sampled if shows_here(environment, name)}
     assert len(having("pass", checks)) > 100
 
 
