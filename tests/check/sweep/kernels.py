@@ -40,7 +40,7 @@ def opaque(x):
 
 
 def as_if_dense(x):
-    """Within the base's memory, so that a broadcast view is read wrongly but safely."""
+    """A reversed view is overrun a little. A broadcast one, with a far smaller base, is spared."""
     return x if 0 in x.strides else as_strided(x, x.shape, np.empty(x.shape, x.dtype).strides)
 
 
@@ -56,6 +56,14 @@ def refuses_views(x):
 
 def small_and_wrong(x):
     return as_if_dense(x) * np.float32(1e-12)
+
+
+def small_but_for_a_stray_value(x):
+    """As when a view is overrun, and the memory beyond it holds less in the wider dtype's run."""
+    result = np.ascontiguousarray(x) * np.float32(1e-12)
+    if x.dtype == np.float32 and min(x.strides, default=0) < 0:
+        result.flat[-1] = 1e-7
+    return result
 
 
 def masked(x):

@@ -33,6 +33,7 @@ FAULTS = {
     "ignores_strides(float32[3,5], float32[3,5])": {f"strided/{each}-x1" for each in MOVED},
     "refuses_views(float32[3,5])": {f"strided/{each}-x0" for each in (*MOVED, "broadcast")},
     "small_and_wrong(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
+    "small_but_for_a_stray_value(float32[3,5])": {"strided/reversed-x0"},
     "masked_and_wrong(float16[3,5])": {f"strided/{each}-x0" for each in MOVED},
     "masked_and_wrong_(float16[3,5])": {"inplace/dense"},
     "ignores_out(float32[3,5])": {"out/dense"},

@@ -43,7 +43,8 @@ def may_be_set_aside(got, expected, nudged_got, nudged, wide):
 # A nudge changes the residue of a quantisation wholly too, but a wider dtype leaves that as large.
 IS_ROUNDING = "is_residue and (size < {0} or wide < max(size / 50, {0}))"
 # One layout may round far more than the other. Exact zeros may mean that the kernel did not run.
-VANISHES = "is_small and 0 < wide < larger / 50"
+# A dense result that survives a nudge is no rounding, however small it is beside a stray value.
+VANISHES = "is_small and 0 < wide < larger / 50 and (is_unsteady or not expected.any())"
 # With no wider dtype, neither that residue nor a layout that rounds more can be told from a fault.
 IS_UNSTEADY = "np.isnan(wide) and (is_residue or is_unsteady and is_small)"
 DOUBT = "so the difference may be only rounding"
