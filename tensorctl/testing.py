@@ -11,7 +11,7 @@ from tensorctl.commands.diff.options import Comparing
 from tensorctl.commands.diff.view import Listing, diff_report
 from tensorctl.options.declare import Argument, call_with, declared
 from tensorctl.output.render import as_text
-from tensorctl_engine.analysis.diff.run import diff
+from tensorctl_engine.analysis.diff.checkpoints import diff
 from tensorctl_engine.analysis.rules.file import load_rules
 from tensorctl_engine.core.errors import UsageError, suggestion
 from tensorctl_engine.formats import open_checkpoint

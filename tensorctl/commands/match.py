@@ -15,7 +15,7 @@ from tensorctl.output.text import counted
 from tensorctl_engine.analysis.match.run import Match, match
 from tensorctl_engine.analysis.rules.file import TEXT_KEYS, rules_as_toml
 from tensorctl_engine.analysis.rules.rule import Rule
-from tensorctl_engine.formats.references import files_behind
+from tensorctl_engine.formats.opening.references import files_behind
 from tensorctl_engine.io.atomic import atomic_write, refuse_overwriting
 
 _RULES_UNASKED = 40

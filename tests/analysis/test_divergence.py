@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff.run import DiffOptions, diff
+from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.record.live import checkpoint_of
 

@@ -1,7 +1,7 @@
 """Tensor files. Every format yields the same lazy `Checkpoint`, and none can run code."""
 
 from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor, Undecodable, Unread
-from tensorctl_engine.formats.references import (
+from tensorctl_engine.formats.opening.references import (
     ReadOptions,
     files_behind,
     load,

@@ -7,7 +7,7 @@ from tensorctl.commands.diff.options import Comparing
 from tensorctl.commands.diff.view import Listing, diff_report
 from tensorctl.options.declare import Option
 from tensorctl.output.report import Report
-from tensorctl_engine.analysis.diff.run import diff
+from tensorctl_engine.analysis.diff.checkpoints import diff
 from tensorctl_engine.analysis.rules.file import load_rules
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from decimal import ROUND_CEILING, Context
 
 from tensorctl.output.report import Line
-from tensorctl_engine.analysis.diff.run import Diff, DiffOptions, DiffRow
+from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffOptions, DiffRow
 from tensorctl_engine.analysis.diff.verdict import Verdict
 from tensorctl_engine.core.tolerance import Tolerance
 

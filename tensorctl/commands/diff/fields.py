@@ -9,7 +9,7 @@ from tensorctl.commands.shared.comparison_view import (
 )
 from tensorctl.output.fields import Caseless, Indices, Sometimes
 from tensorctl.output.report import Fields
-from tensorctl_engine.analysis.diff.run import Diff, DiffRow
+from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffRow
 from tensorctl_engine.analysis.inspection import stored_bytes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.place import Place

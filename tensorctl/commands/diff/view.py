@@ -14,8 +14,8 @@ from tensorctl.commands.shared.listing import Order
 from tensorctl.options.declare import Option
 from tensorctl.output.report import Drawing, Fields, Line, Report, Rows, Section, Table
 from tensorctl.output.text import bracketed, cell, counted, number
+from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffOptions, DiffRow
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
-from tensorctl_engine.analysis.diff.run import Diff, DiffOptions, DiffRow
 from tensorctl_engine.analysis.diff.verdict import Verdict
 from tensorctl_engine.core.wording import some
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorctl_engine.analysis.diff.run import DiffOptions, diff
+from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
 from tensorctl_engine.analysis.match import search
 from tensorctl_engine.analysis.match.run import match
 from tensorctl_engine.analysis.rules.rule import Rule

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from itertools import product
 
+from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Named
-from tensorctl_engine.analysis.diff.run import DiffOptions
 from tensorctl_engine.analysis.match.found import Found, Part
 from tensorctl_engine.analysis.match.names import in_any_layer
 from tensorctl_engine.analysis.match.search import Leads, WaysBetween, search

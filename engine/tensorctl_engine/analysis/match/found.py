@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
 from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.pairing import Named, Pair
-from tensorctl_engine.analysis.diff.run import DiffOptions
 from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.analysis.match.ways import Way
 from tensorctl_engine.analysis.rules.coverage import first_uncovered

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.pairing import Named, applied, by_name
-from tensorctl_engine.analysis.diff.run import (
+from tensorctl_engine.analysis.diff.checkpoints import (
     Diff,
     DiffOptions,
     builtin_rules_between,
     checked_options,
     diff,
 )
+from tensorctl_engine.analysis.diff.pairing import Named, applied, by_name
 from tensorctl_engine.analysis.match.finder import find_pairs
 from tensorctl_engine.analysis.match.folding import folded, with_biases
 from tensorctl_engine.analysis.match.pattern import departures

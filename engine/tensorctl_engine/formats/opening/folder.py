@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.formats import hugging_face
 from tensorctl_engine.formats.checkpoint import Checkpoint, Unread, joined, some_lines
+from tensorctl_engine.formats.opening.unread import folder_format, is_harmless, may_hold_weights
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.registry import read_file, row_by_suffix
 from tensorctl_engine.formats.shards import (
@@ -27,7 +28,6 @@ from tensorctl_engine.formats.shards import (
     numbered_shards,
     read_shards,
 )
-from tensorctl_engine.formats.unread import folder_format, is_harmless, may_hold_weights
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
     UnknownFormatError,

@@ -13,7 +13,7 @@ from tensorctl_engine.core.errors import FileError, UsageError, option, suggesti
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, listed
-from tensorctl_engine.formats.folder import files_in_folder, read_folder
+from tensorctl_engine.formats.opening.folder import files_in_folder, read_folder
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.registry import read_file
 from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
