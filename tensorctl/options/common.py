@@ -15,6 +15,10 @@ Skip = Annotated[
     list[str] | None,
     Option("--skip", metavar="GLOB", help="Leave out the names that match. Repeatable."),
 ]
+ReportFile = Annotated[
+    str | None,
+    Option("--report", metavar="FILE", help="Write the report there, not to standard error."),
+]
 Rtol = Annotated[
     str | None, Option("--rtol", metavar="NUMBER", help="The relative tolerance for floats.")
 ]

@@ -82,6 +82,8 @@ class Report(NamedTuple):
     finish: Callable[[bool, ExitStack], None] | None = None
     # True where standard output carries something else, such as a tensor.
     report_to_stderr: bool = False
+    # Where to write it instead of a standard stream.
+    report_file: str | None = None
     # The columns that the table format must fit where it goes to no terminal.
     width: int | None = None
 

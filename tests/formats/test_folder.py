@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tensorctl_engine.core.errors import FileError, LimitError
-from tensorctl_engine.formats import files_behind, folder, open_one, shards
+from tensorctl_engine.formats import files_behind, open_one, shards
+from tensorctl_engine.formats.opening import folder
 from tensorctl_engine.io import validation
 from tests.formats.samples import fixture_bytes, opened, values
 from tests.formats.test_damage import LFS_POINTER, entry, safetensors

@@ -23,6 +23,8 @@ class Storage(ABC):
     sequential = False
     # The address of its first byte, on the host or on a card; None for bytes in a file.
     address: int | None = None
+    # How a quantised storage's values are stored: an `Encoding` of the formats layer.
+    encoding: Any = None
 
     @abstractmethod
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:

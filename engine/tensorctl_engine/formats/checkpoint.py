@@ -129,6 +129,11 @@ class Checkpoint(NamedTuple):
     unread: Sequence[Unread] = ()
     # The paths of other files that belong to the one that was read, such as its external data.
     companions: Sequence[str] = ()
+    # A folder's files that hold no tensors, such as config.json, by their paths within it.
+    side_files: Mapping[str, ByteSource] = MappingProxyType({})
+    # The same for the folder of a file that was named alone. They say how to read that file,
+    # but are no part of it.
+    beside: Mapping[str, ByteSource] = MappingProxyType({})
 
     def under(self, stem: str, folder: str = "") -> Checkpoint:
         """With each name after `folder` and, where it is not empty, `stem` and a dot."""

@@ -54,6 +54,7 @@ class WhyKind(_Word):
     SWAPPED = "swapped"
     TIED = "tied"
     ENCODING = "encoding"
+    LORA = "lora"
 
 
 class Why(NamedTuple):

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorctl_engine.core.errors import FileError, option
-from tensorctl_engine.formats import hugging_face
 from tensorctl_engine.formats.checkpoint import Checkpoint, Unread, joined, some_lines
+from tensorctl_engine.formats.opening import hugging_face
 from tensorctl_engine.formats.opening.unread import folder_format, is_harmless, may_hold_weights
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.registry import read_file, row_by_suffix
