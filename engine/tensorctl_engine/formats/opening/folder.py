@@ -28,6 +28,7 @@ from tensorctl_engine.formats.shards import (
     numbered_shards,
     read_shards,
 )
+from tensorctl_engine.formats.side_files import SideFiles
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import (
     UnknownFormatError,
@@ -86,7 +87,10 @@ def read_folder(folder: str, raw: Raw | None, skip: Sequence[str]) -> Checkpoint
         raise FileError(some_lines(reader.faults) + advice)
     whole = joined(reader.parts)
     unread = [u for u in reader.unread if os.path.normpath(u.file) not in reader.claimed]
-    return whole._replace(unread=sorted([*whole.unread, *unread], key=lambda u: u.set_aside))
+    return whole._replace(
+        unread=sorted([*whole.unread, *unread], key=lambda u: u.set_aside),
+        side_files=SideFiles(reader.side_files),
+    )
 
 
 class _FolderReader:
@@ -95,6 +99,7 @@ class _FolderReader:
         self.unread: list[Unread] = []
         self.faults: list[str] = []
         self.could_skip = False
+        self.side_files: dict[str, str] = {}
         # Files that belong to another, such as an index's shards.
         self.claimed: set[str] = set()
         self._root = root
@@ -121,6 +126,9 @@ class _FolderReader:
         for name, model in left.items():
             self._leave(listing.join(name), f"another export of {model}", set_aside=True)
         wanted = set(names) - set(left)
+        for name in filter(wanted.__contains__, listing.files):
+            if not row_by_suffix(name) and os.path.isfile(listing.join(name)):
+                self.side_files[prefix + name] = listing.join(name)
         before = len(self.unread)
         self._read_files([listing.join(name) for name in listing.files if name in wanted], prefix)
         for name in filter(wanted.__contains__, listing.folders):

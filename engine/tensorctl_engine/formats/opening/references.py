@@ -17,6 +17,7 @@ from tensorctl_engine.formats.opening.folder import files_in_folder, read_folder
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.registry import read_file
 from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
+from tensorctl_engine.formats.side_files import files_beside
 from tensorctl_engine.io.sources import SourceFile
 from tensorctl_engine.io.validation import check_tensor_count
 
@@ -47,7 +48,8 @@ def open_checkpoint(reference: str, options: ReadOptions = ReadOptions()) -> Che
     tensors = _linked(checkpoint.tensors)
     if name is not None:
         tensors = [_named(tensors, name, path)]
-        checkpoint = checkpoint._replace(unread=())
+        beside = files_beside(tensors[0].file)
+        checkpoint = checkpoint._replace(unread=(), side_files={}, beside=beside)
     notes = dict.fromkeys([*checkpoint.notes, *(saved.note for saved in tensors if saved.note)])
     return checkpoint._replace(tensors=tensors, notes=list(notes))
 
@@ -100,8 +102,10 @@ def _read(path: str, options: ReadOptions) -> Checkpoint:
         return read_folder(path, options.raw, options.skip)
     source = SourceFile(path)
     if is_json(source):
-        return read_shards(indexed_shards(source))
-    return read_file(source, options.raw)
+        checkpoint = read_shards(indexed_shards(source))
+    else:
+        checkpoint = read_file(source, options.raw)
+    return checkpoint._replace(beside=files_beside(path))
 
 
 def _named(tensors: Sequence[SavedTensor], name: str, path: str) -> SavedTensor:
