@@ -67,9 +67,9 @@ SURFACES = {
         {"keepdims=": "keepdim="},
         "paddle.Tensor",
     ),
-    "numpy": Surface("import numpy as xp", "xp xp.linalg xp.fft", {}, most_calls=4),
+    "numpy": Surface("import numpy as xp", "xp xp.linalg xp.fft", {}, most_calls=6),
     # JAX compiles each call anew for each shape.
-    "jax": Surface("import jax.numpy as jnp", "jnp jnp.linalg jnp.fft", {}, most_calls=1),
+    "jax": Surface("import jax.numpy as jnp", "jnp jnp.linalg jnp.fft", {}, most_calls=2),
 }
 
 
@@ -91,6 +91,7 @@ class Discovery:
     def __init__(self, framework: str, python: str) -> None:
         self.surface = SURFACES[framework]
         sweep = Sweep.of(FRAMEWORKS[framework], CallList([self.surface.imports], [], "."))
+        self.listed = [call.text for call in Sweep.of(FRAMEWORKS[framework]).calls]
         self.writer = Writer(Target(sweep.framework, CPU), sweep.dialect)
         self.workers = Workers(Interpreter(python, sweep.framework, 20, sweep.setup))
 
@@ -102,10 +103,12 @@ class Discovery:
 
     def working(self, lines: list[str]) -> list[str]:
         """Those that run, and give the same twice: with finite results, if any bounds do that."""
-        kept: dict[str, str] = {}
-        waiting = list(dict.fromkeys(lines))
+        listed = set(self.listed)
+        spellings = ((line, _bounded(line, bounds)) for line in lines for bounds in BOUNDS)
+        kept = {line: spelled for line, spelled in spellings if spelled in listed}
+        waiting = [line for line in dict.fromkeys(lines) if line not in kept]
         for bounds in BOUNDS:
-            bounded = [re.sub(r"(float\d+\[[\d,]*\])(?!\()", rf"\1{bounds}", x) for x in waiting]
+            bounded = [_bounded(line, bounds) for line in waiting]
             calls = [parse_calls(line).calls[0] for line in bounded]
             subjects = try_ordinary(self.writer, calls, partial(self.workers.ask, "calls"))
             tried, waiting = list(zip(waiting, bounded, subjects, strict=True)), []
@@ -156,6 +159,11 @@ class Discovery:
         return functions + found
 
 
+def _bounded(line: str, bounds: str) -> str:
+    """With these bounds on each float tensor that has no values of its own."""
+    return re.sub(r"(float\d+\[[\d,]*\])(?!\()", rf"\1{bounds}", line)
+
+
 def _operation(line: str) -> str:
     return parse_calls(line).calls[0].operation
 
@@ -179,7 +187,9 @@ def main() -> None:
     pairs = list(candidates(options.framework))
     discovery = Discovery(options.framework, options.python)
     with closing(discovery.workers):
-        lines = sorted(dict.fromkeys(discovery.calls(pairs)), key=_operation)
+        found = discovery.calls(pairs)
+    # A listed call stays, since baselines name its cases.
+    lines = sorted(dict.fromkeys([*discovery.listed, *found]), key=_operation)
     header = ["# Written by tools/discover_calls.py.", discovery.surface.imports]
     Path(LISTS, f"{options.framework}.txt").write_text("\n".join([*header, *lines, ""]))
     operations = set(map(_operation, lines))
