@@ -79,7 +79,8 @@ def _report(error: Exception, arguments: list[str]) -> None:
     kind, message = _describe(error)
     arguments = list(itertools.takewhile("--".__ne__, arguments))  # the rest is no option of ours
     wants_json = "--json" in arguments or _given(arguments, ("--format",), "json")
-    stdout_is_data = arguments[:1] == ["record"] or _given(arguments, ("-o", "--output"), "-")
+    supervises = arguments[:1] in (["record"], ["watch"], ["audit"])
+    stdout_is_data = supervises or _given(arguments, ("-o", "--output"), "-")
     with contextlib.suppress(OSError):
         if "--debug" in arguments:
             traceback.print_exception(error)

@@ -1,11 +1,15 @@
 """The options that commands share."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
 from tensorctl.options.declare import Option
 from tensorctl.options.parsing import parse_raw, parse_reinterpretation
+from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.formats import ReadOptions
+from tensorctl_engine.io.atomic import refuse_overwriting
 
 Only = Annotated[
     list[str] | None,
@@ -48,3 +52,12 @@ class Reading:
     def parsed(self, skip: Skip = None) -> ReadOptions:
         pairs = [parse_reinterpretation(text) for text in self.reinterpret or ()]
         return ReadOptions(parse_raw(self.raw), pairs, self.dequantize, skip or ())
+
+
+def check_report_file(path: str | None, command: Sequence[str]) -> None:
+    """Refuse, before a long run, a --report that would replace its input or cannot be written."""
+    if path is None:
+        return
+    refuse_overwriting(path, [word.rpartition("=")[2] for word in command if word != "-"])
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise FileError(f"cannot write {path}; name a file in a folder that exists")

@@ -1,5 +1,6 @@
 """Running a command's work, judging its report, and printing it."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ from tensorctl.output.progress_bar import show_progress
 from tensorctl.output.report import Fields, Line, Report
 from tensorctl.output.text import bare, printable
 from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.io.atomic import atomic_write
 
 _OWN_TYPES = {"ok": bool, "expect": [{"expectation": str, "ok": bool, "found": [dict]}]}
 
@@ -32,14 +34,19 @@ def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
     ok = ok and all(outcome["ok"] for outcome in outcomes)
     whole = {"ok": ok, **report.fields, **({"expect": outcomes} if outcomes else {})}
 
-    stream = sys.stderr if report.report_to_stderr else sys.stdout
+    stream: TextIO = sys.stderr if report.report_to_stderr else sys.stdout
+    if report.report_file:
+        stream = io.StringIO()
     text = _bare_rows(report, whole, paths) if paths else _rendered(report, whole, style, stream)
     with ExitStack() as files:
         if report.finish:
             # A closed pipe here means that a tensor was not delivered, so that one is not hushed.
             report.finish(ok, files)
-        _print(text, stream)
-        if not (style == "json" and report.report_to_stderr):
+        if report.report_file:
+            files.enter_context(atomic_write(report.report_file)).write("".join(text).encode())
+        else:
+            _print(text, stream)
+        if not (style == "json" and stream is sys.stderr):
             failures = (failure_message(outcome) for outcome in outcomes if not outcome["ok"])
             _print((f"tensorctl: {printable(each)}\n" for each in failures), sys.stderr)
     return 0 if ok else 1

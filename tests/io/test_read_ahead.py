@@ -22,7 +22,7 @@ def test_what_is_fetched(tmp_path, monkeypatch, work, key, rows):
     np.save(tmp_path / "a.npy", np.ones((4000, ROW), "uint8"))
     fetched, prefetch = [], SourceFile.prefetch
     monkeypatch.setattr(SourceFile, "prefetch", lambda *a: fetched.append(a[1:]) or prefetch(*a))
-    monkeypatch.setattr(parallel, "usable_cores", lambda: 2)
+    monkeypatch.setattr(parallel, "jobs", lambda: 2)
     work(load(tmp_path / "a.npy")[key])
     if rows is None:
         assert not fetched

@@ -40,7 +40,7 @@ def on_threads(monkeypatch, work):
     monkeypatch.setattr(schedule, "_WORTH_FORKING", 0)
     for count in (1, 2, 5, 3):
         monkeypatch.setattr(parallel, "can_fork", lambda count=count: count == 3)
-        monkeypatch.setattr(parallel, "usable_cores", lambda count=count: count)
+        monkeypatch.setattr(parallel, "jobs", lambda count=count: count)
         results.append(work())
     assert results == results[:1] * 4
     return results[0]
@@ -81,13 +81,13 @@ def test_a_worker_checks_the_checksums_of_what_it_read(cli, monkeypatch, model, 
     with open("bad.npz", "wb") as file:
         file.write(data)
     monkeypatch.setattr(schedule, "_WORTH_FORKING", 0)
-    monkeypatch.setattr(parallel, "usable_cores", lambda: 2)
+    monkeypatch.setattr(parallel, "jobs", lambda: 2)
     monkeypatch.setattr(parallel, "can_fork", lambda: forked)
     error = cli("inspect", "bad.npz", "--json").json["error"]
     assert (error["kind"], "layer.22" in error["message"]) == ("file", True)
 
 
-@pytest.mark.skipif(sys.platform != "linux" or parallel.usable_cores() < 2, reason="nothing forks")
+@pytest.mark.skipif(sys.platform != "linux" or parallel.jobs() < 2, reason="nothing forks")
 @pytest.mark.parametrize(
     ("victim", "number", "code"),
     [
@@ -110,7 +110,7 @@ def test_no_worker_outlives_a_kill_and_no_verdict_comes_of_one(tmp_path, victim,
         assert (parent.communicate(timeout=60)[0], parent.returncode) == (b"", code)
 
 
-@pytest.mark.skipif(sys.platform != "linux" or parallel.usable_cores() < 2, reason="nothing forks")
+@pytest.mark.skipif(sys.platform != "linux" or parallel.jobs() < 2, reason="nothing forks")
 def test_a_signal_that_comes_while_workers_start_ends_the_command(tmp_path):
     for at in range(8):
         with open(tmp_path / f"{at}.raw", "wb") as sparse:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.compare import MAX_FLUSHED_SHARE, flushed_share
-from tensorctl_engine.backends.host.judge import ACTUAL, Judge
+from tensorctl_engine.analysis.diff.judges import MAX_FLUSHED_SHARE, flushed_share
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import round_to, widen
 from tensorctl_engine.backends.host.tally import tally
 from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.side import ACTUAL
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.runtime.schedule import run_jobs

@@ -20,6 +20,7 @@ _READ_ELEMENTS = 1 << 18
 # One more read of a file takes about as long as this many more elements in a read.
 _ELEMENTS_PER_READ = 1 << 12
 _DISTANCES_AT_ONCE = 1 << 19
+_ROWS_AT_ONCE = 128
 
 
 @lru_cache(1024)
@@ -88,6 +89,27 @@ def squared_distances(samples: Array, others: Array) -> Iterator[tuple[int, Arra
         distances += lengths
         distances += np.einsum("ij,ij->i", rows, rows)[:, None]
         yield start, distances
+
+
+def nearest_rows(samples: Array, others: Array, reach: int) -> Array:
+    """For each row of `samples`, the number of the nearest row of `others`.
+
+    Rows that are near have nearly the same first value. So in the order of that value, only the
+    `reach` rows on either side are weighed, and the time grows with the rows and not their square.
+    """
+    ranked = np.argsort(others[:, 0])
+    candidates = others[ranked]
+    keys = candidates[:, 0].copy()
+    lengths = np.einsum("ij,ij->i", candidates, candidates)
+    nearest = np.empty(len(samples), np.intp)
+    in_order = np.argsort(samples[:, 0])
+    for start in range(0, len(samples), _ROWS_AT_ONCE):
+        rows = in_order[start : start + _ROWS_AT_ONCE]
+        low, high = np.searchsorted(keys, samples[rows[[0, -1]], 0])
+        window = slice(max(0, low - reach), high + reach)
+        distances = lengths[window] - 2 * samples[rows] @ candidates[window].T
+        nearest[rows] = ranked[window][distances.argmin(axis=1)]
+    return nearest
 
 
 def spread(samples: Array) -> Array:

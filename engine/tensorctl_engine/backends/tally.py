@@ -35,18 +35,29 @@ class Norms(NamedTuple):
             return self if self.pairs else other
         pairs = self.pairs + other.pairs
         mine, theirs = self.pairs / pairs, other.pairs / pairs
-        distance, actual, expected, flushed = (
-            math.hypot(first * mine**0.5, second * theirs**0.5)
-            for first, second in zip(self[1:5], other[1:5], strict=True)
-        )
+
+        def root_mean_square(first: float, second: float) -> float:
+            return math.hypot(first * mine**0.5, second * theirs**0.5)
+
+        distance = root_mean_square(self.distance, other.distance)
+        actual = root_mean_square(self.actual, other.actual)
+        expected = root_mean_square(self.expected, other.expected)
         cosine = cosine_of_near(distance, actual, expected)
         if cosine is None:
             cosine = sum(
                 share * part.cosine * (part.actual / actual) * (part.expected / expected)
                 for share, part in ((mine, self), (theirs, other))
             )
-        means = (a * mine + b * theirs for a, b in zip(self[6:], other[6:], strict=True))
-        return Norms(pairs, distance, actual, expected, flushed, cosine, *means)
+        return Norms(
+            pairs=pairs,
+            distance=distance,
+            actual=actual,
+            expected=expected,
+            flushed=root_mean_square(self.flushed, other.flushed),
+            cosine=cosine,
+            mean_distance=self.mean_distance * mine + other.mean_distance * theirs,
+            mean_magnitude=self.mean_magnitude * mine + other.mean_magnitude * theirs,
+        )
 
 
 def cosine_of_near(distance: float, actual: float, expected: float) -> float | None:
@@ -112,18 +123,18 @@ class Tally(NamedTuple):
             confined_to = tuple([mine if mine == theirs else None for mine, theirs in both])
         worst = sorted(self.worst + other.worst, key=lambda each: (-each.distance, each.at))
         return Tally(
-            self.identical and other.identical,
-            self.actual_finite and other.actual_finite,
-            self.mismatches + other.mismatches,
-            self.clashes + other.clashes,
-            self.matched_nonfinite + other.matched_nonfinite,
-            self.rounded_to_zero + other.rounded_to_zero,
-            farther.max_abs,
-            max_abs_at,
-            max(self.max_rel, other.max_rel),
-            max(self.max_ulp, other.max_ulp),
-            self.norms.merged(other.norms),
-            earlier(self.first_at, other.first_at),
-            confined_to,
-            tuple(worst[:WORST_KEPT]),
+            identical=self.identical and other.identical,
+            actual_finite=self.actual_finite and other.actual_finite,
+            mismatches=self.mismatches + other.mismatches,
+            clashes=self.clashes + other.clashes,
+            matched_nonfinite=self.matched_nonfinite + other.matched_nonfinite,
+            rounded_to_zero=self.rounded_to_zero + other.rounded_to_zero,
+            max_abs=farther.max_abs,
+            max_abs_at=max_abs_at,
+            max_rel=max(self.max_rel, other.max_rel),
+            max_ulp=max(self.max_ulp, other.max_ulp),
+            norms=self.norms.merged(other.norms),
+            first_at=earlier(self.first_at, other.first_at),
+            confined_to=confined_to,
+            worst=tuple(worst[:WORST_KEPT]),
         )

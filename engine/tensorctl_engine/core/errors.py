@@ -62,6 +62,12 @@ class OutOfMemoryError(TensorctlError, MemoryError):
     kind = "memory"
 
 
+class WorkerError(TensorctlError):
+    """A worker process that was killed from outside."""
+
+    kind = "worker"
+
+
 class CopyRefusedError(TensorctlError):
     """A strict copy into a destination that it cannot fill correctly."""
 

@@ -25,6 +25,8 @@ class Storage(ABC):
     address: int | None = None
     # How a quantised storage's values are stored: an `Encoding` of the formats layer.
     encoding: Any = None
+    # The `Tensor` whose elements, in C order, are this storage's cells, if it only reshapes one.
+    reshape_of: Any = None
 
     @abstractmethod
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:

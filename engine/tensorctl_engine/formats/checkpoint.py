@@ -7,17 +7,19 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import combinations
 from types import MappingProxyType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.place import CPU, Place
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.io.sources import ByteSource
 
 if TYPE_CHECKING:
     from tensorctl_engine.formats.encodings.encoding import Encoding
+    from tensorctl_engine.formats.settings.graph import Graph
 
 
 class Undecodable(NamedTuple):
@@ -134,6 +136,12 @@ class Checkpoint(NamedTuple):
     # The same for the folder of a file that was named alone. They say how to read that file,
     # but are no part of it.
     beside: Mapping[str, ByteSource] = MappingProxyType({})
+    # Each ONNX model's graph, by what its tensors' names start with: "" for a file named alone.
+    graphs: Mapping[str, Graph] = MappingProxyType({})
+    # Each GGUF's keys in full, in the same way. Long lists are read when they are asked for.
+    gguf_keys: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+    # The numbers, booleans and lists of them that a checkpoint holds beside its tensors.
+    numbers: Mapping[str, Array] = MappingProxyType({})
 
     def under(self, stem: str, folder: str = "") -> Checkpoint:
         """With each name after `folder` and, where it is not empty, `stem` and a dot."""
@@ -142,9 +150,14 @@ class Checkpoint(NamedTuple):
         def named(name: str | None) -> str:
             return folder + (stem + dot + name if name else stem)
 
-        tensors = [saved._replace(name=named(saved.name)) for saved in self.tensors]
-        metadata = {named(name): value for name, value in self.metadata.items()}
-        return self._replace(tensors=tensors, metadata=metadata)
+        prefix = folder + stem + dot
+        return self._replace(
+            tensors=[saved._replace(name=named(saved.name)) for saved in self.tensors],
+            metadata={named(name): value for name, value in self.metadata.items()},
+            numbers={named(name): value for name, value in self.numbers.items()},
+            graphs={prefix + start: graph for start, graph in self.graphs.items()},
+            gguf_keys={prefix + start: keys for start, keys in self.gguf_keys.items()},
+        )
 
     def require_all_read(self, skip: Sequence[str] = ()) -> None:
         """Refuse a gate while weights are unread, but for the files that a glob in `skip` names."""
@@ -166,17 +179,26 @@ def some_lines(lines: Sequence[str], most: int = 20) -> str:
 
 
 def joined(parts: Iterable[Checkpoint]) -> Checkpoint:
-    """Several as one. Where two give different metadata under one name, the later is numbered."""
-    tensors: list[SavedTensor] = []
+    """Several as one. Where two give different values under one name, the later is numbered."""
+    every = list(parts)
     metadata: dict[str, MetadataValue] = {}
-    notes: list[str] = []
-    unread: list[Unread] = []
-    companions: list[str] = []
-    for number, part in enumerate(parts, 1):
-        tensors += part.tensors
-        notes += part.notes
-        unread += part.unread
-        companions += part.companions
+    numbers: dict[str, Array] = {}
+    for count, part in enumerate(every, 1):
         for name, value in part.metadata.items():
-            metadata[name if metadata.get(name, value) in [value] else f"{name}#{number}"] = value
-    return Checkpoint(tensors, metadata, notes, unread, companions)
+            # In a list, NaN equals itself.
+            is_free = metadata.get(name, value) in [value]
+            metadata[name if is_free else f"{name}#{count}"] = value
+        for name, values in part.numbers.items():
+            is_free = numbers.get(name, values).tobytes() == values.tobytes()
+            numbers[name if is_free else f"{name}#{count}"] = values
+    return Checkpoint(
+        tensors=[saved for part in every for saved in part.tensors],
+        metadata=metadata,
+        numbers=numbers,
+        notes=[note for part in every for note in part.notes],
+        unread=[unread for part in every for unread in part.unread],
+        companions=[path for part in every for path in part.companions],
+        graphs={start: graph for part in every for start, graph in part.graphs.items()},
+        # The first part of a split GGUF holds the keys.
+        gguf_keys={start: keys for part in every[::-1] for start, keys in part.gguf_keys.items()},
+    )

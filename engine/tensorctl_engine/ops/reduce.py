@@ -80,7 +80,7 @@ def _compute(result: Tensor, tensor: Tensor, reduction: Reduction) -> None:
 
     inputs = tuple(source.shape[a] if a in axes else length for a, length in enumerate(chunk))
     cuts = boxes(source.shape, inputs)
-    if result.size >= 4 * parallel.thread_count() * prod(chunk):
+    if result.size >= 4 * parallel.worker_count() * prod(chunk):
         for_each_box(tensor.view(source), cuts, reduce_chunk, "reducing")
     else:
         # Too few chunks to share out, so the threads work inside each one.

@@ -6,6 +6,8 @@ import math
 import os
 from functools import cache
 
+from tensorctl_engine.core.errors import UsageError
+
 
 def _cgroup(name: str) -> list[str]:
     try:
@@ -13,6 +15,16 @@ def _cgroup(name: str) -> list[str]:
             return limits.read().split()
     except OSError:
         return ["max"]
+
+
+def jobs() -> int:
+    """How many workers to use: what TENSORCTL_JOBS says, or else one for each core."""
+    text = os.environ.get("TENSORCTL_JOBS", "").strip()
+    if not text:
+        return usable_cores()
+    if not text.isdecimal() or not int(text):
+        raise UsageError(f"TENSORCTL_JOBS is a number of workers, such as 8; got '{text}'")
+    return int(text)
 
 
 @cache

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any, TypeVar
 
+from tensorctl_engine.core.errors import WorkerError
 from tensorctl_engine.runtime import progress
-from tensorctl_engine.runtime.machine import usable_cores
+from tensorctl_engine.runtime.machine import jobs
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -23,7 +24,8 @@ Result = TypeVar("Result")
 MAX_THREADS = 12
 # For work that holds some megabytes in each thread, which together must fit the memory budget.
 ANALYSIS_THREADS = 3
-ANALYSIS_PROCESSES = 4
+# Each holds up to 150 MiB, and more than this only queue for the memory bus or the disk.
+MAX_PROCESSES = 32
 
 # Set by a program in which no other code could mind a fork, or a change of the current card.
 owns_process = contextvars.ContextVar("owns_process", default=False)
@@ -35,8 +37,9 @@ def owns_thread() -> bool:
     return owns_process.get() or _inside_worker.get()
 
 
-def thread_count() -> int:
-    return 1 if _inside_worker.get() else min(usable_cores(), MAX_THREADS)
+def worker_count(most: int = MAX_THREADS) -> int:
+    """How many threads or processes to start, up to `most`. A worker starts none of its own."""
+    return 1 if _inside_worker.get() else min(jobs(), most)
 
 
 def imap(
@@ -53,7 +56,7 @@ def imap(
     """
     rest = iter(items)
     first = list(itertools.islice(rest, 2))
-    threads = min(thread_count(), max_threads)
+    threads = worker_count(max_threads)
     if len(first) < 2 or threads < 2:
         yield from map(work, itertools.chain(first, rest))
         return
@@ -73,6 +76,11 @@ def imap(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except futures.BrokenExecutor:
+        raise WorkerError(
+            "a worker process was killed, as happens when memory runs out; "
+            "run again, with fewer workers if need be, as in TENSORCTL_JOBS=1"
+        ) from None
     finally:
         interrupted = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
         pool.shutdown(wait=not interrupted, cancel_futures=True)

@@ -22,7 +22,7 @@ _LONGEST_RUN_BYTES = 256 << 20
 
 def fetched(tasks: Iterable[Task], fetch_for: Callable[[Task], None]) -> Iterator[Task]:
     for task in tasks:
-        if parallel.thread_count() > 1:
+        if parallel.worker_count() > 1:
             fetch_for(task)
         yield task
 

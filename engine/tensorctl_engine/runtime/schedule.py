@@ -42,9 +42,9 @@ def run_jobs(
     costs = [size + _TENSOR_COST * len(job) for job, size in zip(jobs, sizes, strict=True)]
     in_files = all(tensor.storage.address is None for job in jobs for tensor in job)
     forked = reads_all and in_files and sum(costs) >= _WORTH_FORKING and parallel.can_fork()
-    most = parallel.ANALYSIS_PROCESSES if forked else parallel.ANALYSIS_THREADS
-    workers = min(parallel.thread_count(), most)
-    large = sum(costs) // (2 * workers)
+    workers = parallel.worker_count(parallel.MAX_PROCESSES if forked else parallel.ANALYSIS_THREADS)
+    # Inside a job only a few threads help, so one process takes it unless that is slower still.
+    large = sum(costs) // (2 * min(workers, parallel.ANALYSIS_THREADS))
     if not forked:
         large = max(_TASK_BYTES, min(large // 2, _LARGEST_FOR_ONE_THREAD))
     shared = {

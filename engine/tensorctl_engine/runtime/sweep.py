@@ -33,19 +33,22 @@ def sweep(
     label: str,
     elements: int = BLOCK_ELEMENTS,
     max_threads: int = parallel.MAX_THREADS,
+    guides: Sequence[Tensor] = (),
 ) -> Iterator[Result]:
     """Call `work` on each run of blocks, and yield its results in order.
 
     `work` iterates over (box, one array for each tensor), each good until the next is taken,
-    as is whatever it takes from its workspace for that block.
+    as is whatever it takes from its workspace for that block. `guides` shape the blocks
+    and are fetched ahead too, but `work` reads them for itself.
     """
+    read, tensors = tensors, [*guides, *tensors]
     layouts = [tensor.layout for tensor in tensors]
     shape = layouts[0].shape
     if prod(shape) <= elements:
         if 0 not in shape:
             whole = tuple([slice(0, length) for length in shape])
             with borrowed_workspace() as workspace:
-                arrays = [tensor.read(None, workspace) for tensor in tensors]
+                arrays = [tensor.read(None, workspace) for tensor in read]
                 result = work(iter([(whole, arrays)]), workspace)
             yield result
         return
@@ -66,15 +69,16 @@ def sweep(
         start = workspace.position
         for box in regions:
             workspace.position = start
-            arrays = [tensor.read(box, workspace) for tensor in tensors]
+            arrays = [tensor.read(box, workspace) for tensor in read]
+            shape_of_box = tuple([cut.stop - cut.start for cut in box])
             after_reading = workspace.position
             if tile == region:
                 yield box, arrays
             else:
-                for inner in boxes(arrays[0].shape, tile, order):
+                for inner in boxes(shape_of_box, tile, order):
                     workspace.position = after_reading
                     yield _inside(box, inner), [array[inner] for array in arrays]
-            advance(arrays[0].size * itemsize)
+            advance(prod(shape_of_box) * itemsize)
 
     def run(regions: list[Box]) -> Result:
         with borrowed_workspace() as workspace:

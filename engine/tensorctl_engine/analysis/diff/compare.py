@@ -9,26 +9,33 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorctl_engine.analysis.diff.explain.causes import explain_shapes, explain_values
+from tensorctl_engine.analysis.diff.gate import proved
+from tensorctl_engine.analysis.diff.judges import (
+    flushed_share,
+    flushes_too_much,
+    judges_for,
+    passed,
+    rel_l2_limit,
+    uses_default_tolerance,
+)
 from tensorctl_engine.analysis.diff.quantized import compare_quantized, is_quantized, noise_judge
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
-from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import for_widening
 from tensorctl_engine.backends.host.rows import Region
 from tensorctl_engine.backends.host.tally import mean_magnitude, mean_magnitudes, tally, tally_rows
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
-from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import Box
+from tensorctl_engine.core.side import ACTUAL, Side
 from tensorctl_engine.core.tensor import Tensor, share_array
-from tensorctl_engine.core.tolerance import EXACT, Tolerance, default_tolerance, has_default
+from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.core.workspace import Array, borrowed_workspace
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.runtime.checksums import checksums_deferred
 from tensorctl_engine.runtime.schedule import read_stack, run_stacked
 
-# A rounding fails where the values that it flushed to zero held more of the norm than this.
-MAX_FLUSHED_SHARE = 0.1
 _SAMPLE_ELEMENTS = 1 << 14
 
 
@@ -42,22 +49,43 @@ def compare(
     cast: bool = False,
     max_rel_l2: float | None = None,
 ) -> Comparison:
-    """Compare logical values. Without a tolerance, the dtype's default applies."""
+    """Compare logical values.
+
+    tolerance: for each element; without one, the dtype's default applies
+    exact: pass only identical bits or, with `cast`, equal values
+    cast: compare across dtypes; with no tolerance, pass only a correct rounding
+    max_rel_l2: also pass floats whose error as a whole is at most this share of EXPECTED's norm
+    """
     return _compare(actual, expected, Criteria(tolerance, exact, cast, max_rel_l2), explain=True)
 
 
 def compare_pairs(
-    pairs: Sequence[tuple[Tensor, Tensor, Criteria]], *, explain: bool = True
+    pairs: Sequence[tuple[Tensor, Tensor, Criteria]],
+    *,
+    explain: bool = True,
+    distances: bool = True,
 ) -> list[Comparison]:
-    """What `compare` gives for each, on all cores. Without `explain`, no cause is looked for."""
+    """What `compare` gives for each (actual, expected, criteria), on all cores.
+
+    explain: whether to look for the cause of a failure
+    distances: whether a pair that passes needs them; a verdict alone is several times faster
+    """
+
+    def compare_one(at: int) -> Comparison:
+        actual, expected, criteria = pairs[at]
+        provable = not (distances or quantized[at] or _unpairable(*pairs[at]))
+        if provable and (proof := proved(actual, expected, criteria)):
+            return proof
+        return _compare(actual, expected, criteria, explain)
 
     def compare_group(group: list[int]) -> list[Comparison]:
         actual, expected, criteria = pairs[group[0]]
         if len(group) == 1 or _unpairable(actual, expected, criteria) or quantized[group[0]]:
-            return [_compare(*pairs[at], explain) for at in group]
+            return [compare_one(at) for at in group]
         return _compare_stacks([pairs[at][:2] for at in group], criteria, explain)
 
-    jobs, quantized = [pair[:2] for pair in pairs], [_by_encoding(*pair) for pair in pairs]
+    jobs = [(actual, expected) for actual, expected, _ in pairs]
+    quantized = [_by_encoding(*pair) for pair in pairs]
     return run_stacked(compare_group, jobs, lambda at: (pairs[at][2], quantized[at]), "comparing")
 
 
@@ -83,15 +111,15 @@ def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool
                 judge = noise_judge(actual, expected)
             else:
                 magnitude = mean_magnitude(expected.window(_sample_box(expected)))
-                judge = _judges(dtypes, criteria, magnitude)[0]
+                judge = judges_for(dtypes, criteria, magnitude)[0]
             why = explain_shapes(actual, expected, judge)
         return Comparison(verdict, is_finite(actual), why=why)
     magnitude = 0.0
-    if _scales_atol(dtypes, criteria):
-        if expected.size > _SAMPLE_ELEMENTS and (passed := _passed_on_a_guess(actual, expected)):
-            return passed
+    if uses_default_tolerance(dtypes, criteria):
+        if expected.size > _SAMPLE_ELEMENTS and (close := _passed_on_a_guess(actual, expected)):
+            return close
         magnitude = mean_magnitude(expected)
-    found, judge = _best_tally(actual, expected, _judges(dtypes, criteria, magnitude))
+    found, judge = _best_tally(actual, expected, judges_for(dtypes, criteria, magnitude))
     return _concluded(actual, expected, criteria, found, judge, explain)
 
 
@@ -117,25 +145,26 @@ def _compare_stacks(
     pairs: Sequence[tuple[Tensor, Tensor]], criteria: Criteria, explain: bool
 ) -> list[Comparison]:
     """Small pairs that are alike are tallied together, unless their own atol matters."""
-    sides = [[for_widening(pair[side]) for pair in pairs] for side in (ACTUAL, EXPECTED)]
+    sides = [[for_widening(pair[side]) for pair in pairs] for side in Side]
     dtypes, shape = (pairs[0][0].dtype, pairs[0][1].dtype), pairs[0][0].shape
     region = Region(tuple([slice(0, length) for length in shape]), range(len(shape)))
     with borrowed_workspace() as workspace, np.errstate(all="ignore"):
         stacks = [read_stack(side, workspace) for side in sides]
         actual, expected = (stack.reshape(len(pairs), -1) for stack in stacks)
         magnitudes = [0.0] * len(pairs)
-        if _scales_atol(dtypes, criteria):
+        if uses_default_tolerance(dtypes, criteria):
             magnitudes = [mean for mean, _ in mean_magnitudes(expected, dtypes[1], workspace)]
-        judges = [_judges(dtypes, criteria, magnitude) for magnitude in magnitudes]
-        strictest, laxest = (judges[int(pick(magnitudes))][0] for pick in (np.argmin, np.argmax))
+        judges = [judges_for(dtypes, criteria, magnitude) for magnitude in magnitudes]
+        strictest = judges_for(dtypes, criteria, min(magnitudes))[0]
+        laxest = judges_for(dtypes, criteria, max(magnitudes))[0]
         tallies = agreed = tally_rows(actual, expected, strictest, region, workspace)
         if laxest != strictest and any(each.mismatches for each in tallies):
             agreed = tally_rows(actual, expected, laxest, region, workspace, until_mismatch=True)
 
         def finished(at: int) -> Comparison:
             found, judge = tallies[at], judges[at][0]
-            if not found.mismatches and not _flushes_too_much(found, judge):
-                return _passed(found, judge, criteria)
+            if not found.mismatches and not flushes_too_much(found, judge):
+                return passed(found, judge, criteria)
             # A view stays in its file, where the storage around it may explain it.
             first, second = (
                 _in_memory(stack[at, ...], tensor.dtype) if tensor.contiguous else tensor
@@ -163,12 +192,12 @@ def _concluded(
 ) -> Comparison:
     """The elements have been judged one by one. This judges them as a whole."""
     why, lenient = None, judge
-    if not found.mismatches and _flushes_too_much(found, judge):
+    if not found.mismatches and flushes_too_much(found, judge):
         coarse, share = judge.dtypes[judge.coarser or ACTUAL], flushed_share(found)
         detail = f"{coarse} rounds values to zero that held {share:.0%} of the tensor's norm"
         why = Why(WhyKind.UNDERFLOW, detail)
         found = tally(actual, expected, judge := judge._replace(forbids_underflow=True))
-    if found.mismatches and (limit := _rel_l2_limit(judge.dtypes, criteria)) is not None:
+    if found.mismatches and (limit := rel_l2_limit(judge.dtypes, criteria)) is not None:
         if math.isclose(found.rel_l2 or 0, limit, rel_tol=1e-5):
             found = tally(actual, expected, judge._replace(in_float64=True))
         # Outside float64's normal range, the norms have overflowed or lost their digits.
@@ -179,19 +208,10 @@ def _concluded(
             # Noise of that size stays within a few standard deviations.
             lenient = judge._replace(tolerance=Tolerance(limit, 4 * limit * found.norms.expected))
     if not found.mismatches:
-        return _passed(found, judge, criteria)
+        return passed(found, judge, criteria)
     if explain and not why:
         why = explain_values(actual, expected, lenient, found)
     return Comparison(Verdict.DIFFERENT, found.actual_finite, judge, found, why)
-
-
-def _passed(found: Tally, judge: Judge, criteria: Criteria) -> Comparison:
-    verdict = Verdict.CLOSE
-    if found.identical:
-        verdict = Verdict.IDENTICAL
-    elif len(set(judge.dtypes)) > 1 and not _is_loosened(judge.dtypes, criteria):
-        verdict = Verdict.ROUNDED
-    return Comparison(verdict, found.actual_finite, judge, found)
 
 
 def _passed_on_a_guess(actual: Tensor, expected: Tensor) -> Comparison | None:
@@ -211,57 +231,12 @@ def _passed_on_a_guess(actual: Tensor, expected: Tensor) -> Comparison | None:
         return None
     magnitude = found.norms.mean_magnitude
     stands = found.identical or min(guess, 1) <= magnitude
-    return _passed(found, _default_judge(dtypes, magnitude), Criteria()) if stands else None
+    return passed(found, _default_judge(dtypes, magnitude), Criteria()) if stands else None
 
 
 def _sample_box(tensor: Tensor) -> Box:
     return next(memory_boxes(tensor.layout, _SAMPLE_ELEMENTS))
 
 
-def _rel_l2_limit(dtypes: tuple[DType, DType], criteria: Criteria) -> float | None:
-    floats = dtypes[ACTUAL].inexact or dtypes[EXPECTED].inexact
-    return criteria.max_rel_l2 if floats and not criteria.exact else None
-
-
-def _is_loosened(dtypes: tuple[DType, DType], criteria: Criteria) -> bool:
-    return criteria.tolerance is not None or _rel_l2_limit(dtypes, criteria) is not None
-
-
-def _scales_atol(dtypes: tuple[DType, DType], criteria: Criteria) -> bool:
-    """Whether the dtype's default tolerance applies."""
-    asked = criteria.exact or criteria.cast or _is_loosened(dtypes, criteria)
-    return not asked and dtypes[ACTUAL] == dtypes[EXPECTED] and has_default(dtypes[ACTUAL])
-
-
 def _default_judge(dtypes: tuple[DType, DType], magnitude: float) -> Judge:
-    return Judge(dtypes, default_tolerance(dtypes[ACTUAL], min(1.0, magnitude)))
-
-
-def _judges(dtypes: tuple[DType, DType], criteria: Criteria, magnitude: float) -> list[Judge]:
-    """The ways in which the pair may pass: two where either dtype could be the rounded one."""
-    if _scales_atol(dtypes, criteria):
-        return [_default_judge(dtypes, magnitude)]
-    tolerance = criteria.tolerance or EXACT
-    if any(map(math.isnan, tolerance)):
-        raise UsageError(f"a tolerance cannot be NaN, which no distance exceeds; got {tolerance}")
-    if dtypes[ACTUAL] == dtypes[EXPECTED] and criteria.exact:
-        return [Judge(dtypes, bitwise=not criteria.cast)]
-    sides = [side for side in (ACTUAL, EXPECTED) if dtypes[side].inexact]
-    if dtypes[ACTUAL] == dtypes[EXPECTED] or not sides:
-        return [Judge(dtypes, tolerance)]
-    sides.sort(key=lambda side: dtypes[side].precision)
-    if criteria.exact or _is_loosened(dtypes, criteria):
-        return [Judge(dtypes, tolerance, coarser=sides[0])]
-    # Floats of one width trade precision for range, so neither holds all of the other's values.
-    either = dtypes[ACTUAL].real.itemsize == dtypes[EXPECTED].real.itemsize < 4
-    return [Judge(dtypes, coarser=side, by_rounding=True) for side in sides[: 1 + either]]
-
-
-def flushed_share(found: Tally) -> float:
-    """Of the norm of the side that was not rounded, which is the longer where this matters."""
-    norms = found.norms
-    return norms.flushed and norms.flushed / max(norms.actual, norms.expected)
-
-
-def _flushes_too_much(found: Tally, judge: Judge) -> bool:
-    return judge.by_rounding and flushed_share(found) > MAX_FLUSHED_SHARE
+    return judges_for(dtypes, Criteria(), magnitude)[0]

@@ -13,9 +13,9 @@ from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict
 from tensorctl_engine.analysis.rules.rule import sliced_name
 from tensorctl_engine.analysis.sampling import (
     gather_each,
+    nearest_rows,
     sample_positions,
     spread,
-    squared_distances,
 )
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
@@ -25,6 +25,8 @@ from tensorctl_engine.formats.checkpoint import SavedTensor
 # Of fewer elements, two tensors of small integers are often equal by chance.
 _FEWEST_INTEGERS = 16
 _SAMPLED_AT_ONCE = 1024
+# Among more tensors of one shape than this, a twin is sought only in those with a similar sum.
+_REACH = 512
 
 
 def twin_causes(
@@ -82,30 +84,31 @@ def _twins(
             by_shape[entry.tensor.shape][1].append(at)
     guesses = []
     for ours, theirs in by_shape.values():
-        if theirs and not (len(theirs) == 1 and ours == theirs):
-            positions = sample_positions(sought[ours[0]].size)
-            others = np.empty((len(theirs), len(positions)))
-            for start, samples in _sampled([among[at].tensor for at in theirs], positions):
-                others[start : start + len(samples)] = samples
-            for start, samples in _sampled([sought[at] for at in ours], positions):
-                found = ((ours[start + row], theirs[at]) for row, at in _nearest(samples, others))
-                guesses += [(at, twin) for at, twin in found if at != twin]
+        if not theirs or (len(theirs) == 1 and ours == theirs):
+            continue
+        samples = _samples([sought[at] for at in ours])
+        others = _samples([among[at].tensor for at in theirs])
+        nearest_of_each = nearest_rows(samples, others, _REACH)
+        for at, sample, nearest in zip(ours, samples, nearest_of_each, strict=True):
+            if at != theirs[nearest] and _is_like(sample, others[nearest]):
+                guesses.append((at, theirs[nearest]))
     jobs = [(sought[at], among[twin].tensor, criteria[at]) for at, twin in guesses]
-    judged = compare_pairs(jobs, explain=False)
+    judged = compare_pairs(jobs, explain=False, distances=False)
     return (guess for guess, found in zip(guesses, judged, strict=True) if found.passed)
 
 
-def _sampled(tensors: Sequence[Tensor], positions: Array) -> Iterator[tuple[int, Array]]:
-    """The samples of some tensors at a time, with the number of the first."""
+def _samples(tensors: Sequence[Tensor]) -> Array:
+    """A row for each of some tensors of one shape: the sum of its sample, and then the sample."""
+    positions = sample_positions(tensors[0].size)
+    rows = np.empty((len(tensors), 1 + len(positions)))
     for start in range(0, len(tensors), _SAMPLED_AT_ONCE):
-        yield start, gather_each(tensors[start : start + _SAMPLED_AT_ONCE], positions)
+        part = slice(start, start + _SAMPLED_AT_ONCE)
+        rows[part, 1:] = gather_each(tensors[part], positions)
+    # Unlike one element of a narrow dtype, a sum is seldom the same in two tensors.
+    rows[:, 0] = rows[:, 1:].sum(axis=1) / np.sqrt(len(positions))
+    return rows
 
 
-def _nearest(samples: Array, others: Array) -> Iterator[tuple[int, int]]:
-    """The number of each sample that is near any of `others`, and that of the nearest."""
-    # A constant tensor is like too many others, and has a spread of 0.
-    limits = spread(samples) / 4
-    for start, distances in squared_distances(samples, others):
-        for row, column in enumerate(distances.argmin(axis=1).tolist(), start):
-            if np.square(samples[row] - others[column]).sum() < limits[row]:
-                yield row, column
+def _is_like(sample: Array, other: Array) -> bool:
+    """A constant tensor is like too many others, and has a spread of 0."""
+    return bool(np.square(sample[1:] - other[1:]).sum() < spread(sample[1:]) / 4)

@@ -69,6 +69,10 @@ class Comparison(NamedTuple):
     judge: Judge | None = None
     tally: Tally | None = None
     why: Why | None = None
+    # False where the bits proved a pass, so that the tally has its counts and no distances.
+    measured: bool = True
+    # Why nothing vouches for a pair in which no fault was found, and the way forward.
+    doubt: str | None = None
 
     @property
     def passed(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorctl_engine.backends.host.distances import Distances
 from tensorctl_engine.backends.tally import Norms, cosine_of_near
 from tensorctl_engine.core.workspace import Array, Workspace
 
@@ -27,10 +28,11 @@ def row_sums(rows: Array, factors: Array | None = None) -> Array:
         shape = len(rows), -1, ones.size
         pieces = ones if factors is None else factors[:, :whole].reshape(shape)
         sums = np.add.reduce(np.vecdot(rows[:, :whole].reshape(shape), pieces), 1, np.float64)
-    if whole < rows.shape[1] and factors is None:
-        sums += np.add.reduce(rows[:, whole:], 1, np.float64)
-    elif whole < rows.shape[1] and factors is not None:
-        sums += np.vecdot(rows[:, whole:], factors[:, whole:], dtype=np.float64)
+    if whole < rows.shape[1]:
+        if factors is None:
+            sums += np.add.reduce(rows[:, whole:], 1, np.float64)
+        else:
+            sums += np.vecdot(rows[:, whole:], factors[:, whole:], dtype=np.float64)
     result: Array = sums
     return result
 
@@ -58,6 +60,7 @@ class Scaled(NamedTuple):
         return cls(rows, units.tolist(), row_sums(rows, rows).tolist())
 
     def root_mean_squares(self, counts: list[int]) -> list[float]:
+        """Of each row, taken over `counts` of its elements."""
         rows = zip(self.units, self.squares, counts, strict=True)
         return [unit * math.sqrt(squares / (count or 1)) for unit, squares, count in rows]
 
@@ -73,33 +76,40 @@ def norms_of_equal(values: Array, magnitudes: Array, workspace: Workspace) -> li
     """Of each row against itself. A row that is not finite gets a magnitude that is not."""
     counts = [values.shape[1]] * len(values)
     scaled = Scaled.of(values, magnitudes.dtype, workspace)
-    columns = counts, scaled.root_mean_squares(counts), scaled.means_of(magnitudes, counts)
+    lengths, means = scaled.root_mean_squares(counts), scaled.means_of(magnitudes, counts)
     return [
-        Norms(n, 0.0, rms, rms, 0.0, 1.0, 0.0, mean) for n, rms, mean in zip(*columns, strict=True)
+        Norms(pairs=count, actual=length, expected=length, cosine=1.0, mean_magnitude=mean)
+        for count, length, mean in zip(counts, lengths, means, strict=True)
     ]
 
 
-def norms_between(
-    actual: Array,
-    expected: Array,
-    distance: Array,
-    magnitude: Array,
-    counts: list[int],
-    workspace: Workspace,
-) -> list[Norms]:
-    """For finite rows, of which `counts` pairs each are real and the others zeros."""
+def norms_between(found: Distances, counts: list[int], workspace: Workspace) -> list[Norms]:
+    """Of each row, in which `counts` pairs are real and the others zeros."""
+    actual, expected, dtype = found.actual, found.expected, found.magnitude.dtype
     if (actual.dtype.kind == "c") != (expected.dtype.kind == "c"):
         actual, expected = actual.astype(np.complex128), expected.astype(np.complex128)
-    apart, ours, theirs = (
-        Scaled.of(rows, magnitude.dtype, workspace) for rows in (distance, actual, expected)
-    )
-    lengths = [each.root_mean_squares(counts) for each in (apart, ours, theirs)]
-    cosines = list(map(cosine_of_near, *lengths))
-    if None in cosines:
-        for at, product in enumerate(row_sums(ours.rows, theirs.rows).tolist()):
-            if cosines[at] is None:
-                cosines[at] = product / ours.squares[at] ** 0.5 / theirs.squares[at] ** 0.5
-    unscaled = apart._replace(units=[1.0] * len(counts))
-    mean_distances = map(float.__mul__, apart.units, unscaled.means_of(apart.rows, counts))
-    means = mean_distances, theirs.means_of(magnitude, counts)
-    return list(map(Norms, counts, *lengths, [0.0] * len(counts), cosines, *means))
+    apart = Scaled.of(found.distance, dtype, workspace)
+    ours, theirs = Scaled.of(actual, dtype, workspace), Scaled.of(expected, dtype, workspace)
+    distances = apart.root_mean_squares(counts)
+    actual_lengths = ours.root_mean_squares(counts)
+    expected_lengths = theirs.root_mean_squares(counts)
+    cosines = list(map(cosine_of_near, distances, actual_lengths, expected_lengths))
+    products = row_sums(ours.rows, theirs.rows).tolist() if None in cosines else []
+    distance_sums = row_sums(apart.rows).tolist()
+    mean_magnitudes = theirs.means_of(found.magnitude, counts)
+    norms = []
+    for row, (count, cosine) in enumerate(zip(counts, cosines, strict=True)):
+        if cosine is None:
+            cosine = products[row] / math.sqrt(ours.squares[row]) / math.sqrt(theirs.squares[row])
+        norms.append(
+            Norms(
+                pairs=count,
+                distance=distances[row],
+                actual=actual_lengths[row],
+                expected=expected_lengths[row],
+                cosine=cosine,
+                mean_distance=apart.units[row] * (distance_sums[row] / (count or 1)),
+                mean_magnitude=mean_magnitudes[row],
+            )
+        )
+    return norms

@@ -48,9 +48,16 @@ def sweep_rows(
     work: Callable[[Rows, Workspace], Result],
     label: str,
     elements: int | None = None,
-    halved: bool = False,  # for work that holds many arrays, which should all stay in cache
+    halved: bool = False,
 ) -> Iterator[Result]:
-    """`sweep`, with each block as one row that `widen` takes, in the first one's memory order."""
+    """`sweep`, with each block as one row that `widen` takes, in the first one's memory order.
+
+    tensors: of one shape
+    work: is called on each run of blocks, with NumPy's warnings off
+    label: for the progress bar
+    elements: in a block, if not the usual number
+    halved: for work that holds many arrays, which should all stay in cache
+    """
     order = tensors[0].layout.memory_order
 
     def on_rows(blocks: Blocks, workspace: Workspace) -> Result:
@@ -62,10 +69,11 @@ def sweep_rows(
             return work(rows, workspace)
 
     itemsize = max(4, *(tensor.dtype.itemsize for tensor in tensors))
+    usual = _BLOCK_BYTES // itemsize // (2 if halved else 1)
     return sweep(
         list(map(for_widening, tensors)),
         on_rows,
         label=label,
-        elements=elements or _BLOCK_BYTES // itemsize >> halved,
+        elements=elements or usual,
         max_threads=ANALYSIS_THREADS,
     )

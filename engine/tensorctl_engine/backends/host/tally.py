@@ -16,14 +16,15 @@ from tensorctl_engine.backends.host.distances import (
     same_bits,
     unequal_bits,
 )
-from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge, Measured
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.norms import Scaled, norms_between, norms_of_equal, row_sums
 from tensorctl_engine.backends.host.numerics import widen
+from tensorctl_engine.backends.host.positions import farthest, with_first_mismatch, worst_mismatches
 from tensorctl_engine.backends.host.rows import Region, Rows, sweep_rows
 from tensorctl_engine.backends.host.ulps import largest_ulps
-from tensorctl_engine.backends.tally import WORST_KEPT, Mismatch, Tally
-from tensorctl_engine.core.dtypes import BOOL, DType
-from tensorctl_engine.core.layout import Index, corner, in_tensor, unravel
+from tensorctl_engine.backends.tally import Tally
+from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.side import ACTUAL, EXPECTED
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 
@@ -41,7 +42,10 @@ def tally(
     *,
     until_mismatch: bool = False,
 ) -> Tally:
-    """With `until_mismatch`, a tally that has a mismatch says no more than that."""
+    """Of two tensors of one shape, whose dtypes are the judge's once `rewrite` has been applied.
+
+    With `until_mismatch`, a tally that has a mismatch says no more than that.
+    """
 
     def tally_run(blocks: Rows, workspace: Workspace) -> Tally:
         total = _NOTHING
@@ -75,7 +79,7 @@ def mean_magnitude(tensor: Tensor) -> float:
 
 
 def mean_magnitudes(rows: Array, dtype: DType, workspace: Workspace) -> list[tuple[float, int]]:
-    """Of the finite elements of each row, with their number."""
+    """Of the finite elements of each row, with their number. `rows` are as `dtype` is stored."""
     values = widen(rows, dtype, workspace)
     magnitudes = magnitudes_of(values, workspace)
     means = (row_sums(magnitudes) / rows.shape[1]).tolist()
@@ -100,141 +104,97 @@ def tally_rows(
 ) -> list[Tally]:
     """A tally of each row. Call it with NumPy's warnings off.
 
-    Whatever could not change `so_far`, when merged into it, may be left out. `flags` marks the
-    mismatches, for a caller who does not leave that to the judge.
+    actual, expected: rows of one shape, as they are stored
+    region: the part of its tensor that each row holds
+    so_far: whatever could not change this tally, when merged into it, may be left out
+    until_mismatch: a row that has a mismatch need say no more than that
+    flags: marks the mismatches, for a caller who does not leave that to the judge
     """
+    rows, length = actual.shape
     one_dtype = judge.dtypes[ACTUAL] == judge.dtypes[EXPECTED]
-    identical = [one_dtype and same_bits(actual, expected, workspace)] * len(actual)
+    identical = [one_dtype and same_bits(actual, expected, workspace)] * rows
     if identical[0] and flags is None:
-        with workspace:
-            values = widen(expected, judge.dtypes[EXPECTED], workspace)
-            equal = norms_of_equal(values, magnitudes_of(values, workspace), workspace)
-        if all(math.isfinite(norms.mean_magnitude) for norms in equal):
-            return [Tally(norms=norms) for norms in equal]
-    elif one_dtype and len(actual) > 1:
+        if tallies := _of_identical(expected, judge.dtypes[EXPECTED], workspace):
+            return tallies
+    elif one_dtype and rows > 1:
         identical = [not row.any() for row in unequal_bits(actual, expected, workspace)]
 
     measured = judge.measure(actual, expected, workspace)
     found = measured.distances
-    known = so_far.max_rel
-    ratios = [known] if known == math.inf else largest_ratios(found, known, workspace)
+    ratios = [math.inf]
+    if so_far.max_rel < math.inf:
+        ratios = largest_ratios(found, so_far.max_rel, workspace)
+    max_rel = max(ratios)
     if flags is None:
-        flags = judge.mismatches(measured, workspace, max(ratios))
-    mismatches = _counts(flags, len(actual))
+        flags = judge.mismatches(measured, workspace, max_rel)
+    mismatches = _counts(flags, rows)
     if until_mismatch and all(mismatches):
         return [Tally(identical=False, mismatches=count) for count in mismatches]
 
     clashing = found.clashes
     if judge.bitwise and flags is not None and found.nonfinite is not None:
         clashing = found.nonfinite & flags
-    nonfinite, clashes = _counts(found.nonfinite, len(actual)), _counts(clashing, len(actual))
-    # Complex pairs that are not finite may still differ in their finite parts, and norms that
-    # count no pair are dropped.
-    pairs = [
-        actual.shape[1] - count or int(found.distance[row].any())
-        for row, count in enumerate(nonfinite)
-    ]
-    norms = norms_between(*found[:3], found.magnitude, pairs, workspace)
-    ulps = largest_ulps(measured, judge, max(ratios), so_far.max_ulp, workspace)
-    flushed = [0] * len(actual)
-    coarse = found.expected if judge.coarser == EXPECTED else found.actual
-    # A value that was rounded to zero is off by all of its size.
-    if judge.by_rounding and max(ratios) >= 1 and (zeros := coarse == 0).any():
-        lost = kept(found.distance, zeros, workspace)
-        flushed = _counts(lost != 0, len(actual))
-        lengths = Scaled.of(lost, lost.dtype, workspace).root_mean_squares(pairs)
-        norms = [each._replace(flushed=rms) for each, rms in zip(norms, lengths, strict=True)]
+    nonfinite, clashes = _counts(found.nonfinite, rows), _counts(clashing, rows)
+    pairs = [length - count for count in nonfinite]
+    for row in range(rows):
+        # Complex pairs that are not finite may still differ in their finite parts.
+        if not pairs[row] and found.distance[row].any():
+            pairs[row] = 1
+    norms = norms_between(found, pairs, workspace)
+    ulps = largest_ulps(measured, judge, max_rel, so_far.max_ulp, workspace)
+    flushed = [0] * rows
+    # A value that underflowed is off by at least a quarter of its size.
+    if judge.by_rounding and max_rel >= 0.25:
+        flushed, lost = _underflow(found, judge, pairs, workspace)
+        norms = [each._replace(flushed=rms) for each, rms in zip(norms, lost, strict=True)]
 
     tallies = []
-    for row, count in enumerate(mismatches):
+    for row in range(rows):
+        max_abs, max_abs_at = farthest(found, row, region, so_far)
+        finite = not nonfinite[row] or bool(np.isfinite(measured.values[ACTUAL][row]).all())
         each = Tally(
-            identical[row],
-            not nonfinite[row] or bool(np.isfinite(measured.values[ACTUAL][row]).all()),
-            count,
-            clashes[row],
-            nonfinite[row] - clashes[row],
-            flushed[row],
-            *_farthest(found, row, region, so_far),
-            ratios[row],
-            ulps[row],
-            norms[row],
+            identical=identical[row],
+            actual_finite=finite,
+            mismatches=mismatches[row],
+            clashes=clashes[row],
+            matched_nonfinite=nonfinite[row] - clashes[row],
+            rounded_to_zero=flushed[row],
+            max_abs=max_abs,
+            max_abs_at=max_abs_at,
+            max_rel=ratios[row],
+            max_ulp=ulps[row],
+            norms=norms[row],
         )
-        if flags is not None and count and not until_mismatch:
-            marks = flags[row], clashing[row] if clashing is not None and clashes[row] else None
-            each = _with_positions(each, marks[0], region, so_far)
-            each = each._replace(
-                worst=_worst(measured, judge.dtypes, row, *marks, region, so_far, workspace)
+        if flags is not None and mismatches[row] and not until_mismatch:
+            row_clashes = clashing[row] if clashing is not None and clashes[row] else None
+            worst = worst_mismatches(
+                measured, judge.dtypes, row, flags[row], row_clashes, region, so_far, workspace
             )
+            each = with_first_mismatch(each, flags[row], region, so_far)._replace(worst=worst)
         tallies.append(each)
     return tallies
 
 
+def _of_identical(rows: Array, dtype: DType, workspace: Workspace) -> list[Tally] | None:
+    """None unless all are finite."""
+    with workspace:
+        values = widen(rows, dtype, workspace)
+        equal = norms_of_equal(values, magnitudes_of(values, workspace), workspace)
+    finite = all(math.isfinite(norms.mean_magnitude) for norms in equal)
+    return [Tally(norms=norms) for norms in equal] if finite else None
+
+
+def _underflow(
+    found: Distances, judge: Judge, pairs: list[int], workspace: Workspace
+) -> tuple[list[int], list[float]]:
+    """For each row, how many values became zero, and the root mean square of what underflowed."""
+    assert judge.coarser is not None
+    sides = found.actual, found.expected
+    coarse, fine = sides[judge.coarser], sides[1 - judge.coarser]
+    underflows = judge.underflows(coarse, fine)
+    lost = Scaled.of(kept(found.distance, underflows, workspace), found.distance.dtype, workspace)
+    return _counts(underflows & (coarse == 0), len(pairs)), lost.root_mean_squares(pairs)
+
+
 def _counts(flags: Array | None, rows: int) -> list[int]:
     return [0] * rows if flags is None else [int(np.count_nonzero(row)) for row in flags]
-
-
-def _farthest(
-    found: Distances, row: int, region: Region, so_far: Tally
-) -> tuple[float, Index | None]:
-    position = int(found.peaks[row])
-    largest = found.distance[row, position].item()
-    later = so_far.max_abs_at is not None and corner(region.box) > so_far.max_abs_at
-    if not largest or largest <= so_far.max_abs * (1 if later else 1 - 1e-6):
-        return 0, None
-    if list(region.order) != sorted(region.order):
-        at_peak = region.shaped(found.distance[row] == largest)
-        index = unravel(int(at_peak.argmax()), at_peak.shape)
-        position = int(np.ravel_multi_index([index[at] for at in region.order], region.lengths))
-    actual, expected = found.actual[row, position].item(), found.expected[row, position].item()
-    difference = actual - expected
-    if isinstance(difference, complex):
-        difference = math.hypot(difference.real, difference.imag)
-    elif type(actual) is not type(expected) and actual % 1 == expected % 1 == 0:
-        difference = float(int(actual) - int(expected))
-    return abs(difference), region.index_of(position)
-
-
-def _with_positions(found: Tally, flags: Array, region: Region, so_far: Tally) -> Tally:
-    later = so_far.first_at is not None and corner(region.box) > so_far.first_at
-    if later and all(index is None for index in so_far.confined_to):
-        return found
-    shaped = region.shaped(flags)
-    first = unravel(int(shaped.argmax()), shaped.shape)
-    index = in_tensor(first, region.box)
-    confined_to = [
-        index[axis] if np.count_nonzero(shaped.swapaxes(0, axis)[at]) == found.mismatches else None
-        for axis, at in enumerate(first)
-    ]
-    return found._replace(first_at=index, confined_to=tuple(confined_to))
-
-
-def _worst(
-    measured: Measured,
-    dtypes: tuple[DType, DType],
-    row: int,
-    flags: Array,
-    clashes: Array | None,
-    region: Region,
-    so_far: Tally,
-    workspace: Workspace,
-) -> tuple[Mismatch, ...]:
-    found = measured.distances
-    best_possible = found.largest if clashes is None else math.inf
-    if len(so_far.worst) == WORST_KEPT and best_possible <= so_far.worst[-1].distance:
-        return ()
-    worst: list[Mismatch] = []
-    with workspace:
-        ranking = kept(found.distance[row], flags, workspace)
-        if clashes is not None:
-            ranking[clashes] = math.inf
-        if not ranking.any():
-            ranking = flags.copy()  # only the sign of a zero or the payload of a NaN differs
-        while len(worst) < WORST_KEPT and ranking[position := int(ranking.argmax())]:
-            actual, expected = (
-                (bool if dtype == BOOL else np.generic.item)(values[row, position])
-                for values, dtype in zip(measured.values, dtypes, strict=True)
-            )
-            distance = 0 if ranking.dtype == np.bool_ else ranking[position].item()
-            worst.append(Mismatch(region.index_of(position), actual, expected, distance))
-            ranking[position] = 0
-    return tuple(worst)

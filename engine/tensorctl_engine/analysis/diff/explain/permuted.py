@@ -13,6 +13,7 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
     holds_everywhere,
 )
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
+from tensorctl_engine.analysis.sampling import nearest_rows
 from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import in_float64, widen
 from tensorctl_engine.backends.host.tally import tally
@@ -28,7 +29,6 @@ _LONGEST_AXIS = 1 << 18
 _PROJECTIONS = 12
 # How many pairs of rows are weighed against each other at most.
 _PAIRS_WEIGHED = 1 << 25
-_ROWS_AT_ONCE = 128
 
 
 def explain_permutation(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
@@ -107,16 +107,9 @@ def _projections(tensor: Tensor, axis: int) -> Array:
 def _order(actual: Tensor, expected: Tensor, axis: int) -> Array | None:
     """For each slice of ACTUAL the nearest of EXPECTED, if that uses each of them once."""
     ours, theirs = (_projections(tensor, axis) for tensor in (actual, expected))
-    # Equal slices, such as rows of zeros, are one candidate. They come sorted.
+    # Equal slices, such as rows of zeros, are one candidate.
     candidates, kinds, counts = np.unique(theirs, axis=0, return_inverse=True, return_counts=True)
-    nearest = np.empty(len(ours), np.intp)
-    reach, ranked = _PAIRS_WEIGHED // len(ours), np.argsort(ours[:, 0])
-    for start in range(0, len(ours), _ROWS_AT_ONCE):
-        rows = ranked[start : start + _ROWS_AT_ONCE]
-        low, high = np.searchsorted(candidates[:, 0], ours[rows[[0, -1]], 0])
-        low = max(0, low - reach)
-        near = candidates[low : high + reach]
-        nearest[rows] = low + np.argmin((near * near).sum(axis=1) - 2 * ours[rows] @ near.T, axis=1)
+    nearest = nearest_rows(ours, candidates, reach=_PAIRS_WEIGHED // len(ours))
     if (np.bincount(nearest, minlength=len(counts)) != counts).any():
         return None
     order = np.arange(len(ours))
