@@ -5,27 +5,38 @@ import inspect
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tensorctl import __version__
 from tensorctl.commands import Command, functions_of, gives_report, module_of, parameters_of
+from tensorctl.help import CommandWithSections, GroupWithSections
 from tensorctl.options.declare import Argument, call_with
 from tensorctl.options.output import OutputOptions
 from tensorctl.output.deliver import deliver
 from tensorctl_engine.core.errors import UsageError
 
-COMMANDS = {
-    "inspect": "Say what is in tensor files, and whether it is healthy.",
-    "diff": "Say whether tensors differ, where, and why.",
-    "match": "Find which tensor is which, and how it was rearranged.",
-    "record": "Save each layer's output while a program runs.",
-    "create": "Make a tensor on a place and show it.",
-    "reduce": "Take the mean, sum, min, max or std over some axes.",
-    "moveaxis": "Move axes, as a view or as a dense tensor.",
-    "copy": "Copy across places and layouts, and verify every bit.",
-    "place": "List, compare and require places.",
-    "check": "Search installed frameworks for tensor bugs.",
-    "completion": "Print the completion script for bash, zsh or fish.",
+JOBS = {
+    "Check files and exports": {
+        "inspect": "Say what is in tensor files, and whether it is healthy.",
+        "diff": "Say whether a copy, an export or a run differs, where, and why.",
+        "match": "Find which tensor of a port is which, and how it was rearranged.",
+    },
+    "Debug a run": {
+        "record": "Save each layer's output while a program runs, for diff --first.",
+    },
+    "Find a framework's bugs": {
+        "check": "Search a framework, or your own kernels, for tensor bugs.",
+    },
+    "Places and layouts": {
+        "create": "Make a tensor on a place and show it.",
+        "reduce": "Take the mean, sum, min, max or std over some axes.",
+        "moveaxis": "Move axes, as a view or as a dense tensor.",
+        "copy": "Copy across places and layouts, and verify every bit.",
+        "place": "List, compare and require places.",
+    },
+    "Set up": {"completion": "Print the completion script for bash, zsh or fish."},
 }
+COMMANDS = [name for commands in JOBS.values() for name in commands]
 PIPE_CLOSED = 141
 
 
@@ -51,8 +62,9 @@ def dispatch(arguments: list[str]) -> int:
         raise UsageError(f"{error.format_message()} (see '{program} --help')") from None
 
 
-def _new_app(summary: str | None) -> typer.Typer:
+def _new_app(summary: str | None, group: type[TyperGroup] = TyperGroup) -> typer.Typer:
     return typer.Typer(
+        cls=group,
         help=summary,
         add_completion=False,
         rich_markup_mode=None,
@@ -65,7 +77,8 @@ def _command_app(name: str) -> typer.Typer:
     functions = functions_of(name)
     app = _new_app(None if None in functions else module_of(name).__doc__)
     for subcommand, function in functions.items():
-        app.command(subcommand or name, help=function.__doc__)(_for_typer(function))
+        add = app.command(subcommand or name, cls=CommandWithSections, help=function.__doc__)
+        add(_for_typer(function))
     return app
 
 
@@ -80,7 +93,10 @@ def _for_typer(function: Command) -> Command:
     parameters = []
     for parameter, option in parameters_of(function):
         make: Command = typer.Argument if isinstance(option, Argument) else typer.Option
-        declaration = make(*option.flags, metavar=option.metavar, **option.settings)
+        section = "Arguments" if isinstance(option, Argument) else option.section
+        declaration = make(
+            *option.flags, metavar=option.metavar, rich_help_panel=section, **option.settings
+        )
         parameters.append(
             parameter.replace(annotation=Annotated[parameter.annotation, declaration])
         )
@@ -91,10 +107,11 @@ def _for_typer(function: Command) -> Command:
 
 def _overview_app() -> typer.Typer:
     """It knows only the commands' names, so that it imports none of them."""
-    app = _new_app(_overview.__doc__)
+    app = _new_app(_overview.__doc__, GroupWithSections)
     app.callback()(_overview)
-    for command, summary in COMMANDS.items():
-        app.command(command, help=summary)(_misplaced_command)
+    for job, commands in JOBS.items():
+        for command, summary in commands.items():
+            app.command(command, help=summary, rich_help_panel=job)(_misplaced_command)
     return app
 
 
@@ -109,13 +126,15 @@ def _overview(
         bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Where does this tensor live, how is it laid out, and did it get there intact?
+    """Check that a model's export is right, find where two runs part, and find what made a NaN.
 
     Exit codes: 0 the answer is yes, 1 the answer is no, 2 there is no answer.
 
     \b
-    Example:
-      tensorctl diff export.safetensors model.safetensors --cast
+    Examples:
+      tensorctl diff model-Q4_0.gguf original/
+      tensorctl diff bad.safetensors good.safetensors --first
+      tensorctl watch -- python train.py
     """
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tensorctl.commands import diff as diff_command
 from tensorctl.commands.diff.options import Comparing
 from tensorctl.commands.diff.view import Listing, diff_report
-from tensorctl.options.declare import Argument, call_with, declared
+from tensorctl.options.declare import OUTPUT, Argument, call_with, declared
 from tensorctl.output.render import as_text
 from tensorctl_engine.analysis.diff.checkpoints import diff
 from tensorctl_engine.analysis.rules.file import load_rules
@@ -38,7 +38,13 @@ def assert_matches(actual: Any, expected: Any, **options: Any) -> None:
     values = _as_typed({"metadata": not has_file, **options})
     comparing = call_with(Comparing, {**values, "actual": "", "expected": ""})
     rules = values["rules"] and load_rules(values["rules"])
-    parsed = comparing.parsed()._replace(rules=rules, first=values["first"])
+    lora = values["lora"] and open_checkpoint(values["lora"])
+    parsed = comparing.parsed()._replace(
+        rules=rules,
+        lora=lora,
+        first=values["first"],
+        distances=values["first"] or values["all"] or values["sort"] is not None,
+    )
     ours, theirs = (
         open_checkpoint(os.fspath(side), comparing.reading.parsed())
         if isinstance(side, _PATH)
@@ -56,7 +62,7 @@ def _as_typed(options: Mapping[str, Any]) -> dict[str, Any]:
     parameters = {
         parameter.name: parameter
         for parameter, option in declared(diff_command.run)
-        if not isinstance(option, Argument)
+        if not isinstance(option, Argument) and option.section != OUTPUT
     }
     values = {name: parameter.default for name, parameter in parameters.items()}
     for name, value in options.items():

@@ -24,7 +24,7 @@ LAYERS = {
         {"options"},
         {"output"},
         {"commands"},
-        {"completion", "testing"},
+        {"completion", "help", "testing"},
         {"app"},
         {"main"},
         {"__main__"},

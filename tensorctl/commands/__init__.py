@@ -34,7 +34,9 @@ def fields_of(name: str) -> list[str]:
 
 def parameters_of(function: Command) -> list[tuple[Parameter, Option]]:
     """All that a command takes, with the output options where it returns a report."""
-    return [*declared(function), *(declared(OutputOptions) if gives_report(function) else ())]
+    every = [*declared(function), *(declared(OutputOptions) if gives_report(function) else ())]
+    # A command may declare the output options itself, to learn what will be shown.
+    return list({parameter.name: (parameter, option) for parameter, option in every}.values())
 
 
 def gives_report(function: Command) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from tensorctl.options.declare import Option
+from tensorctl.options.declare import JUDGING, OUTPUT, PAIRING, READING, Option
 from tensorctl.options.parsing import parse_raw, parse_reinterpretation
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.formats import ReadOptions
@@ -13,21 +13,38 @@ from tensorctl_engine.io.atomic import refuse_overwriting
 
 Only = Annotated[
     list[str] | None,
-    Option("--only", metavar="GLOB", help="Take only the names that match. Repeatable."),
+    Option(
+        "--only",
+        metavar="GLOB",
+        section=PAIRING,
+        help="Take only the names that match. Repeatable.",
+    ),
 ]
 Skip = Annotated[
     list[str] | None,
-    Option("--skip", metavar="GLOB", help="Leave out the names that match. Repeatable."),
+    Option(
+        "--skip",
+        metavar="GLOB",
+        section=PAIRING,
+        help="Leave out the names that match. Repeatable.",
+    ),
 ]
 ReportFile = Annotated[
     str | None,
-    Option("--report", metavar="FILE", help="Write the report there, not to standard error."),
+    Option(
+        "--report",
+        metavar="FILE",
+        section=OUTPUT,
+        help="Write the report there, not to standard error.",
+    ),
 ]
 Rtol = Annotated[
-    str | None, Option("--rtol", metavar="NUMBER", help="The relative tolerance for floats.")
+    str | None,
+    Option("--rtol", metavar="NUMBER", section=JUDGING, help="The relative tolerance for floats."),
 ]
 Atol = Annotated[
-    str | None, Option("--atol", metavar="NUMBER", help="The absolute tolerance for floats.")
+    str | None,
+    Option("--atol", metavar="NUMBER", section=JUDGING, help="The absolute tolerance for floats."),
 ]
 
 
@@ -35,18 +52,29 @@ Atol = Annotated[
 class Reading:
     raw: Annotated[
         str | None,
-        Option("--raw", metavar="DTYPE[:SHAPE]", help="Read a headerless dump, as in float32:2x3."),
+        Option(
+            "--raw",
+            metavar="DTYPE[:SHAPE]",
+            section=READING,
+            help="Read a headerless dump, as in float32:2x3.",
+        ),
     ] = None
     reinterpret: Annotated[
         list[str] | None,
         Option(
             "--reinterpret",
             metavar="DTYPE=DTYPE",
+            section=READING,
             help="Read one dtype's bits as another, as in uint16=bfloat16. Repeatable.",
         ),
     ] = None
     dequantize: Annotated[
-        bool, Option("--dequantize", help="Join quantised weights and their scales into floats.")
+        bool,
+        Option(
+            "--dequantize",
+            section=READING,
+            help="Join quantised weights and their scales into floats.",
+        ),
     ] = False
 
     def parsed(self, skip: Skip = None) -> ReadOptions:

@@ -8,6 +8,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from typing import Any, get_args
 
+# The headings of --help, in their order.
+SECTIONS = OPTIONS, JUDGING, PAIRING, READING, LISTING, OUTPUT = (
+    "Options",
+    "What passes",
+    "Choosing by name",
+    "Reading files",
+    "What is listed",
+    "Output",
+)
+
 
 class Option:
     """The arguments of `typer.Option`.
@@ -16,8 +26,10 @@ class Option:
     completes to those words. An option with no metavar takes no value.
     """
 
-    def __init__(self, *flags: str, metavar: str | None = None, **settings: Any) -> None:
-        self.flags, self.metavar, self.settings = flags, metavar, settings
+    def __init__(
+        self, *flags: str, metavar: str | None = None, section: str = OPTIONS, **settings: Any
+    ) -> None:
+        self.flags, self.metavar, self.section, self.settings = flags, metavar, section, settings
 
 
 class Argument(Option):

@@ -13,7 +13,7 @@ from tensorctl.options.parsing import parse_integers, parse_literal
 from tensorctl.output.fields import Caseless, Elements, Field, Indices, Unknown
 from tensorctl.output.report import Fields, Report
 from tensorctl.output.text import bare
-from tensorctl_engine.core.dtypes import DTYPES, DType
+from tensorctl_engine.core.dtypes import DTYPES, FLOAT32, DType
 from tensorctl_engine.core.errors import UsageError, choose
 from tensorctl_engine.core.place import Place
 
@@ -69,6 +69,8 @@ class Expectation(NamedTuple):
                 with suppress(ValueError, ArithmeticError):
                     return _each_differs(Decimal(found), Decimal(self.wanted))
             kind = type(found) if isinstance(found, int | float) else str
+            if kind is float and self._spells_the_float32(found):
+                return self.relation in ("=", "<=", ">=")
         # Read first, so that a misspelling is an error even where the field is null.
         wanted = self._read(self.wanted, kind)
         if found is None:
@@ -86,6 +88,12 @@ class Expectation(NamedTuple):
         if isinstance(found, list) and not isinstance(wanted, list):
             wanted = [wanted]
         return _same(found, wanted)
+
+    def _spells_the_float32(self, found: float) -> bool:
+        """A file's own number may be a float32, which 0.1 means as much as it means a float64."""
+        with suppress(ValueError):
+            return bool(_as_stored(float(self.wanted), FLOAT32) == found)
+        return False
 
     def _read(self, text: str, kind: Any) -> Any:
         """What `text` means as a value of this type. A word that is none of them is an error."""

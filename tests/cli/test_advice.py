@@ -84,5 +84,7 @@ def test_what_is_offered_for_mixed_models_passes(cli, seed):
         expected[name] = values.astype(dtype)
         noise = random.standard_normal(20) * 10.0 ** random.integers(-8, -1)
         actual[name] = (values * (1 + noise)).astype(dtype)
+    # So that every run fails by noise, which some addition must then excuse.
+    actual["noisy"], expected["noisy"] = NOISY, W
     for options in ("", "--cast", "--atol 1e-9", "--tol b=1e-4,0", "--max-rel-l2 1e-5"):
-        offers(cli, actual, expected, options)
+        assert offers(cli, actual, expected, options), options

@@ -10,10 +10,12 @@ from tensorctl_engine.analysis.fits import Fit, fits_of_each
 from tensorctl_engine.analysis.histogram import histograms_of_each
 from tensorctl_engine.analysis.selection import selected
 from tensorctl_engine.analysis.statistics import Statistics, statistics_of_each
+from tensorctl_engine.backends.host.proofs import has_bounded_bits, largest_magnitude
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError, option
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
+from tensorctl_engine.runtime.schedule import LARGEST_STACKED, run_jobs
 
 # Thousands of views of one flat buffer would otherwise make a report of quadratic size.
 MAX_SHARERS_LISTED = 100
@@ -30,6 +32,8 @@ class Inspected(NamedTuple):
     statistics: Statistics | None
     histogram: list[int] | None
     fit: Fit | None
+    # Where its bits proved it finite, and so it has no statistics: its largest magnitude.
+    proved_absmax: float | None = None
 
     @property
     def unique_bytes(self) -> int:
@@ -60,31 +64,52 @@ def inspect(
     with_statistics: bool = True,
     with_histograms: bool = False,
     fits: DType | None = None,
+    only_if_nonfinite: bool = False,
 ) -> list[Inspected]:
+    """One item for each entry whose name the globs in `only` and `skip` choose.
+
+    fits: a float dtype to try each float tensor in
+    only_if_nonfinite: a tensor that is finite needs no statistics, which is several times faster
+    """
     names = selected([entry.name for entry in entries], only, skip)
     chosen = [entry for entry in entries if entry.name in names]
     tensors = {at: e.content for at, e in enumerate(chosen) if isinstance(e.content, Tensor)}
     fitted = {} if fits is None else _fits(chosen, fits)
     measured, histograms = {}, {}
+    proved = _proved_finite(tensors) if with_statistics and only_if_nonfinite else {}
     if with_statistics:
-        measured = dict(zip(tensors, statistics_of_each(list(tensors.values())), strict=True))
+        rest = {at: tensor for at, tensor in tensors.items() if at not in proved}
+        measured = dict(zip(rest, statistics_of_each(list(rest.values())), strict=True))
     if with_statistics and with_histograms:
-        counts = histograms_of_each(list(tensors.values()), list(measured.values()))
-        histograms = dict(zip(tensors, counts, strict=True))
+        counts = histograms_of_each(list(rest.values()), list(measured.values()))
+        histograms = dict(zip(rest, counts, strict=True))
     unique = _unique_elements(chosen, tensors)
     return [
         Inspected(
-            entry,
-            _sharers(entry),
-            tensors[at].size if at in tensors else 0,
-            unique.get(at, 0),
-            stored_bytes(entry) if at in tensors else 0,
-            measured.get(at),
-            histograms.get(at),
-            fitted.get(at),
+            saved=entry,
+            shares_storage_with=_sharers(entry),
+            elements=tensors[at].size if at in tensors else 0,
+            unique_elements=unique.get(at, 0),
+            stored_bytes=stored_bytes(entry) if at in tensors else 0,
+            statistics=measured.get(at),
+            histogram=histograms.get(at),
+            fit=fitted.get(at),
+            proved_absmax=proved.get(at),
         )
         for at, entry in enumerate(chosen)
     ]
+
+
+def _proved_finite(tensors: dict[int, Tensor]) -> dict[int, float]:
+    """The largest magnitude of each that is. Small ones are left out: stacks of them are faster."""
+    large = [
+        at
+        for at, tensor in tensors.items()
+        if has_bounded_bits(tensor.dtype) and tensor.size > LARGEST_STACKED
+    ]
+    jobs = [[tensors[at]] for at in large]
+    found = run_jobs(lambda job: largest_magnitude(*jobs[job]), jobs, "reading")
+    return {at: absmax for at, absmax in zip(large, found, strict=True) if absmax is not None}
 
 
 def stored_bytes(entry: SavedTensor) -> int:

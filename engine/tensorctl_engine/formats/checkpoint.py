@@ -19,6 +19,7 @@ from tensorctl_engine.io.sources import ByteSource
 
 if TYPE_CHECKING:
     from tensorctl_engine.formats.encodings.encoding import Encoding
+    from tensorctl_engine.formats.run_facts import RunFacts
     from tensorctl_engine.formats.settings.graph import Graph
 
 
@@ -142,6 +143,7 @@ class Checkpoint(NamedTuple):
     gguf_keys: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     # The numbers, booleans and lists of them that a checkpoint holds beside its tensors.
     numbers: Mapping[str, Array] = MappingProxyType({})
+    recording: RunFacts | None = None  # what a recording knows of its run
 
     def under(self, stem: str, folder: str = "") -> Checkpoint:
         """With each name after `folder` and, where it is not empty, `stem` and a dot."""

@@ -22,7 +22,7 @@ _WORTH_FORKING = 256 << 20
 _LARGEST_FOR_ONE_THREAD = 128 << 20
 # Below this size the time goes to Python, where a second thread only queues for the lock.
 _SMALLEST_FOR_THREADS = 128 << 10
-_LARGEST_STACKED = 1 << 14
+LARGEST_STACKED = 1 << 14
 _STACK_ELEMENTS = 1 << 17
 
 
@@ -107,7 +107,7 @@ def run_stacked(
     for members in alike.values():
         size = max((tensor.size for tensor in jobs[members[0]]), default=0)
         groups += parallel.batched(
-            members, _STACK_ELEMENTS // size if 0 < size <= _LARGEST_STACKED else 1
+            members, _STACK_ELEMENTS // size if 0 < size <= LARGEST_STACKED else 1
         )
     tensors = [[tensor for at in group for tensor in jobs[at]] for group in groups]
     results: dict[int, Result] = {}

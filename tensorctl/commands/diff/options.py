@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tensorctl.options.common import Atol, Only, Reading, Rtol, Skip
-from tensorctl.options.declare import Argument, Option
+from tensorctl.options.declare import JUDGING, PAIRING, Argument, Option
 from tensorctl.options.parsing import parse_named_tolerance, parse_rename, parse_tolerance
 from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Rename
@@ -18,9 +18,12 @@ class Comparing:
     actual: Annotated[str, Argument(metavar="ACTUAL", help="A file, FILE::NAME, a folder or -.")]
     expected: Annotated[str, Argument(metavar="EXPECTED", help="What it should hold.")]
     cast: Annotated[
-        bool, Option("--cast", help="Compare across dtypes: pass a correct rounding.")
+        bool,
+        Option("--cast", section=JUDGING, help="Compare across dtypes: pass a correct rounding."),
     ] = False
-    exact: Annotated[bool, Option("--exact", help="Pass only identical bits.")] = False
+    exact: Annotated[bool, Option("--exact", section=JUDGING, help="Pass only identical bits.")] = (
+        False
+    )
     rtol: Rtol = None
     atol: Atol = None
     tol: Annotated[
@@ -28,6 +31,7 @@ class Comparing:
         Option(
             "--tol",
             metavar="GLOB=RTOL,ATOL",
+            section=JUDGING,
             help="The tolerance for matching names, integers too. The last match wins.",
         ),
     ] = None
@@ -36,6 +40,7 @@ class Comparing:
         Option(
             "--max-rel-l2",
             metavar="NUMBER",
+            section=JUDGING,
             help="Pass a float tensor whose error, as a whole, is at most this share of its norm.",
         ),
     ] = None
@@ -43,16 +48,25 @@ class Comparing:
     skip: Skip = None
     rename: Annotated[
         list[str] | None,
-        Option("--rename", metavar="OLD=NEW", help="Rewrite ACTUAL's names. Repeatable."),
+        Option(
+            "--rename",
+            metavar="OLD=NEW",
+            section=PAIRING,
+            help="Rewrite ACTUAL's names. Repeatable.",
+        ),
     ] = None
     allow_missing: Annotated[
-        bool, Option("--allow-missing", help="Excuse tensors that only EXPECTED has.")
+        bool,
+        Option("--allow-missing", section=PAIRING, help="Excuse tensors that only EXPECTED has."),
     ] = False
     allow_extra: Annotated[
-        bool, Option("--allow-extra", help="Excuse tensors that only ACTUAL has.")
+        bool, Option("--allow-extra", section=PAIRING, help="Excuse tensors that only ACTUAL has.")
     ] = False
     metadata: Annotated[
-        bool, Option("--metadata", help="Fail where what lies beside the tensors differs.")
+        bool,
+        Option(
+            "--metadata", section=JUDGING, help="Fail where what lies beside the tensors differs."
+        ),
     ] = False
     reading: Reading
 

@@ -1,9 +1,9 @@
 """What `diff` says of two files."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from tensorctl.commands.diff.advice import advice_lines
 from tensorctl.commands.diff.divergence import divergence_sections
@@ -11,16 +11,22 @@ from tensorctl.commands.diff.fields import REPORT_TYPES, ROW_TYPES, row_fields, 
 from tensorctl.commands.shared.checkpoint_view import caveat_lines, csv_rows, metadata_text
 from tensorctl.commands.shared.comparison_view import detail_lines
 from tensorctl.commands.shared.listing import Order
-from tensorctl.options.declare import Option
+from tensorctl.options.declare import LISTING, Option
+from tensorctl.output.folding import ANY_NUMBER, folded, with_count
 from tensorctl.output.report import Drawing, Fields, Line, Report, Rows, Section, Table
 from tensorctl.output.text import bracketed, cell, counted, number
 from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffOptions, DiffRow
+from tensorctl_engine.analysis.diff.judges import rel_l2_limit
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tensorctl_engine.analysis.diff.verdict import Verdict
+from tensorctl_engine.core.tolerance import EXACT
 from tensorctl_engine.core.wording import some
 
 _DETAILED_UNASKED = 5
-_MOST_ULPS_SHOWN, _MOST_LONE_ROWS, _MOST_ROWS = 9999, 20, 100
+_MOST_ULPS_SHOWN = 9999
+_MOST_ROWS_UNFOLDED = 10
+_MOST_UNPAIRED_ROWS = 20
+_MOST_ROWS = 100
 _MEASURES = ("rel_l2", "cosine", "mismatches", "max_abs", "mean_abs", "max_rel", "max_ulp")
 _LEAST_NEEDED_FIRST = ("mean_abs", "max_rel", "max_ulp", "cosine", "max_abs", "mismatches")
 
@@ -28,9 +34,22 @@ _LEAST_NEEDED_FIRST = ("mean_abs", "max_rel", "max_ulp", "cosine", "max_abs", "m
 @dataclass
 class Listing(Order):
     all: Annotated[
-        bool, Option("--all", help="List every tensor, and the details of every failure.")
+        bool,
+        Option(
+            "--all", section=LISTING, help="List every tensor, and the details of every failure."
+        ),
     ] = False
-    map: Annotated[bool, Option("--map", help="Draw where the mismatches lie.")] = False
+    map: Annotated[
+        bool, Option("--map", section=LISTING, help="Draw where the mismatches lie.")
+    ] = False
+
+
+class Group(NamedTuple):
+    """One row of the table."""
+
+    label: str
+    at: int  # the position of the tensor that stands for the group
+    tensors: int
 
 
 def diff_report(
@@ -38,7 +57,7 @@ def diff_report(
 ) -> Report:
     """`columns` are further fields, each with a value for each of `result.rows`."""
     if listing.map:
-        columns["map"] = [_map(row) for row in result.rows]
+        columns["map"] = [map_field(row) for row in result.rows]
 
     def fields(at: int) -> Fields:
         return row_fields(result.rows[at]) | {key: values[at] for key, values in columns.items()}
@@ -61,7 +80,7 @@ def diff_report(
     )
 
 
-def _map(row: DiffRow) -> Fields | None:
+def map_field(row: DiffRow) -> Fields | None:
     actual, expected, judge = row.pair.actual, row.pair.expected, row.comparison.judge
     if row.passed or not (actual and expected and judge and actual.tensor.size):
         return None
@@ -79,34 +98,89 @@ def _sections(
         if plain:  # hundreds of rows would scroll the answer away
             parting = course.divergence and course.steps[course.divergence.at].pair
             listed = [at for at in listed if rows[at].pair is parting]
-    failing = [at for at in listed if _has_details(rows[at])]
-    lone = [rows[at] for at in listed if not _has_details(rows[at])]
-    listed, lone = (failing, lone) if plain and len(lone) > _MOST_LONE_ROWS else (listed, [])
-    tabled = listed
-    if plain:  # of too many, those with a cause are kept
-        tabled = sorted(sorted(listed, key=lambda at: not rows[at].comparison.why)[:_MOST_ROWS])
+    unpaired = [rows[at] for at in listed if not _has_details(rows[at])]
+    if plain and len(unpaired) > _MOST_UNPAIRED_ROWS:
+        listed = [at for at in listed if _has_details(rows[at])]
+    else:
+        unpaired = []
+    if plain and len(listed) > _MOST_ROWS_UNFOLDED and not listing.map:
+        groups = _alike(rows, listed)
+    else:
+        groups = [Group(_name(rows[at]), at, 1) for at in listed]
+    tabled = groups
+    if plain and len(groups) > _MOST_ROWS:  # those with a cause are kept
+        kept = set(sorted(groups, key=lambda group: not rows[group.at].comparison.why)[:_MOST_ROWS])
+        tabled = [group for group in groups if group in kept]
     if tabled:
-        yield _table([(rows[at], fields[at]) for at in tabled], sort_field and sort_field.path)
+        entries = [(group.label, rows[group.at], fields[group.at]) for group in tabled]
+        yield rows_table(entries, sort_field and sort_field.path)
     if len(tabled) < len(listed):
-        yield Line(f"--all lists {len(listed) - len(tabled):,} more")
-    for verdict in dict.fromkeys(row.comparison.verdict for row in lone):
-        names = [_name(row) for row in lone if row.comparison.verdict == verdict]
-        yield Line(f"{verdict}: {some(names, 3)}{' (--all lists them)' * (len(names) > 3)}", "bad")
-    if failing and (lone or len(tabled) < len(listed)):
+        hidden = len(listed) - sum(group.tensors for group in tabled)
+        folds = any(group.tensors > 1 for group in tabled)
+        more = f"{hidden:,} more" if hidden else "each"
+        yield Line("a folded row shows its worst tensor; " * folds + f"--all lists {more}")
+    for verdict in dict.fromkeys(row.comparison.verdict for row in unpaired):
+        names = [_name(row) for row in unpaired if row.comparison.verdict == verdict]
+        hint = " (--all lists them)" if len(names) > 3 else ""
+        yield Line(f"{verdict}: {some(names, 3)}{hint}", "bad")
+    if listed and (unpaired or len(tabled) < len(listed)):
         yield Line("")
-    # After the first, only a cause or a shape adds much to the table.
-    telling = failing[:1] + [at for at in failing[1:] if _has_cause_or_shape(rows[at])]
-    detailed = failing if listing.all or listing.map else telling[:_DETAILED_UNASKED]
-    for at in detailed:
-        yield from _details(rows[at], fields[at], 3 if listing.all or len(detailed) == 1 else 1)
-    if len(detailed) < len(failing):
-        yield Line(f"--all gives the details of {len(failing) - len(detailed):,} more")
-    if detailed and not listing.map:
-        yield Line("")
+    yield from _failure_details(groups, rows, fields, options, listing)
     yield from _metadata_lines(result, in_full=listing.all or not result.metadata_passed)
     yield from caveat_lines(result.notes, result.unread)
     yield from advice_lines(result, options)
     yield Line(_summary(result), "good" if result.passed else "bad")
+
+
+def _alike(rows: Sequence[DiffRow], listed: Sequence[int]) -> list[Group]:
+    """Failures with one verdict and one kind of cause, whose names differ only in numbers."""
+    by_cause: dict[Hashable, dict[int, str]] = defaultdict(dict)
+    for at in listed:
+        found = rows[at].comparison
+        by_cause[found.verdict, found.why and found.why.kind][at] = _name(rows[at])
+
+    def error(at: int) -> float:
+        found = rows[at].comparison.tally
+        return (found.rel_l2 or 0) if found and found.norms.expected else 0
+
+    groups = {}
+    for names in by_cause.values():
+        by_name = folded(names)
+        if len(by_name) == len(names) > _MOST_ROWS_UNFOLDED:
+            by_name = folded(names, ANY_NUMBER)
+        for name, members in by_name.items():
+            label = with_count(name, len(members))
+            groups[members[0]] = Group(label, max(members, key=error), len(members))
+    return [groups[first] for first in sorted(groups)]
+
+
+def _failure_details(
+    groups: Sequence[Group],
+    rows: Sequence[DiffRow],
+    fields: Rows,
+    options: DiffOptions,
+    listing: Listing,
+) -> Iterator[Section]:
+    """Each cause is told once, unless all failures were asked for."""
+    failing = [group for group in groups if _has_details(rows[group.at])]
+    by_cause: dict[Hashable, list[Group]] = defaultdict(list)
+    for group in failing:
+        row = rows[group.at]
+        if listing.all or listing.map:
+            by_cause[group.at].append(group)
+        # After the first, only a cause or a shape adds much to the table.
+        elif not by_cause or _has_cause_or_shape(row):
+            by_cause[row.comparison.why or group.at].append(group)
+    detailed = list(by_cause.values())[: None if listing.all or listing.map else _DETAILED_UNASKED]
+    for first, *others in detailed:
+        most_elements = 3 if listing.all or len(detailed) == 1 else 1
+        yield from row_details(rows[first.at], fields[first.at], options, most_elements)
+        if others:
+            yield Line(f"  the same cause in {some([group.label for group in others], 3)}")
+    if untold := sum(group.tensors for group in failing) - len(detailed):
+        yield Line(f"--all gives the details of {untold:,} more")
+    if detailed and not listing.map:
+        yield Line("")
 
 
 def _name(row: DiffRow) -> str:
@@ -121,9 +195,11 @@ def _has_cause_or_shape(row: DiffRow) -> bool:
     return bool(row.comparison.why) or row.comparison.verdict == Verdict.SHAPE
 
 
-def _details(row: DiffRow, fields: Fields, most_elements: int) -> Iterator[Section]:
+def row_details(
+    row: DiffRow, fields: Fields, options: DiffOptions, most_elements: int
+) -> Iterator[Section]:
     yield Line(_name(row), "bad")
-    yield Line(f"  {_headline(row, fields)}")
+    yield Line(f"  {_headline(row, fields, options)}")
     yield from detail_lines(fields, row.comparison, most_elements)
     if row.pair.actual and row.pair.expected and fields["place"] != fields["expected_place"]:
         yield Line(f"  on {fields['place']}, and EXPECTED on {fields['expected_place']}")
@@ -131,19 +207,20 @@ def _details(row: DiffRow, fields: Fields, most_elements: int) -> Iterator[Secti
         yield _map_drawing(fields["map"])
 
 
-def _table(entries: Sequence[tuple[DiffRow, Fields]], sorted_by: str | None) -> Table:
+def rows_table(entries: Sequence[tuple[str, DiffRow, Fields]], sorted_by: str | None) -> Table:
+    labels, rows, fields = zip(*entries, strict=True)
     keys = ["verdict", *_MEASURES, "encoding", "dtypes", "why"]
-    if sorted_by in entries[0][1] and sorted_by not in (*keys, "name"):
+    if sorted_by in fields[0] and sorted_by not in (*keys, "name"):
         keys.append(sorted_by)
-    if sorted_by != "max_ulp" and any((f["max_ulp"] or 0) > _MOST_ULPS_SHOWN for _, f in entries):
+    if sorted_by != "max_ulp" and any((each["max_ulp"] or 0) > _MOST_ULPS_SHOWN for each in fields):
         keys.remove("max_ulp")  # steps are worth counting only between near values
-    columns = {key: [_cell(fields, key) for _, fields in entries] for key in keys}
+    columns = {key: [_cell(each, key) for each in fields] for key in keys}
     columns = {key: cells for key, cells in columns.items() if set(cells) - {"-", ""}}
     return Table(
         ["name", *columns],
-        list(zip([_name(row) for row, _ in entries], *columns.values(), strict=True)),
+        list(zip(labels, *columns.values(), strict=True)),
         [*_MEASURES, "elements", "nbytes"],
-        [None if row.passed else "bad" for row, _ in entries],
+        [None if row.passed else "bad" for row in rows],
         [key for key in (*_LEAST_NEEDED_FIRST, "encoding", "dtypes") if key != sorted_by],
     )
 
@@ -164,7 +241,7 @@ def _cell(fields: Fields, key: str) -> str:
     return cell(value)
 
 
-def _headline(row: DiffRow, fields: Fields) -> str:
+def _headline(row: DiffRow, fields: Fields, options: DiffOptions) -> str:
     judge, verdict = row.comparison.judge, row.comparison.verdict
     if verdict == Verdict.SHAPE:
         return f"shape {bracketed(fields['shape'])}, expected {bracketed(fields['expected_shape'])}"
@@ -172,12 +249,20 @@ def _headline(row: DiffRow, fields: Fields) -> str:
         return f"{fields['dtype']}, expected {fields['expected_dtype']}"
     if judge is None or not fields["mismatches"]:
         return verdict
+    criteria = options.criteria(row.pair)
+    limit = rel_l2_limit(judge.dtypes, criteria)
+    if limit is not None and criteria.tolerance is None:
+        if row.comparison.tally and (clashes := row.comparison.tally.clashes):
+            return f"NaN or infinity differ in {counted(clashes, 'element')}"
+        return f"rel_l2 is {number(fields['rel_l2'], 3)}, over the limit of {limit:g}"
     if judge.by_encoding:
         test = "differ by more than the encoding explains"
     elif judge.by_rounding and judge.coarser is not None:
         test = f"are not the other side rounded to {judge.dtypes[judge.coarser]}"
     elif judge.bitwise:
         test = "differ in their bits"
+    elif judge.tolerance == EXACT:
+        test = "differ"
     else:
         test = f"differ (rtol {number(fields['rtol'], 3)}, atol {number(fields['atol'], 3)})"
     return f"{fields['mismatches']:,} of {counted(fields['elements'], 'element')} {test}"

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from tensorctl.commands.inspect.fields import REPORT_TYPES, ROW_TYPES, row_fields, totals_fields
+from tensorctl.commands.inspect.fields import (
+    MEASURED_FIELDS,
+    REPORT_TYPES,
+    ROW_TYPES,
+    row_fields,
+    totals_fields,
+)
 from tensorctl.commands.inspect.summary import SCREEN_COLUMNS, summary_sections
 from tensorctl.commands.inspect.view import Listed, is_problem, listing_sections
 from tensorctl.commands.shared.checkpoint_view import caveat_fields, csv_rows, metadata_field
 from tensorctl.commands.shared.listing import Order
 from tensorctl.options.common import Only, Reading, Skip
 from tensorctl.options.declare import Argument, Option
+from tensorctl.options.output import OutputOptions
 from tensorctl.output.report import Report
 from tensorctl_engine.analysis.inspection import inspect
 from tensorctl_engine.core.dtypes import DType
@@ -40,6 +47,7 @@ def run(
     hist: Annotated[bool, Option("--hist", help="Draw a histogram in each row.")] = False,
     values: Annotated[bool, Option("--values", help="Show the values too.")] = False,
     reading: Reading,
+    output: OutputOptions,
 ) -> Report:
     """Say what is in tensor files, and whether it is healthy.
 
@@ -58,6 +66,8 @@ def run(
     checkpoint = _joined(list(dict.fromkeys(files)), reading.parsed(skip))
     if target:
         checkpoint.require_all_read(skip or ())
+    prints_all = not problems and output.prints(MEASURED_FIELDS, in_the_table=True)
+    measures_all = prints_all or summary or hist or target or sort_field
     items = inspect(
         checkpoint.tensors,
         only=only or (),
@@ -65,6 +75,7 @@ def run(
         with_statistics=not no_stats,
         with_histograms=hist,
         fits=target,
+        only_if_nonfinite=not (measures_all or output.expects(MEASURED_FIELDS)),
     )
     rows = [
         row_fields(item, measured=not no_stats, values=values, hist=hist, fits=bool(target))

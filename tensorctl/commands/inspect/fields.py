@@ -26,6 +26,9 @@ _STATISTICS_TYPES = {
     "first_nonfinite": Indices,
     "absmax": Elements(),
 }
+_OF_ANY_FINITE = {"finite": True, "nan": 0, "inf": 0, "first_nonfinite": None}
+# What a finite tensor has only once its statistics are taken.
+MEASURED_FIELDS = _STATISTICS_TYPES.keys() - {*_OF_ANY_FINITE, "absmax"}
 _FIT_TYPES = {"overflow": int, "underflow": int, "fits": bool}
 _TOTALS_TYPES = dict.fromkeys(Totals._fields, int)
 ROW_TYPES = {
@@ -68,7 +71,9 @@ def row_fields(item: Inspected, *, measured: bool, values: bool, hist: bool, fit
         fields |= {"name": saved.name, "undecodable": content.reason}
     fields["place"], fields["file"], fields["note"] = saved.saved_place, saved.file, saved.note
     fields["shares_storage_with"] = item.shares_storage_with
-    if measured:
+    if item.proved_absmax is not None:
+        fields |= {**_OF_ANY_FINITE, "absmax": item.proved_absmax}
+    elif measured:
         fields |= {key: getattr(item.statistics, key, unknown) for key in _STATISTICS_TYPES}
     fields["encoding"] = saved.encoding and saved.encoding.name
     if hist:

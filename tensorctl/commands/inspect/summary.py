@@ -1,8 +1,6 @@
 """`inspect --summary`: a model on one screen."""
 
 import heapq
-import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from tensorctl.commands.inspect.view import (
@@ -12,6 +10,7 @@ from tensorctl.commands.inspect.view import (
     metadata_lines,
     tie_lines,
 )
+from tensorctl.output.folding import ANY_NUMBER, folded, with_count
 from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import byte_size, cell, counted, drawn_with, number
 from tensorctl_engine.core.dtypes import DTYPES
@@ -40,30 +39,17 @@ def summary_sections(listed: Listed, most_rows: int | None) -> Iterator[Section]
     yield from lines
 
 
-def _folded(names: Sequence[str], shown: Sequence[int], numbers: str) -> dict[str, list[int]]:
-    """Tensors whose names differ only in a layer's number, under a name with * in its place."""
-    groups = defaultdict(list)
-    for at in shown:
-        pieces = re.split(numbers, names[at])
-        groups[tuple(pieces[::2])].append((at, pieces))
-    folded: dict[str, list[int]] = {}
-    for members in groups.values():
-        columns = zip(*(pieces for _, pieces in members), strict=True)
-        name = "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
-        folded.setdefault(name, []).extend(at for at, _ in members)
-    return folded
-
-
 def _table(listed: Listed, most_rows: int) -> Table:
     def size(group: Sequence[int]) -> int:
         return sum(listed.items[at].unique_bytes for at in group)
 
     # `ln_1` and `ln_2` stay apart where there is room, and where numbers between dots fold.
-    groups = _folded(listed.labels(), listed.shown, r"(?<![^./])(\d+)(?![^./])")
+    labels = listed.labels()
+    names = {at: labels[at] for at in listed.shown}
+    groups = folded(names)
     if len(groups) > most_rows or len(groups) == len(listed.shown):
-        groups = _folded(listed.labels(), listed.shown, r"(\d+)")
-    times = drawn_with("\N{MULTIPLICATION SIGN}", "x")
-    named = [(f"{name} {times}{len(g):,}" if len(g) > 1 else name, g) for name, g in groups.items()]
+        groups = folded(names, ANY_NUMBER)
+    named = [(with_count(name, len(group)), group) for name, group in groups.items()]
     if len(named) > most_rows:
         kept = heapq.nlargest(most_rows - 1, named, lambda entry: size(entry[1]))
         rest = [at for entry in named if entry not in kept for at in entry[1]]

@@ -13,6 +13,7 @@ from tensorctl.output.report import Fields, Line, Section, Table
 from tensorctl.output.text import bracketed, byte_size, cell, counted, drawn_with
 from tensorctl_engine.analysis.inspection import Inspected, Totals
 from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.place import CPU
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue
@@ -64,6 +65,10 @@ def _tables(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Ite
     keys = [key for key in (*_LAYOUT, *measures, "hist") if key in rows[0]]
     if not any(row["encoding"] for row in rows):
         keys.remove("encoding")
+    if all(row["contiguous"] is not False for row in rows):
+        keys = [key for key in keys if key not in ("strides", "contiguous")]
+    if all(row["place"] == CPU for row in rows):
+        keys.remove("place")
     if listed.sorted_by in rows[0] and listed.sorted_by not in (*keys, "name"):
         keys.append(listed.sorted_by)
 
@@ -89,13 +94,13 @@ def _tables(names: Sequence[str], rows: Sequence[Fields], listed: Listed) -> Ite
             shared = f"read as {rows[0]['dtype']}" + (
                 f" from {rows[0]['encoding']}" * ("encoding" in alike)
             )
-        usual = f"contiguous and on {place}"
-        if not odd:
-            yield Line(f"all are {shared}, {usual}" if shared else f"all are {usual}")
-        elif len(odd) < len(rows):
-            yield Line(f"all are {shared}; " * bool(shared) + f"the others are {usual}")
-        elif shared:
-            yield Line(f"all are {shared}")
+        facts = [f"all are {shared}"] if shared else []
+        if odd and len(odd) < len(rows):
+            facts.append(f"the others are contiguous and on {place}")
+        elif not odd and place != CPU:
+            facts.append(f"all are on {place}")
+        if facts:
+            yield Line("; ".join(facts))
 
     return [columns(keys)._replace(narrow=narrow)] if len(rows) <= _FEW_ROWS else narrow()
 
@@ -192,7 +197,7 @@ def _last_line(listed: Listed) -> Line:
     sizes += [f"{count:,} {kind}" if len(kinds) > 1 else kind for kind, count in kinds]
     oddities = {
         "empty": sum(0 in row["shape"] for row in decoded),
-        "all zero": sum(0 < math.prod(row["shape"]) == row.get("zeros") for row in decoded),
+        "all zero": sum(row.get("absmax") == 0 and row["finite"] for row in decoded),
     }
     faults = {
         "with NaN or infinity": sum(row.get("finite") is False for row in decoded),

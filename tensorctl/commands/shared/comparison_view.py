@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from tensorctl.output.fields import Elements, Indices
 from tensorctl.output.report import Fields, Line
 from tensorctl.output.text import bracketed, counted, number
-from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict, WhyKind
+from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict, Why, WhyKind
 from tensorctl_engine.core.layout import Index
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.tensor import Tensor
@@ -32,6 +32,10 @@ COMPARISON_TYPES = {
 }
 
 
+# What a pair that passes has only once it is measured.
+MEASURED_FIELDS = COMPARISON_TYPES.keys() - {"verdict", "elements", "why"}
+
+
 def comparison_fields(
     comparison: Comparison, actual: Tensor | None, position: Callable[[Index], Index] = tuple
 ) -> Fields:
@@ -39,7 +43,7 @@ def comparison_fields(
     found, judge, why = comparison.tally, comparison.judge, comparison.why
     fields: Fields = dict.fromkeys(COMPARISON_TYPES)
     fields |= {"verdict": comparison.verdict, "elements": actual.size if actual else None}
-    if found and judge:
+    if found and judge and comparison.measured:
         floats = judge.dtypes[0].inexact or judge.dtypes[1].inexact
         fields |= {
             "mismatches": found.mismatches,
@@ -62,14 +66,20 @@ def comparison_fields(
         }
         if judge.by_encoding:  # no tolerance applied, and no steps were counted
             fields |= dict.fromkeys(("rtol", "atol", "max_ulp"))
-    fields["why"] = why and why._asdict()
+    fields["why"] = why and {"kind": why.kind, "detail": _detail(why)}
     return fields
+
+
+def _detail(why: Why) -> str:
+    return (
+        f"within the slice [{why.within_slice}], {why.detail}" if why.within_slice else why.detail
+    )
 
 
 def detail_lines(fields: Fields, comparison: Comparison, most_elements: int) -> Iterator[Line]:
     """Why a pair fails, and its worst elements."""
     if comparison.why:
-        yield Line(f"  why: {comparison.why.kind}: {comparison.why.detail}", "warn")
+        yield Line(f"  why: {comparison.why.kind}: {_detail(comparison.why)}", "warn")
     if not (comparison.judge and comparison.tally and fields["worst"]):
         return
     # Enough digits to tell neighbouring values of each dtype apart.

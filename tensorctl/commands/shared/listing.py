@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tensorctl.options.declare import Option
+from tensorctl.options.declare import LISTING, Option
 from tensorctl.output.fields import Field, Indices, Unknown
 from tensorctl.output.report import Fields, Types
 from tensorctl_engine.core.errors import UsageError
@@ -15,10 +15,12 @@ from tensorctl_engine.core.errors import UsageError
 @dataclass
 class Order:
     sort: Annotated[
-        str | None, Option("--sort", metavar="FIELD", help="List the largest first.")
+        str | None,
+        Option("--sort", metavar="FIELD", section=LISTING, help="List the largest first."),
     ] = None
     top: Annotated[
-        int | None, Option("--top", metavar="N", min=1, help="List only the first N.")
+        int | None,
+        Option("--top", metavar="N", min=1, section=LISTING, help="List only the first N."),
     ] = None
 
     def field(self, types: Types) -> Field | None:
@@ -39,6 +41,8 @@ class Order:
             value = field.value_in(rows[at], {})
             if value is None or isinstance(value, Unknown):
                 return (3,)
+            if field.path == "rel_l2" and value == math.inf:
+                value = math.ulp(0)  # EXPECTED is all zeros, as a new bias is; that ranks nothing
             value = math.prod(value) if field.type is Indices else value
             if isinstance(value, int | float | complex):
                 return (0,) if value != value else (1, -value.real)

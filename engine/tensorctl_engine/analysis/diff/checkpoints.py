@@ -45,6 +45,8 @@ class DiffOptions(NamedTuple):
     metadata: bool = False  # whether metadata that differs is a failure
     first: bool = False
     dequantize: bool = False  # whether the sides were opened so
+    lora: Checkpoint | None = None  # an adapter that ACTUAL should have merged into EXPECTED
+    distances: bool = True  # whether pairs that pass need them; a verdict alone is faster
 
     def criteria(self, pair: Pair) -> Criteria:
         for glob, tolerance in reversed(self.named_tolerances):
@@ -79,7 +81,11 @@ class Diff(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.metadata_passed and all(row.passed for row in self.rows)
+        return self.passed_beside_tensors and all(row.passed for row in self.rows)
+
+    @property
+    def passed_beside_tensors(self) -> bool:
+        return self.metadata_passed
 
 
 def diff(
@@ -93,7 +99,7 @@ def diff(
     ours, theirs = by_name(actual.tensors, options.renames), by_name(expected.tensors)
     rules = options.rules or builtin_rules_between(actual, expected, ours, theirs)
     every_pair = pair_up(ours, theirs, applied(rules, ours, theirs))
-    pairs, left_out = _chosen(every_pair, rules, options)
+    pairs, left_out = chosen_pairs(every_pair, rules, options)
     unpaired = [pair for pair in pairs if not (pair.actual and pair.expected)]
     rename = suggested_rename(every_pair) if unpaired else None
     quantized = not options.dequantize and any(map(could_dequantize, (actual, expected)))
@@ -156,7 +162,7 @@ def _names(pair: Pair) -> tuple[str | None, ...]:
     return (pair.name, pair.rule.expected) if pair.rule else (pair.name,)
 
 
-def _chosen(
+def chosen_pairs(
     pairs: Sequence[Pair], rules: Rules, options: DiffOptions
 ) -> tuple[list[Pair], list[Pair]]:
     """The pairs to judge, with their views, and those that the rules leave out."""
@@ -217,7 +223,8 @@ def _compare(
             extras[at] = pair.actual.tensor
         else:
             found[at] = Comparison(Verdict.MISSING, None, why=_partly_covered(pair))
-    for at, comparison in zip(jobs, compare_pairs(list(jobs.values())), strict=True):
+    compared = compare_pairs(list(jobs.values()), distances=options.distances)
+    for at, comparison in zip(jobs, compared, strict=True):
         found[at] = _placed(comparison, pairs[at])
         if comparison.verdict in (Verdict.SHAPE, Verdict.DTYPE):
             for side in filter(None, (pairs[at].actual, pairs[at].expected)):
@@ -237,8 +244,7 @@ def _placed(found: Comparison, pair: Pair) -> Comparison:
     encoded = any(side.encoding for side in (pair.actual, pair.expected) if side)
     placed = {WhyKind.PERMUTED, WhyKind.PART, *([] if encoded else [WhyKind.CONFINED])}
     if key and found.why and found.why.kind in placed:
-        detail = f"within the slice [{key}], {found.why.detail}"
-        return found._replace(why=found.why._replace(detail=detail))
+        return found._replace(why=found.why._replace(within_slice=key))
     return found
 
 

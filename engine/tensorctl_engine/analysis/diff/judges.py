@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict
+from tensorctl_engine.backends.host.distances import FLOAT32_DOUBT
 from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.dtypes import DType
@@ -62,6 +63,23 @@ def passed(found: Tally, judge: Judge, criteria: Criteria) -> Comparison:
     elif len(set(judge.dtypes)) > 1 and not _is_loosened(judge.dtypes, criteria):
         verdict = Verdict.ROUNDED
     return Comparison(verdict, found.actual_finite, judge, found)
+
+
+def still_passes(comparison: Comparison, old: Criteria, new: Criteria) -> bool:
+    """Whether the distances that were measured under `old` prove a pass under `new`."""
+    found, judge = comparison.tally, comparison.judge
+    if not (found and judge):
+        return False
+    if found.clashes or not found.max_abs:
+        return not found.clashes
+    if (limit := rel_l2_limit(judge.dtypes, new)) is not None:
+        if found.rel_l2 is not None and found.rel_l2 <= limit:
+            return True
+    elif comparison.passed and new.tolerance == old.tolerance:
+        return True
+    rtol, atol = new.tolerance or EXACT
+    margin = 1 if isinstance(found.max_abs, int) else 1 + FLOAT32_DOUBT
+    return found.max_abs * margin <= atol or found.max_rel * (1 + FLOAT32_DOUBT) <= rtol
 
 
 def flushed_share(found: Tally) -> float:

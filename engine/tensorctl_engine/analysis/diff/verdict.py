@@ -60,6 +60,8 @@ class WhyKind(_Word):
 class Why(NamedTuple):
     kind: WhyKind
     detail: str
+    # The slice of ACTUAL from whose start the detail counts positions, if not from the tensor's.
+    within_slice: str | None = None
 
 
 class Comparison(NamedTuple):
