@@ -82,7 +82,7 @@ RULE = 'version = 1\n[[rule]]\nactual = "a"\nexpected = "e"\n'
     ("text", "message"),
     [
         ("", "first line must be version = 1"),
-        ("version = 2", "reads version 1"),
+        ("version = 3", "reads up to 2"),
         ('version = "1"', "with no quotes"),
         ("version = 1\n[[rules]]", "did you mean 'rule'"),
         ("version = 1\n[rule]", "double brackets"),

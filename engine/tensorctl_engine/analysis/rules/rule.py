@@ -5,9 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tensorctl_engine.core.layout import Shape
+from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.slice_text import parse_slice
+
+if TYPE_CHECKING:
+    from tensorctl_engine.analysis.rules.operations import Operation
 
 # `{n}` stands for a number, and `{{` for a brace.
 _FIELD = re.compile(r"\{\{|\{([A-Za-z]\w*)\}")
@@ -17,7 +22,10 @@ End = tuple[str, str | None]  # one side's name and slice
 
 
 class Rule(NamedTuple):
-    """`actual[actual_slice]` should be `expected[expected_slice]`, rearranged."""
+    """`actual[actual_slice]` should be `expected[expected_slice]`, rearranged.
+
+    Before its slice is taken, a side has the operation applied to it, and is then reshaped.
+    """
 
     actual: str
     expected: str
@@ -28,9 +36,17 @@ class Rule(NamedTuple):
     # Whether it applies only where one of its two tensors is in no other rule's pair.
     if_unpaired: bool = False
     with_bias: bool = False  # whether it stands for `for_biases` too
+    operation: Operation | None = None
+    computed_side: Side = Side.EXPECTED  # of the tensor that `operation` works on, and its operands
+    actual_shape: Shape | None = None  # one length may be -1
+    expected_shape: Shape | None = None
+    padded: bool = False  # whether what the slices leave of the two tensors is unused
 
     def __str__(self) -> str:
-        text = f"{self.label} = {self.source}"
+        sides = [self.label, self.source]
+        if self.operation:
+            sides[self.computed_side] += f" {self.operation}"
+        text = " = ".join(sides)
         return f"{text} as {self.rearrangement}" if self.rearrange else text
 
     @property
@@ -58,7 +74,14 @@ class Rule(NamedTuple):
             actual_slice=self.expected_slice,
             expected_slice=self.actual_slice,
             rearrange=" -> ".join(sides[::-1]) or None,
+            computed_side=self.computed_side.other if self.operation else Side.EXPECTED,
+            actual_shape=self.expected_shape,
+            expected_shape=self.actual_shape,
         )
+
+    def operands(self, side: Side) -> tuple[str, ...]:
+        """The names of the further tensors of that side which its operation reads."""
+        return self.operation.operands if self.operation and side == self.computed_side else ()
 
     def for_biases(self) -> Rule:
         """The rule that pairs, as they are, the biases beside its two tensors."""
@@ -70,8 +93,8 @@ class Rule(NamedTuple):
 
     def instances(self, actual: Collection[str], expected: Collection[str]) -> Iterator[Rule]:
         """This rule with its numbers filled in, for each tensor of either side that it names."""
-        if "{" not in self.actual + self.expected:
-            return iter([self] * (self.actual in actual or self.expected in expected))
+        if "{" not in "".join([self.actual, self.expected, *self.operands(self.computed_side)]):
+            return iter([self] if self.actual in actual or self.expected in expected else [])
         fields = fields_of(self.actual) | fields_of(self.expected)
         found: dict[Rule, None] = {}
         for template, names in ((self.actual, actual), (self.expected, expected)):
@@ -88,6 +111,7 @@ class Rule(NamedTuple):
             expected=fill(self.expected),
             actual_slice=self.actual_slice and fill(self.actual_slice),
             expected_slice=self.expected_slice and fill(self.expected_slice),
+            operation=self.operation and self.operation.renamed(fill),
         )
 
 
@@ -96,6 +120,7 @@ class Rules(NamedTuple):
     leave_out: Sequence[str] = ()  # globs
     # The architecture, for built-in rules. No model of it need have use for all of them.
     builtin: str | None = None
+    notes: Sequence[str] = ()  # what built-in rules had to assume
 
 
 @lru_cache(1024)
@@ -109,10 +134,19 @@ def sliced_name(name: str, key: str | None) -> str:
 
 def escaped(rule: Rule) -> Rule:
     """A rule for two actual names, with no brace in them taken for a field."""
-    return Rule(rule.actual.replace("{", "{{"), rule.expected.replace("{", "{{"), *rule[2:])
+
+    def escape(name: str) -> str:
+        return name.replace("{", "{{")
+
+    return rule._replace(
+        actual=escape(rule.actual),
+        expected=escape(rule.expected),
+        operation=rule.operation and rule.operation.renamed(escape),
+    )
 
 
 def fields_of(template: str) -> set[str]:
+    """The words in braces in a name or a slice."""
     return set(_FIELD.findall(template)) - {""}
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from einops import EinopsError, array_api
@@ -11,11 +11,11 @@ from einops import EinopsError, array_api
 from tensorctl_engine.core.blocks import simplified
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
-from tensorctl_engine.core.layout import Layout, Shape, checked_shape
+from tensorctl_engine.core.layout import Box, Layout, Shape, checked_shape
 from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
-from tensorctl_engine.io.file_storage import read_in_parts
+from tensorctl_engine.io.file_storage import Pieces, read_in_parts
 from tensorctl_engine.io.tiles import enclosing_box
 
 Run = tuple[int, int]  # the length and the stride of an axis, or of a piece of one
@@ -25,6 +25,7 @@ _SPARE_ELEMENTS = 1 << 16
 
 
 def rearranged(tensor: Tensor, pattern: str, sizes: Sequence[tuple[str, int]] = ()) -> Tensor:
+    """`pattern` is in einops' notation, and `sizes` gives the lengths of axes that it names."""
     try:
         return array_api.rearrange(_Viewed(tensor), pattern, **dict(sizes)).tensor
     except (EinopsError, TypeError, ZeroDivisionError) as error:
@@ -63,7 +64,8 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
         return tensor.view(Layout(shape, tuple([group[0][1] for group in groups]), runs.offset))
     # The cells lie in the order of the storage beneath, so that a sweep still reads long runs.
     order = sorted(range(len(shape)), key=lambda axis: -min(abs(s) for _, s in groups[axis]))
-    lengths, strides = zip(*[part for axis in order for part in groups[axis]], strict=True)
+    pieces = [piece for axis in order for piece in groups[axis]]
+    lengths, strides = zip(*pieces, strict=True)
     inner = tensor.view(Layout(lengths, strides, runs.offset))
     return Tensor(ReshapedStorage(inner), Layout.dense(shape, order), tensor.dtype)
 
@@ -87,34 +89,58 @@ def grouped(runs: Sequence[Run], shape: Sequence[int]) -> list[list[Run]] | None
     return groups
 
 
-class ReshapedStorage(Storage):
+class BoxStorage(Storage):
+    """Its cells, of `dtype`, come from the elements of `inner` in C order, a box at a time."""
+
+    def __init__(self, inner: Tensor, dtype: DType) -> None:
+        self.inner, self.dtype = inner, dtype
+        self.place = inner.place
+        self.nbytes = inner.size * dtype.itemsize
+        self.run_weight = inner.storage.run_weight
+        self.sequential = inner.storage.sequential
+
+    @abstractmethod
+    def read_box(self, box: Box, dtype: DType, workspace: Workspace) -> Array:
+        """The cells for a box of `inner`, in C order. `dtype` is what the reader asked for."""
+
+    def in_pieces(self, whole: DType) -> Storage:
+        return Pieces(self, whole)
+
+    def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
+        if not layout.size:
+            return workspace.take(layout.shape, dtype.numpy)
+        box, within = enclosing_box(layout, self.inner.shape)
+        if self.inner.layout.window(box).size > 2 * layout.size + _SPARE_ELEMENTS:
+            return read_in_parts(self, layout, dtype, workspace, 2)
+        cells = self.read_box(box, dtype, workspace)
+        return view_of(cells.reshape(-1).view("uint8"), within, dtype.numpy)
+
+
+class ReshapedStorage(BoxStorage):
     """Its cells are the elements of `inner` in C order, for a reshape that strides cannot give."""
 
     def __init__(self, inner: Tensor) -> None:
-        self.inner = inner
-        self.place = inner.place
-        self.nbytes = inner.nbytes
-        self.run_weight = inner.storage.run_weight
-        self.sequential = inner.storage.sequential
+        super().__init__(inner, inner.dtype)
+        self.reshape_of = inner
 
     @property
     def decodes(self) -> bool:
         return self.inner.storage.decodes
 
+    def in_pieces(self, whole: DType) -> Storage:
+        return self
+
     def release(self) -> None:
         self.inner.storage.release()
 
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
-        if dtype.itemsize < self.inner.dtype.itemsize:
+        if dtype.itemsize < self.dtype.itemsize:
             return ReshapedStorage(self.inner.split_into(dtype)).read(layout, dtype, workspace)
-        if not layout.size:
-            return workspace.take(layout.shape, dtype.numpy)
-        box, within = enclosing_box(layout, self.inner.shape)
-        lengths = self.inner.layout.window(box).shape
-        if prod(lengths) > 2 * layout.size + _SPARE_ELEMENTS:
-            return read_in_parts(self, layout, dtype, workspace, 2)
+        return super().read(layout, dtype, workspace)
+
+    def read_box(self, box: Box, dtype: DType, workspace: Workspace) -> Array:
         inner = self.inner if self.decodes else self.inner.view(self.inner.layout, dtype)
-        cells = workspace.take(lengths, inner.dtype.numpy)
+        cells = workspace.take(inner.layout.window(box).shape, inner.dtype.numpy)
         with workspace:
             cells[...] = inner.read(box, workspace)
-        return view_of(cells.reshape(-1).view("uint8"), within, dtype.numpy)
+        return cells
