@@ -24,6 +24,8 @@ settings.load_profile("quick")
 ROOT = Path(__file__).parents[1]
 # Child processes then find the source tree, whether or not the project is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "engine")])
+# Each child would otherwise compile all that it imports, which doubles the time of the suite.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 PLACES = [
     "cpu",

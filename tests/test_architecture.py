@@ -77,6 +77,12 @@ def test_the_engine_knows_no_command_line(module):
     assert [text for text in texts if re.search(r"(?<![\w-])--(?!force)[a-z]", str(text))] == []
 
 
-def test_the_tests_mirror_the_engine():
-    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
-    assert folders - {"cli", "rig"} <= {path.name for path in ENGINE.iterdir()}
+@pytest.mark.parametrize("layer", sorted(set().union(*LAYERS["tensorctl_engine"]) - {"__init__"}))
+def test_each_layer_has_a_folder_of_tests_that_import_it_or_run_its_command(layer):
+    tests = (path.read_text(encoding="utf-8") for path in (ROOT / "tests" / layer).rglob("*.py"))
+    assert any(re.search(rf'tensorctl_engine\.{layer}\b|"{layer}"', text) for text in tests)
+
+
+def test_only_one_module_imports_ml_dtypes():
+    importers = [module for module in MODULES if "ml_dtypes" in imports_of(module)]
+    assert importers == ["tensorctl_engine.core.dtypes"]

@@ -263,19 +263,23 @@ def test_engine_errors_name_flags_and_leave_names_alone(run):
 
 def test_a_long_table_is_cut_but_keeps_each_cause_and_scripts_get_every_row(run):
     values = np.random.default_rng(0).standard_normal((2, 1100, 8, 8), np.float32)
-    expected = {f"w{at}": each for at, each in enumerate(values[0])}
-    actual = {f"w{at}": each for at, each in enumerate(values[0] + values[1] / 100)}
-    actual["w1090"] = expected["w1050"]  # both lie past the first batch of samples
+    # Names with no numbers do not fold.
+    names = [f"{at:04}".translate(str.maketrans("0123456789", "abcdefghij")) for at in range(1100)]
+    expected = dict(zip(names, values[0], strict=True))
+    actual = dict(zip(names, values[0] + values[1] / 100, strict=True))
+    actual[names[1090]] = expected[names[1050]]  # both lie past the first batch of samples
     save_file(actual, "a.safetensors")
     save_file(expected, "e.safetensors")
     line = "diff a.safetensors e.safetensors"
     table = run(line).out
     assert table.count(" different  ") == 100
     assert "--all lists 1,000 more" in table
-    assert "swapped: ACTUAL equals EXPECTED's w1050" in table
+    assert f"swapped: ACTUAL equals EXPECTED's {names[1050]}" in table
     assert [row["name"] for row in json.loads(run(f"{line} --json").out)["tensors"]] == [*actual]
     rows = csv.DictReader(io.StringIO(run(f"{line} --format csv").out))
-    assert {row["name"]: row["why.kind"] for row in rows if row["why.kind"]} == {"w1090": "swapped"}
+    assert {row["name"]: row["why.kind"] for row in rows if row["why.kind"]} == {
+        names[1090]: "swapped"
+    }
 
 
 def test_completion_offers_the_names_that_dequantize_gives(run):

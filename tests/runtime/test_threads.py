@@ -101,13 +101,15 @@ def test_no_worker_outlives_a_kill_and_no_verdict_comes_of_one(tmp_path, victim,
         with open(tmp_path / f"{at}.raw", "wb") as sparse:
             sparse.truncate(128 << 20)
     command = [sys.executable, "-m", "tensorctl", "inspect", tmp_path, "--raw", "float32"]
-    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
         while not (workers := parent.children()):
             assert parent.poll() is None
             time.sleep(0.01)
         (parent if victim == "parent" else workers[0]).send_signal(number)
         # The pipe closes only when every process that holds it has ended.
-        assert (parent.communicate(timeout=60)[0], parent.returncode) == (b"", code)
+        printed, errors = parent.communicate(timeout=60)
+        assert (printed, parent.returncode) == (b"", code)
+        assert (b"a worker process was killed" in errors) == (victim == "worker")
 
 
 @pytest.mark.skipif(sys.platform != "linux" or parallel.jobs() < 2, reason="nothing forks")

@@ -58,6 +58,13 @@ class DType(NamedTuple):
         return 2.0**-127 if self.name.endswith("fnu") else 2.0 ** (2 - bias - self.precision)
 
     @property
+    def float_limits(self) -> Any:
+        """NumPy's `finfo`, for any of our float types."""
+        import ml_dtypes
+
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
+
+    @property
     def real(self) -> DType:
         """The type of each part of a complex number; any other type is its own."""
         return DTYPES[f"float{self.itemsize * 4}"] if self.kind == "complex" else self

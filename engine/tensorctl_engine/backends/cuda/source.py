@@ -10,7 +10,6 @@ from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from tensorctl_engine.backends.base import FoldKind
@@ -119,7 +118,7 @@ def widen_function(dtype: DType) -> str:
         with np.errstate(invalid="ignore"):
             table = float32_table(dtype).astype(np.float64).view(np.uint64)
         return _WIDEN_BY_TABLE.format(table=", ".join(f"{bits:#x}ULL" for bits in table.tolist()))
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    info = dtype.float_limits
     return _WIDEN_BY_FIELDS.format(
         sign_bit=_bits_of(-0.0, dtype),
         spare_bits=52 - info.nmant,
@@ -133,7 +132,7 @@ def widen_function(dtype: DType) -> str:
 @cache
 def narrowing(dtype: DType) -> ElementwiseSource:
     """Rounds float64 once, to a narrower float."""
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+    info = dtype.float_limits
     special = {"zero": 0.0, "minus_zero": -0.0, "infinity": np.inf, "minus_infinity": -np.inf}
     special |= {"nan": np.nan, "one": 1.0, "largest": float(info.max)}
     preamble = _NARROW.format(
