@@ -26,11 +26,11 @@ class Statistics(NamedTuple):
     nan: int
     inf: int
     zeros: int
-    min: float | None
-    max: float | None
-    mean: float | None
-    std: float | None
-    first_nonfinite: Index | None
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    first_nonfinite: Index | None = None
 
     @property
     def finite(self) -> bool:
@@ -43,11 +43,13 @@ class Statistics(NamedTuple):
 
 @checksums_deferred()
 def statistics(tensor: Tensor) -> Statistics:
-    """Computed where the tensor is: a card's values are not downloaded."""
+    """Computed where the tensor is: a GPU's values are not downloaded."""
     return _of_alike([tensor])[0]
 
 
 def statistics_of_each(tensors: Sequence[Tensor]) -> list[Statistics]:
+    """What `statistics` gives for each, on all cores."""
+
     def of_group(group: list[int]) -> list[Statistics]:
         return _of_alike([tensors[at] for at in group])
 
@@ -74,13 +76,15 @@ def _of_alike(tensors: Sequence[Tensor]) -> list[Statistics]:
             sums[:, at] = again.total, again.squares
         return sums[0], sums[1]
 
-    counts, *sums = np.array([(each.finite, each.total, each.squares) for each in summaries]).T
+    counts = np.array([each.finite for each in summaries], np.float64)
+    totals = np.array([each.total for each in summaries])
+    squares = np.array([each.squares for each in summaries])
     varying = np.array([each.low < each.high for each in summaries])
     with np.errstate(all="ignore"):
         means, deviations = moments(
             np,
             counts,
-            (sums[0], sums[1]),
+            (totals, squares),
             sum_again,
             varying,
             to_the_last_bits=tensors[0].dtype.precision > 24,
@@ -89,12 +93,14 @@ def _of_alike(tensors: Sequence[Tensor]) -> list[Statistics]:
 
 
 def _finished(tensor: Tensor, found: Summary, mean: float, std: float) -> Statistics:
-    counts, low, high = (found.nan, found.inf, found.zeros), found.low, found.high
+    low, high = found.low, found.high
+    counts = Statistics(
+        nan=found.nan, inf=found.inf, zeros=found.zeros, first_nonfinite=found.first_nonfinite
+    )
     if not found.finite:
-        return Statistics(*counts, None, None, None, None, found.first_nonfinite)
+        return counts
     if low == high:
         std = 0.0
     elif not tensor.dtype.inexact and max(-low, high) * found.finite > 1 << 53:
         mean = reduce(tensor, "mean").tolist()  # float64 did not hold the sum
-    mean = float(min(max(mean, low), high))
-    return Statistics(*counts, low, high, mean, std, found.first_nonfinite)
+    return counts._replace(min=low, max=high, mean=float(min(max(mean, low), high)), std=std)

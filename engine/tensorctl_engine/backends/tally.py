@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from tensorctl_engine.core.layout import Index, earlier
+from tensorctl_engine.core.side import Side
 
 WORST_KEPT = 3
 
@@ -15,6 +16,9 @@ class Mismatch(NamedTuple):
     actual: Any
     expected: Any
     distance: float  # infinite where NaN or infinity differ
+
+    def value_on(self, side: Side) -> Any:
+        return self.actual if side is Side.ACTUAL else self.expected
 
 
 class Norms(NamedTuple):

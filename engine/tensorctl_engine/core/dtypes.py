@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,6 +57,12 @@ class DType(NamedTuple):
         exponent_bits = self.real.stored_bits - self.precision
         bias = 2 ** (exponent_bits - 1) - 1 + self.name.endswith("fnuz")
         return 2.0**-127 if self.name.endswith("fnu") else 2.0 ** (2 - bias - self.precision)
+
+    @property
+    def largest(self) -> float:
+        """The largest finite value of a float of 16 bits or more."""
+        exponent_bits = self.stored_bits - self.precision
+        return math.ldexp(2 - 2.0 ** (1 - self.precision), 2 ** (exponent_bits - 1) - 1)
 
     @property
     def float_limits(self) -> Any:

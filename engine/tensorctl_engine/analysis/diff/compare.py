@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorctl_engine.analysis.diff.computed import compare_computed
 from tensorctl_engine.analysis.diff.explain.causes import explain_shapes, explain_values
 from tensorctl_engine.analysis.diff.gate import proved
 from tensorctl_engine.analysis.diff.judges import (
@@ -20,6 +21,7 @@ from tensorctl_engine.analysis.diff.judges import (
 )
 from tensorctl_engine.analysis.diff.quantized import compare_quantized, is_quantized, noise_judge
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
+from tensorctl_engine.analysis.rules.computed import computation_of
 from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import for_widening
 from tensorctl_engine.backends.host.rows import Region
@@ -71,22 +73,34 @@ def compare_pairs(
     distances: whether a pair that passes needs them; a verdict alone is several times faster
     """
 
-    def compare_one(at: int) -> Comparison:
-        actual, expected, criteria = pairs[at]
-        provable = not (distances or quantized[at] or _unpairable(*pairs[at]))
+    def compare_stored(
+        actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool
+    ) -> Comparison:
+        provable = not distances and _is_plain(actual, expected, criteria)
         if provable and (proof := proved(actual, expected, criteria)):
             return proof
         return _compare(actual, expected, criteria, explain)
 
+    def compare_one(at: int) -> Comparison:
+        if any(map(computation_of, jobs[at])):
+            return compare_computed(*pairs[at], explain, compare_stored)
+        return compare_stored(*pairs[at], explain)
+
     def compare_group(group: list[int]) -> list[Comparison]:
-        actual, expected, criteria = pairs[group[0]]
-        if len(group) == 1 or _unpairable(actual, expected, criteria) or quantized[group[0]]:
+        if len(group) == 1 or not stackable[group[0]]:
             return [compare_one(at) for at in group]
-        return _compare_stacks([pairs[at][:2] for at in group], criteria, explain)
+        return _compare_stacks([jobs[at] for at in group], pairs[group[0]][2], explain)
 
     jobs = [(actual, expected) for actual, expected, _ in pairs]
-    quantized = [_by_encoding(*pair) for pair in pairs]
-    return run_stacked(compare_group, jobs, lambda at: (pairs[at][2], quantized[at]), "comparing")
+    stackable = [_is_plain(*pair) for pair in pairs]
+    return run_stacked(compare_group, jobs, lambda at: (pairs[at][2], stackable[at]), "comparing")
+
+
+def _is_plain(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
+    """Whether stored elements are judged one against one."""
+    if computation_of(actual) or computation_of(expected):
+        return False
+    return not (_unpairable(actual, expected, criteria) or _by_encoding(actual, expected, criteria))
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ from tensorctl_engine.backends.host.numerics import in_float64, round_to, widen
 from tensorctl_engine.backends.host.tally import tally
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.dtypes import FLOAT64, DType
+from tensorctl_engine.core.side import ACTUAL, EXPECTED, Side
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import MASKED_BELOW
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -25,18 +26,20 @@ def unmasked(found: Tally | None, actual: Tensor, expected: Tensor) -> Tally | N
         return found
     if max(found.norms.actual, found.norms.expected) < _LEAST_MASKED_RMS:
         return found
-    fine, coarse = sorted((0, 1), key=lambda side: -dtypes[side].precision)
+    fine, coarse = sorted(Side, key=lambda side: -dtypes[side].precision)
 
     def masks_as_nan(ours: Array, theirs: Array, workspace: Workspace) -> tuple[Array, Array]:
         values = (
-            in_float64(widen(ours, dtypes[0], workspace)),
-            in_float64(widen(theirs, dtypes[1], workspace)),
+            in_float64(widen(ours, dtypes[ACTUAL], workspace)),
+            in_float64(widen(theirs, dtypes[EXPECTED], workspace)),
         )
         masked = values[fine] < MASKED_BELOW
         masked &= round_to(values[fine], dtypes[coarse], workspace) == values[coarse]
-        if dtypes[0] != dtypes[1]:
-            masked |= _is_lowest(values[0], dtypes[0]) & _is_lowest(values[1], dtypes[1])
-        values[0][masked] = values[1][masked] = np.nan
+        if dtypes[ACTUAL] != dtypes[EXPECTED]:
+            masked |= _is_lowest(values[ACTUAL], dtypes[ACTUAL]) & _is_lowest(
+                values[EXPECTED], dtypes[EXPECTED]
+            )
+        values[ACTUAL][masked] = values[EXPECTED][masked] = np.nan
         return values
 
     again = tally(actual, expected, Judge((FLOAT64, FLOAT64)), masks_as_nan)
@@ -45,5 +48,4 @@ def unmasked(found: Tally | None, actual: Tensor, expected: Tensor) -> Tally | N
 
 def _is_lowest(values: Array, dtype: DType) -> Array:
     """At the foot of its dtype's range, where a score may have been added to it."""
-    lowest = np.nextafter(*np.array([-np.inf, 0], dtype.numpy))
-    return values < float(lowest) / 2
+    return values < -dtype.largest / 2

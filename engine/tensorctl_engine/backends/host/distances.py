@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorctl_engine.backends.host.numerics import in_float64
+from tensorctl_engine.core.dtypes import FLOAT32
 from tensorctl_engine.core.tolerance import EXACT, Tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
 
@@ -50,14 +51,17 @@ def measure(actual: Array, expected: Array, workspace: Workspace, *, wide: bool)
         magnitude = magnitudes_of(expected, workspace, wide=wide or common.itemsize > 2)
         return Distances(actual, expected, distance, *_peaks(distance), magnitude)
     work = _working_dtype(common, actual, wide)
-    start, flags = workspace.position, []
-    peaks, largest = _peaks(distance := _float_distances(actual, expected, work, workspace))
+    start = workspace.position
+    nonfinite = clashes = None
+    distance = _float_distances(actual, expected, work, workspace)
+    peaks, largest = _peaks(distance)
     if not math.isfinite(largest):
         workspace.position = start
-        actual, expected, *flags = _without_nonfinite(actual, expected, workspace)
-        peaks, largest = _peaks(distance := _float_distances(actual, expected, work, workspace))
+        actual, expected, nonfinite, clashes = _without_nonfinite(actual, expected, workspace)
+        distance = _float_distances(actual, expected, work, workspace)
+        peaks, largest = _peaks(distance)
     magnitude = _absolute(expected, work, workspace)
-    found = Distances(actual, expected, distance, peaks, largest, magnitude, *flags)
+    found = Distances(actual, expected, distance, peaks, largest, magnitude, nonfinite, clashes)
     if distance.dtype == np.float32 and found.overflowed:
         again = measure(actual, expected, workspace, wide=True)
         return again._replace(nonfinite=found.nonfinite, clashes=found.clashes)
@@ -166,7 +170,7 @@ def beyond(found: Distances, tolerance: Tolerance, workspace: Workspace) -> Arra
     """Which elements are not close, or None where that is plainly none."""
     (rtol, atol), distance = tolerance, found.distance
     in_float32 = found.magnitude.dtype == np.float32
-    margin = 1 - FLOAT32_DOUBT * in_float32
+    margin = 1 - FLOAT32_DOUBT if in_float32 else 1
     if found.largest <= atol * margin:
         return found.clashes
     flags = workspace.take(distance.shape, np.bool_)
@@ -179,7 +183,7 @@ def beyond(found: Distances, tolerance: Tolerance, workspace: Workspace) -> Arra
             bound = workspace.take(distance.shape, found.magnitude.dtype)
             np.multiply(found.magnitude, rtol * margin, out=bound)
             # Among float32's subnormals, a bound may have been rounded up by a whole step.
-            bound += atol * margin - 2.0**-149 * (in_float32 and not atol)
+            bound += -FLOAT32.smallest_step if in_float32 and not atol else atol * margin
             np.greater(distance, bound, out=flags)
             if in_float32:
                 _settle_near_bound(flags, bound, found, tolerance)
@@ -200,7 +204,7 @@ def _settle_near_bound(flags: Array, bound: Array, found: Distances, tolerance: 
         return
     bound *= 1 + 2 * FLOAT32_DOUBT
     if not tolerance.atol:
-        bound += 2.0**-147
+        bound += 4 * FLOAT32.smallest_step
     certain = np.greater(found.distance, bound)
     if np.count_nonzero(certain) < count:
         doubtful = np.divmod(np.flatnonzero(flags ^ certain), flags.shape[1])

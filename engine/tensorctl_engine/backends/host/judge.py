@@ -67,7 +67,7 @@ class Judge(NamedTuple):
             same_floats = self.dtypes[ACTUAL] == self.dtypes[EXPECTED] and self.dtypes[0].inexact
             return Measured(blocks, values, distances, blocks if same_floats else None)
         dtype = self.dtypes[self.coarser]
-        coarse, fine = values[self.coarser], values[1 - self.coarser]
+        coarse, fine = values[self.coarser], values[self.coarser.other]
         finite = distances.nonfinite is None
         if self.by_rounding and finite and is_rounding(coarse, fine, dtype, workspace):
             return Measured(blocks, values, distances, None)
@@ -100,7 +100,7 @@ class Judge(NamedTuple):
         return flags
 
     def _badly_rounded(self, measured: Measured, side: Side, workspace: Workspace) -> Array | None:
-        dtype, coarse, fine = self.dtypes[side], measured.values[side], measured.values[1 - side]
+        dtype, coarse, fine = self.dtypes[side], measured.values[side], measured.values[side.other]
         faults = [measured.distances.clashes, saturates(fine.real, dtype)]
         if measured.on_one_grid is not None:
             unequal = _unequal_values(coarse, widen(measured.on_one_grid[1], dtype, workspace))

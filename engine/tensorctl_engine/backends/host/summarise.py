@@ -19,6 +19,8 @@ from tensorctl_engine.core.workspace import Array, Workspace
 
 
 def summarise_on_host(tensor: Tensor, center: float, scale: float) -> Summary:
+    """`center` and `scale` are those of the sums: see `Summary`."""
+
     def summarise_blocks(blocks: Rows, workspace: Workspace) -> Summary:
         total = Summary()
         for region, (row,) in blocks:
@@ -37,7 +39,10 @@ def summarise_on_host(tensor: Tensor, center: float, scale: float) -> Summary:
 def summarise_stack(
     stack: Array, dtype: DType, workspace: Workspace, center: float = 0, scale: float = 1.0
 ) -> list[Summary]:
-    """One for each index of the first axis. The stack has elements, and no gaps."""
+    """One for each index of the first axis. The stack has elements, and no gaps.
+
+    It holds `dtype` as that is stored. `center` and `scale` are those of the sums: see `Summary`.
+    """
     values = widen(stack, dtype, workspace)
     rows = magnitudes(values.ravel("K").reshape(len(stack), -1))
     lows, highs = rows.min(axis=1).tolist(), rows.max(axis=1).tolist()
@@ -45,15 +50,22 @@ def summarise_stack(
         return [_without_nonfinite(values[0, ...], workspace, center, scale)]
     is_zero = np.equal(rows, 0, out=workspace.take(rows.shape, np.bool_))
     wide = terms(rows, center, scale, workspace)
-    totals, squares = row_sums(wide), row_sums(wide, wide)
-    return [
-        Summary(rows.shape[1], 0, 0, int(np.count_nonzero(is_zero[at])), low, high, total, square)
-        if math.isfinite(low) and math.isfinite(high)
-        else _without_nonfinite(values[at, ...], workspace, center, scale)
-        for at, (low, high, total, square) in enumerate(
-            zip(lows, highs, totals.tolist(), squares.tolist(), strict=True)
-        )
-    ]
+    totals, squares = row_sums(wide).tolist(), row_sums(wide, wide).tolist()
+    summaries = []
+    for at, (low, high) in enumerate(zip(lows, highs, strict=True)):
+        if math.isfinite(low) and math.isfinite(high):
+            summary = Summary(
+                finite=rows.shape[1],
+                zeros=int(np.count_nonzero(is_zero[at])),
+                low=low,
+                high=high,
+                total=totals[at],
+                squares=squares[at],
+            )
+        else:
+            summary = _without_nonfinite(values[at, ...], workspace, center, scale)
+        summaries.append(summary)
+    return summaries
 
 
 def _without_nonfinite(values: Array, workspace: Workspace, center: float, scale: float) -> Summary:

@@ -190,7 +190,7 @@ def _underflow(
     """For each row, how many values became zero, and the root mean square of what underflowed."""
     assert judge.coarser is not None
     sides = found.actual, found.expected
-    coarse, fine = sides[judge.coarser], sides[1 - judge.coarser]
+    coarse, fine = sides[judge.coarser], sides[judge.coarser.other]
     underflows = judge.underflows(coarse, fine)
     lost = Scaled.of(kept(found.distance, underflows, workspace), found.distance.dtype, workspace)
     return _counts(underflows & (coarse == 0), len(pairs)), lost.root_mean_squares(pairs)

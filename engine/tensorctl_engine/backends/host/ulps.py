@@ -6,15 +6,20 @@ import math
 
 import numpy as np
 
-from tensorctl_engine.backends.host.judge import ACTUAL, Judge, Measured
+from tensorctl_engine.backends.host.judge import Judge, Measured
 from tensorctl_engine.core.dtypes import DType
+from tensorctl_engine.core.side import ACTUAL
 from tensorctl_engine.core.workspace import Array, Workspace
 
 
 def largest_ulps(
     measured: Measured, judge: Judge, max_rel: float, known: int, workspace: Workspace
 ) -> list[int]:
-    """A count that is no more than `known` may be too low."""
+    """For each row of `measured`, counted in the coarser of the judge's dtypes.
+
+    max_rel: the largest relative distance in `measured`
+    known: the most that was found elsewhere; a count that is no more than this may be too low
+    """
     found, dtype = measured.distances, judge.dtypes[judge.coarser or ACTUAL]
     if measured.on_one_grid is None:
         return [0] * len(found.distance)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorctl_engine.analysis.diff.explain.evidence import (
-    SIDES,
     allowance,
     holds_everywhere,
     modulus,
@@ -18,10 +17,11 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
     telling_pairs,
 )
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
-from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import in_float64, widen
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.dtypes import COMPLEX128, FLOAT64
+from tensorctl_engine.core.side import ACTUAL, EXPECTED
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance, rounding_tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -41,6 +41,7 @@ class _Fit(NamedTuple):
 
 
 def explain_arithmetic(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
+    """For tensors of one shape, in which `judge` has `found` mismatches."""
     if found.clashes or judge.dtypes[EXPECTED].kind == "bool":
         return None
     if not found.norms.actual:
@@ -95,7 +96,7 @@ def _of_integers(
     if not holds_everywhere(actual, expected, Judge(judge.dtypes), on_one_side(side, applied)):
         return None
     kind, word = _WORDS[operation]
-    return _Fit(Why(kind, f"{SIDES[1 - side]} is {SIDES[side]} {word} {constant}"))
+    return _Fit(Why(kind, f"{side.other.name} is {side.name} {word} {constant}"))
 
 
 def _of_floats(
@@ -103,8 +104,9 @@ def _of_floats(
 ) -> _Fit | None:
     sample = telling_pairs(actual, expected, changed=False)
     ours, theirs = (in_float64(widen(*each)) for each in zip(sample, judge.dtypes, strict=True))
-    rounding = max(2.0 ** -min(d.precision if d.inexact else 53, 53) for d in judge.dtypes)
-    floor = rounding * np.abs(ours) + 5e-324
+    precision = min(dtype.precision for dtype in (*judge.dtypes, FLOAT64) if dtype.inexact)
+    rounding = 2.0**-precision
+    floor = rounding * np.abs(ours) + FLOAT64.smallest_step
 
     def misses(constant: complex) -> Array:
         missed: Array = np.abs(ours - operation(theirs, constant)) + floor

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorctl_engine.analysis.diff.explain.evidence import (
-    SIDES,
     allowance,
     holds_everywhere,
     modulus,
@@ -20,10 +19,11 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
     telling_pairs,
 )
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
-from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import python_number, round_to, widen
 from tensorctl_engine.backends.tally import Mismatch, Tally
 from tensorctl_engine.core.dtypes import DTYPES, INT64, DType
+from tensorctl_engine.core.side import ACTUAL, EXPECTED, Side
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import EXACT, rounding_tolerance
 from tensorctl_engine.core.workspace import Array
@@ -35,14 +35,17 @@ _CONVINCING_BITS = 10
 
 
 class _Guess(NamedTuple):
-    side: int  # whose values went through the rule
+    side: Side  # whose values went through the rule
     rule: Callable[[Array], Array | None]
     how: str
     through: DType | None = None  # None for a swap of bytes
 
 
 def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
-    """These causes leave no noise, so they must hold exactly, whatever the tolerance."""
+    """For tensors of one shape, in which `judge` has `found` mismatches.
+
+    These causes leave no noise, so they must hold exactly, whatever the tolerance.
+    """
     dtypes = judge.dtypes
     judge = Judge(dtypes, EXACT, coarser=judge.coarser, by_rounding=judge.coarser is not None)
     probes = [m for m in found.worst if cmath.isfinite(m.actual) and cmath.isfinite(m.expected)]
@@ -57,11 +60,9 @@ def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -
             if not holds_everywhere(actual, expected, judge, on_one_side(side, guess.rule)):
                 continue
             if through:
-                detail = f"{SIDES[1 - side]} is {SIDES[side]} {guess.how} through {through}"
+                detail = f"{side.other.name} is {side.name} {guess.how} through {through}"
                 return Why(WhyKind.CAST, detail)
-            detail = (
-                f"the bytes of each {dtypes[0].real} in {SIDES[side]} are in the opposite order"
-            )
+            detail = f"the bytes of each {dtypes[0].real} in {side.name} are in the opposite order"
             return Why(WhyKind.BYTE_SWAPPED, detail)
     return None
 
@@ -76,27 +77,33 @@ def _byte_swaps(dtypes: tuple[DType, DType]) -> list[_Guess]:
 
 
 def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Guess]:
-    moves = [(modulus(m.actual - m.expected), modulus(m.expected)) for m in probes]
-    floats = []
-    for through in map(DTYPES.__getitem__, _FLOATS):
-        rtol, atol = rounding_tolerance(through)
-        if all(move <= 8 * (atol + rtol * size) for move, size in moves):
-            floats.append(through)
+    """The casts that could have moved the values as far as `probes` show."""
+    moves = [modulus(probe.actual - probe.expected) for probe in probes]
+    floats = [DTYPES[name] for name in _FLOATS if _could_round(DTYPES[name], probes)]
     for side in (EXPECTED, ACTUAL):
         dtype = dtypes[side]
-        rules = [
-            (rule, how, through)
-            for through in floats
-            if through.precision < dtype.precision or through.itemsize == dtype.real.itemsize == 2
-            if all(_has_few_bits((m.actual, m.expected)[1 - side], through) for m in probes)
-            for how, rule in (("rounded", _rounded), ("truncated", _truncated))
-        ]
-        if dtype.kind == "float" and all(move <= 2 for move, _ in moves):
-            rules += [(_whole, "truncated", INT64), (_nearest, "rounded", INT64)]
-        elif not dtype.inexact and all(move % 256 == 0 for move, _ in moves):
-            rules += [(_wrapped, "wrapped", DTYPES[n]) for n in _INTEGERS if n != dtype.name]
-        for rule, how, through in rules:
-            yield _Guess(side, partial(rule, through, dtype=dtype), how, through)
+        for through in floats:
+            # float16 and bfloat16 each lack values of the other.
+            both_halves = through.itemsize == dtype.real.itemsize == 2
+            loses = through.precision < dtype.precision or both_halves
+            results = (probe.value_on(side.other) for probe in probes)
+            if loses and all(_has_few_bits(result, through) for result in results):
+                yield _Guess(side, partial(_rounded, through, dtype=dtype), "rounded", through)
+                yield _Guess(side, partial(_truncated, through, dtype=dtype), "truncated", through)
+        if dtype.kind == "float" and all(move <= 2 for move in moves):
+            yield _Guess(side, partial(_whole, dtype=dtype), "truncated", INT64)
+            yield _Guess(side, partial(_nearest, dtype=dtype), "rounded", INT64)
+        elif not dtype.inexact and all(move % 256 == 0 for move in moves):
+            for through in (DTYPES[name] for name in _INTEGERS if name != dtype.name):
+                yield _Guess(side, partial(_wrapped, through, dtype=dtype), "wrapped", through)
+
+
+def _could_round(dtype: DType, probes: list[Mismatch]) -> bool:
+    rtol, atol = rounding_tolerance(dtype)
+    return all(
+        modulus(probe.actual - probe.expected) <= 8 * (atol + rtol * modulus(probe.expected))
+        for probe in probes
+    )
 
 
 def _has_few_bits(value: complex, dtype: DType) -> bool:
@@ -106,13 +113,12 @@ def _has_few_bits(value: complex, dtype: DType) -> bool:
 
 def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:
     """A NaN is no probe, since its bytes were lost on the way here."""
-    pairs = [(m.actual, m.expected)[:: 1 - 2 * guess.side] for m in worst]
-    pairs = [pair for pair in pairs if not cmath.isnan(pair[0])]
+    probes = [each for each in worst if not cmath.isnan(each.value_on(guess.side))]
     dtype = judge.dtypes[guess.side]
-    results = guess.rule(np.array([value for value, _ in pairs], dtype.numpy))
+    results = guess.rule(np.array([each.value_on(guess.side) for each in probes], dtype.numpy))
     return results is not None and all(
-        plausible(python_number(result), other, allowance(judge))
-        for result, (_, other) in zip(results, pairs, strict=True)
+        plausible(python_number(result), probe.value_on(guess.side.other), allowance(judge))
+        for result, probe in zip(results, probes, strict=True)
     )
 
 
@@ -166,11 +172,11 @@ def _truncated(through: DType, block: Array, dtype: DType) -> Array | None:
     return _as_stored(nearest.astype(np.float64), dtype)
 
 
-def _whole(through: DType, block: Array, dtype: DType) -> Array | None:
+def _whole(block: Array, dtype: DType) -> Array | None:
     return _as_stored(np.trunc(_parts(block, dtype)), dtype)
 
 
-def _nearest(through: DType, block: Array, dtype: DType) -> Array | None:
+def _nearest(block: Array, dtype: DType) -> Array | None:
     return _as_stored(np.rint(_parts(block, dtype)), dtype)
 
 

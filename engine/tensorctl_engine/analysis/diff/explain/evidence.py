@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tensorctl_engine.analysis.statistics import statistics
-from tensorctl_engine.backends.host.judge import ACTUAL, Judge
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.rows import Rows, sweep_rows
 from tensorctl_engine.backends.host.tally import Rewrite, tally
 from tensorctl_engine.backends.tally import Norms, Tally
+from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance, rounding_tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -30,6 +31,7 @@ def allowance(judge: Judge) -> Tolerance:
 
 
 def plausible(actual: Any, expected: Any, tolerance: Tolerance) -> bool:
+    """Whether two numbers are close, or are both not finite."""
     if not (cmath.isfinite(actual) and cmath.isfinite(expected)):
         return not (cmath.isfinite(actual) or cmath.isfinite(expected))
     return modulus(actual - expected) <= tolerance.atol + tolerance.rtol * modulus(expected)
@@ -48,23 +50,27 @@ def holds_everywhere(
     *,
     instead_of: Tally | None = None,
 ) -> bool:
-    """A guess must also remove most of an error that was found, or a loose judge would pass it."""
+    """Whether `judge` passes every pair once `rewrite` has changed it.
+
+    With `instead_of`, most of that error must be gone too, or a loose judge would pass any guess.
+    """
     left = tally(actual, expected, judge, rewrite, until_mismatch=True)
     return not left.mismatches and (instead_of is None or explains(left, instead_of))
 
 
-def on_one_side(side: int, change: Callable[[Array], Array | None]) -> Rewrite:
+def on_one_side(side: Side, change: Callable[[Array], Array | None]) -> Rewrite:
     """A rewrite that leaves the other side as it is."""
 
     def rewrite(actual: Array, expected: Array, _: Workspace) -> tuple[Array, Array] | None:
         if (block := change((actual, expected)[side])) is None:
             return None
-        return (block, expected) if side == ACTUAL else (actual, block)
+        return side.paired(block, (actual, expected)[side.other])
 
     return rewrite
 
 
 def explains(left: Tally, found: Tally) -> bool:
+    """Whether the error that is `left` under a guess is well below what was `found` without it."""
     return bool(found.clashes) or left.norms.distance <= found.norms.distance / 2
 
 

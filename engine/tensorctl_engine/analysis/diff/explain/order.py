@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorctl_engine.analysis.diff.explain.evidence import (
-    SIDES,
     allowance,
     error_of_a_constant,
     holds_everywhere,
@@ -23,6 +22,7 @@ from tensorctl_engine.backends.host.numerics import python_number
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import BLOCK_ELEMENTS, memory_boxes
 from tensorctl_engine.core.layout import Index, Layout, Shape, ravel, unravel
+from tensorctl_engine.core.side import ACTUAL, EXPECTED
 from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.core.workspace import FRESH
 
@@ -31,6 +31,8 @@ Order = tuple[int, ...]
 _ALL_ORDERS_UP_TO_RANK = 6
 # Each reads both tensors, and a nearly constant tensor passes the probes for every guess.
 _MOST_FULL_TRIALS = 6
+# Positions in C order, as shares of the size, that fall in with the period of no shape.
+_PROBED_SHARES = (13 / 97, 29 / 97, 47 / 97, 61 / 97, 83 / 97)
 _SAME_IN_C_ORDER = "the values are the same in C order"
 
 
@@ -69,7 +71,7 @@ def explain_order(
     for kind, detail, first, second in _guesses(actual, expected):
         positions = itertools.chain(
             (reading.position_of(index) for index in suspects for reading in (first, second)),
-            (size * share // 97 for share in (13, 29, 47, 61, 83)),
+            (int(size * share) for share in _PROBED_SHARES),
         )
         if not all(plausible(first.at(at), second.at(at), tolerance) for at in positions):
             continue
@@ -101,25 +103,34 @@ def _guesses(actual: Tensor, expected: Tensor) -> Iterator[tuple[WhyKind, str, _
         fits = tuple([expected.shape[axis] for axis in order]) == actual.shape
         if fits and (reshaped or order in _other_dense_orders(expected.shape)):
             turned = _Reading.of(expected, order)
-            yield WhyKind.TRANSPOSED, transposed.format(list(order)), plain[0], turned
+            yield WhyKind.TRANSPOSED, transposed.format(list(order)), plain[ACTUAL], turned
     if reshaped:
         yield WhyKind.RESHAPED, _SAME_IN_C_ORDER, *plain
     if len(actual.shape) != len(expected.shape):
-        ours, theirs = (
-            t[tuple([0 if n == 1 else slice(None) for n in t.shape])] for t in (actual, expected)
-        )
+        ours, theirs = _squeezed(actual), _squeezed(expected)
         for order in _orders(len(theirs.shape)):
             if tuple([theirs.shape[axis] for axis in order]) == ours.shape:
                 detail = transposed.format(f"{list(order)}, not counting axes of size 1")
                 yield WhyKind.TRANSPOSED, detail, _Reading.of(ours), _Reading.of(theirs, order)
-    for side, tensor in ((1, expected), (0, actual)):
+    for side, tensor in ((EXPECTED, expected), (ACTUAL, actual)):
         for reading, strides in _misreadings(tensor):
             detail = (
-                f"{SIDES[1 - side]} holds the bytes of {SIDES[side]}, read as if dense "
+                f"{side.other.name} holds the bytes of {side.name}, read as if dense "
                 f"although their strides were {list(strides)}"
             )
-            first, second = (plain[0], reading) if side else (reading, plain[1])
+            first, second = side.paired(reading, plain[side.other])
             yield WhyKind.STRIDES_IGNORED, detail, first, second
+
+
+def _squeezed(tensor: Tensor) -> Tensor:
+    return tensor[tuple([0 if length == 1 else slice(None) for length in tensor.shape])]
+
+
+def _reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """For a tensor that is contiguous, or has that shape already."""
+    if tensor.shape == shape:
+        return tensor
+    return tensor.view(Layout.dense(shape)._replace(offset=tensor.offset))
 
 
 @cache
@@ -164,11 +175,7 @@ def _in_c_order(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]
         yield first, second
     elif first.contiguous or second.contiguous:
         shape = (first if second.contiguous else second).shape
-        ours, theirs = (
-            t if t.shape == shape else t.view(Layout.dense(shape)._replace(offset=t.offset))
-            for t in (first, second)
-        )
-        yield ours, theirs
+        yield _reshaped(first, shape), _reshaped(second, shape)
     else:
         pieces = (
             second.window(box).numpy().reshape(-1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import islice
@@ -9,16 +10,16 @@ from itertools import islice
 import numpy as np
 
 from tensorctl_engine.analysis.diff.explain.evidence import (
-    SIDES,
     allowance,
     are_flags,
     error_of_a_constant,
     holds_everywhere,
 )
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
-from tensorctl_engine.backends.host.judge import ACTUAL, EXPECTED, Judge
+from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import in_float64, widen
 from tensorctl_engine.core.layout import MAX_RANK, Layout
+from tensorctl_engine.core.side import ACTUAL, EXPECTED
 from tensorctl_engine.core.tensor import Tensor
 
 _FEWEST_ELEMENTS = 3
@@ -26,11 +27,14 @@ _FEWEST_FLAGS = 24
 _LONGEST_SEARCHED_AXIS = 1 << 21
 _MOST_OFFSETS_TRIED = 8
 _FIRST_TRIED_ELEMENTS = 8
+_ELEMENTS_PROBED = 32
+_LONGEST_RUN = 1024
 
 
 def explain_part(actual: Tensor, expected: Tensor, judge: Judge) -> Why | None:
+    """For tensors of two sizes. `judge` says which elements match."""
     side = ACTUAL if actual.size < expected.size else EXPECTED
-    small, large = (actual, expected)[:: 1 - 2 * side]
+    small, large = sorted((actual, expected), key=lambda tensor: tensor.size)
     missing_axes = len(large.shape) - len(small.shape)
     if missing_axes < 0 or small.size < _FEWEST_ELEMENTS or len(large.shape) > MAX_RANK - 2:
         return None
@@ -43,7 +47,7 @@ def explain_part(actual: Tensor, expected: Tensor, judge: Judge) -> Why | None:
 
     def matches(few: Tensor, many: Tensor) -> bool:
         corner = (slice(_FIRST_TRIED_ELEMENTS),) * min(len(few.shape), 4)
-        first, second = (few, many)[:: 1 - 2 * side]
+        first, second = side.paired(few, many)
         if not holds_everywhere(first[corner], second[corner], judge):
             return False
         # A constant tensor is a part of every larger one like it.
@@ -54,12 +58,12 @@ def explain_part(actual: Tensor, expected: Tensor, judge: Judge) -> Why | None:
         return None
     for few, many, how in _repeats(small, large, axes):
         if matches(few, many):
-            return Why(WhyKind.PART, f"{SIDES[1 - side]} is {SIDES[side]} {how}")
+            return Why(WhyKind.PART, f"{side.other.name} is {side.name} {how}")
     for starts in _offsets(small, large, axes, judge):
         box = tuple([slice(at, at + n) for at, n in zip(starts, small.shape, strict=True)])
         if matches(small, large.window(box)):
             cuts = (f"{c.start}:{c.stop}" if at in axes else ":" for at, c in enumerate(box))
-            return Why(WhyKind.PART, f"{SIDES[side]} is {SIDES[1 - side]}[{', '.join(cuts)}]")
+            return Why(WhyKind.PART, f"{side.name} is {side.other.name}[{', '.join(cuts)}]")
     return None
 
 
@@ -81,7 +85,8 @@ def _repeats(small: Tensor, large: Tensor, axes: list[int]) -> Iterator[tuple[Te
             )
         )
 
-    for run in [length, *(n for n in range(1, min(length, 1025)) if length % n == 0)]:
+    short_runs = [n for n in range(1, min(length, _LONGEST_RUN + 1)) if length % n == 0]
+    for run in (length, *short_runs):
         how = f"repeated {times} times along axis {axis}"
         if run < length:
             how += f", {run} at a time"
@@ -99,7 +104,7 @@ def _offsets(small: Tensor, large: Tensor, axes: list[int], judge: Judge) -> Ite
     rtol, atol = allowance(judge)
     starts = np.arange(1, long.size - short.size + 1)
     with np.errstate(all="ignore"):
-        for at in range(0, short.size, -(-short.size // 32)):
+        for at in range(0, short.size, math.ceil(short.size / _ELEMENTS_PROBED)):
             apart = np.abs(long[starts + at] - short[at])
             starts = starts[~(apart > 2 * (atol + rtol * abs(short[at])))]
     for start in islice(map(int, starts), _MOST_OFFSETS_TRIED):

@@ -32,6 +32,7 @@ _PAIRS_WEIGHED = 1 << 25
 
 
 def explain_permutation(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> Why | None:
+    """For tensors of one shape, in which `judge` has `found` mismatches."""
     rtol, atol = allowance(judge)
     norms = found.norms
     slack = atol + (rtol + 1e-5) * norms.expected
