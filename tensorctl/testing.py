@@ -15,9 +15,9 @@ from tensorctl_engine.analysis.diff.checkpoints import diff
 from tensorctl_engine.analysis.rules.file import load_rules
 from tensorctl_engine.core.errors import UsageError, suggestion
 from tensorctl_engine.formats import open_checkpoint
-from tensorctl_engine.record.agent.recorder import Choices
+from tensorctl_engine.record.agent.listeners.record import Choices
+from tensorctl_engine.record.capture import record_model
 from tensorctl_engine.record.live import checkpoint_of
-from tensorctl_engine.record.run import record_model
 
 __all__ = ["assert_matches", "record"]
 

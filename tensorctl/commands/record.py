@@ -13,9 +13,9 @@ from tensorctl.output.report import Line, Report, Section
 from tensorctl.output.text import byte_size, counted
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.place import Place
-from tensorctl_engine.record.agent.recorder import Choices
+from tensorctl_engine.record.agent.listeners.record import Choices
 from tensorctl_engine.record.assemble import Recording
-from tensorctl_engine.record.run import record_program
+from tensorctl_engine.record.capture import record_program
 
 _ROW_TYPES = {
     "name": str,

@@ -14,7 +14,7 @@ import psutil
 
 from tensorctl_engine.core.errors import FileError, TensorctlError, UsageError, option
 from tensorctl_engine.formats.recording import Recorded, header_of
-from tensorctl_engine.record.agent.recorder import Choices
+from tensorctl_engine.record.agent.listeners.record import Choices
 from tensorctl_engine.record.agent.spool import FAILED, HEADER_ROOM, JOURNAL, WORDS
 from tensorctl_engine.record.journal import Journal, Spooled
 from tensorctl_engine.runtime import progress

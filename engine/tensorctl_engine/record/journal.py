@@ -15,8 +15,8 @@ from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.recording import Recorded
+from tensorctl_engine.record.agent.listeners.record import Choices
 from tensorctl_engine.record.agent.nests import dotted
-from tensorctl_engine.record.agent.recorder import Choices
 
 Event = dict[str, Any]
 _dtype, _place = cache(DType.parse), cache(Place.parse)

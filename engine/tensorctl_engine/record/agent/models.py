@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import weakref
 from collections import Counter
@@ -17,7 +18,7 @@ class Model:
     def __init__(self, number: int, root: Any, framework: Framework) -> None:
         self.number = number
         self.label = type(root).__name__
-        self.calls: Counter[str] = Counter()  # by module name
+        self.calls: Counter[str] = Counter()  # by module name, for a listener to count in
         self.adopt(root, framework)
 
     def adopt(self, root: Any, framework: Framework) -> None:
@@ -37,6 +38,7 @@ class Models:
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self._known: list[Model] = []
+        self._numbers = itertools.count()
 
     def add(self, root: Any) -> Model:
         for model in self._known:
@@ -44,7 +46,8 @@ class Models:
             if model.stateless and model.root() is None and model.label == type(root).__name__:
                 model.adopt(root, self._framework)
                 return model
-        self._known.append(Model(len(self._known), root, self._framework))
+        self._known = [each for each in self._known if each.stateless or each.root() is not None]
+        self._known.append(Model(next(self._numbers), root, self._framework))
         return self._known[-1]
 
     def find(self, module: Any) -> Model | None:

@@ -1,30 +1,34 @@
-"""Getting each of the program's Python processes ready to record, should it call a module."""
+"""Giving each of the program's Python processes its listener, once it imports a framework."""
 
 from __future__ import annotations
 
+import atexit
+import importlib
 import json
 import os
 from functools import partial
+from typing import Any
 
-from . import frameworks
+from .events import Context, Listener
+from .hooks import Hooks
 from .imports import after_import
-from .recorder import Choices, Recorder
-from .spool import Spool
 
-# Holds the spools' `folder` and the `choices`, as JSON.
-SETTINGS_VARIABLE = "TENSORCTL_RECORD"
-# How many Python processes lie between `record` and this one.
-DEPTH_VARIABLE = "TENSORCTL_RECORD_DEPTH"
+# Holds the `listener`'s name, its `folder` and its `settings`, as JSON.
+SETTINGS_VARIABLE = "TENSORCTL_AGENT"
+# How many Python processes lie between the supervisor and this one.
+DEPTH_VARIABLE = "TENSORCTL_AGENT_DEPTH"
 
 
 def start() -> None:
-    if SETTINGS_VARIABLE in os.environ:
-        settings = json.loads(os.environ[SETTINGS_VARIABLE])
-        _descend()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_descend)
-        for name in frameworks.names():
-            after_import(name, partial(_attach, name, settings["folder"], settings["choices"]))
+    if SETTINGS_VARIABLE not in os.environ:
+        return
+    job = json.loads(os.environ[SETTINGS_VARIABLE])
+    _descend()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_descend)
+    module = importlib.import_module(f".listeners.{job['listener']}", __package__)
+    for name in module.LISTENER.frameworks:
+        after_import(name, partial(_attach, name, module.LISTENER, job))
 
 
 def _descend() -> None:
@@ -35,14 +39,12 @@ def _depth() -> int:
     return int(os.environ.get(DEPTH_VARIABLE, 0))
 
 
-def _attach(name: str, folder: str, choices: list[object]) -> None:
-    spool = Spool(folder, name, _depth())
-    try:
-        recorder = Recorder(frameworks.load(name), spool, Choices._make(choices))
-        recorder.attach()
-    except Exception as error:  # the program's own import must still succeed
-        spool.log(note=f"this release of {name} cannot be recorded: {error!r}")
-        return
-    spool.log(attached=True)
+def _attach(name: str, kind: type[Listener], job: dict[str, Any]) -> None:
+    def new_listener() -> Listener:
+        return kind(Context(name, job["folder"], job["settings"], _depth()))
+
+    hooks = Hooks(name, new_listener())
+    hooks.attach()
+    atexit.register(hooks.detach)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: recorder.restart(Spool(folder, name, _depth())))
+        os.register_at_fork(after_in_child=lambda: hooks.restart(new_listener()))

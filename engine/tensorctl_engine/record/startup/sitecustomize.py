@@ -1,4 +1,4 @@
-"""Python runs this as it starts, because `record` puts this folder first on PYTHONPATH."""
+"""Python runs this as it starts, because the supervisor puts this folder first on PYTHONPATH."""
 
 import importlib
 import importlib.util

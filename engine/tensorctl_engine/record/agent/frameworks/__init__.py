@@ -1,14 +1,19 @@
-"""One file for each framework, named as it is imported, that has what `Framework` lists."""
+"""One file for each framework, named as it is imported, that has what `Framework` lists.
+
+A runtime that has no modules needs only `HAS_OPERATIONS` and `install`, and what its listeners ask
+of it. It may emit events of its own, since only a listener that names it will hear them.
+"""
 
 from __future__ import annotations
 
 import importlib
-import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+
+if TYPE_CHECKING:
+    from ..hooks import Hooks
 
 Call = Callable[..., Any]
-Calls = dict[type, Call]
 
 
 class Values(NamedTuple):
@@ -23,13 +28,19 @@ class Values(NamedTuple):
 class Framework(Protocol):
     Module: Any  # the class of all modules
     Tensor: Any
+    HAS_OPERATIONS: bool  # whether `operations/` has a file of the same name
 
-    def intercept(self, original: Call, recorded: Call, note: Callable[[str], None]) -> Calls:
-        """What takes the place of `__call__` in `Module`, and in any other class.
+    def install(self, hooks: Hooks) -> None:
+        """With `hooks.replace`, send each real call of a module through `hooks.call_module`.
 
-        A module's calls `recorded`, or `original` where the framework is tracing the call or
-        repeating it for its own ends. `note` tells the user of modules that are missed that way.
+        Hooks on each module would be copied and pickled with it, and would turn off fused paths.
         """
+
+    def loads_data(self) -> bool:
+        """Whether this process is a worker of a data loader."""
+
+    def rank(self) -> int | None:
+        """This process's number in a parallel job, over all its machines."""
 
     def bystander(self) -> bool:
         """Whether this process loads data, or is not the first on its machine in a parallel job."""
@@ -47,15 +58,10 @@ class Framework(Protocol):
         """Whether `tensor.register_hook` may be called."""
 
 
-def names() -> list[str]:
-    files = sorted(os.listdir(os.path.dirname(__file__)))
-    return [file[:-3] for file in files if file.endswith(".py") and file[0] != "_"]
-
-
 def load(name: str) -> Framework:
     return cast("Framework", importlib.import_module(f"{__name__}.{name}"))
 
 
 def hide_this_frame(error: BaseException) -> None:
-    """Keep the recorder out of a traceback. For a handler that then has a bare `raise`."""
+    """Keep a hook out of a traceback. For a handler that then has a bare `raise`."""
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -12,43 +12,46 @@ import numpy as np
 import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
-from . import Call, Calls, Values, hide_this_frame
+from ..hooks import Hooks
+from . import Values, hide_this_frame
 
 Module = paddle.nn.Layer
 Tensor = paddle.Tensor
+HAS_OPERATIONS = True
 
 
-def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Calls:
+def install(hooks: Hooks) -> None:
+    original, call_static = Module.__call__, StaticFunction.__call__
+
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if not paddle.in_dynamic_mode():
-                note("no layer is recorded inside a static graph")
+                hooks.emit("out_of_sight", "a static graph")
                 return original(layer, *args, **kwargs)
-            if _in_backward():  # `recompute`'s second forward pass
-                return original(layer, *args, **kwargs)
-            return recorded(layer, *args, **kwargs)
+            return hooks.call_module(original, layer, args, kwargs, repeated=in_backward())
         except BaseException as error:
             hide_this_frame(error)
             raise
 
-    call_static = StaticFunction.__call__
-
     def call_unseen(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`to_static` would translate the recorder along with the layers."""
-        note("no layer is recorded inside code that to_static compiled")
+        """`to_static` would translate the hooks along with the layers."""
+        hooks.emit("out_of_sight", "code that to_static compiled")
+        thread = hooks.thread
         outside, Module.__call__ = Module.__call__, original
+        muted, thread.muted = thread.muted, True
         try:
             return call_static(function, *args, **kwargs)
         except BaseException as error:
             hide_this_frame(error)
             raise
         finally:
-            Module.__call__ = outside
+            Module.__call__, thread.muted = outside, muted
 
-    return {Module: call, StaticFunction: call_unseen}
+    hooks.replace(Module, "__call__", call)
+    hooks.replace(StaticFunction, "__call__", call_unseen)
 
 
-def _in_backward() -> bool:
+def in_backward() -> bool:
     """Paddle has no flag for it, but it runs a backward pass on the thread that asked."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -59,9 +62,17 @@ def _in_backward() -> bool:
     return False
 
 
+def loads_data() -> bool:
+    return paddle.io.get_worker_info() is not None
+
+
+def rank() -> int | None:
+    number = os.environ.get("PADDLE_TRAINER_ID", "")
+    return int(number) if number.isdecimal() else None
+
+
 def bystander() -> bool:
-    worker = paddle.io.get_worker_info()
-    return worker is not None or os.environ.get("PADDLE_LOCAL_RANK", "0") != "0"
+    return loads_data() or os.environ.get("PADDLE_LOCAL_RANK", "0") != "0"
 
 
 def submodules(layer: Any) -> Iterable[tuple[str, Any]]:

@@ -5,61 +5,85 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from ..hooks import Hooks
 from ..imports import after_import
-from . import Call, Calls, Values, hide_this_frame
+from . import Call, Values, hide_this_frame
 
 Module = torch.nn.Module
 Tensor = torch.Tensor
+HAS_OPERATIONS = True
+
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+is_compiling = torch.compiler.is_compiling
 
 
-def intercept(original: Call, recorded: Call, note: Callable[[str], None]) -> Calls:
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-    is_compiling = torch.compiler.is_compiling
+def install(hooks: Hooks) -> None:
+    original = Module.__call__
 
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(module, *args, **kwargs)
-        # Between the graphs of compiled code, Dynamo would compile the recorder too.
+        # Between the graphs of compiled code, Dynamo would compile the hook too.
         compiler = set_eval_frame(None)
         set_eval_frame(compiler)
         try:
-            if compiler or _not_a_real_call(args):
+            if compiler or is_tracing() or any(isinstance(arg, torch.fx.Proxy) for arg in args):
                 return original(module, *args, **kwargs)
-            return recorded(module, *args, **kwargs)
+            return hooks.call_module(original, module, args, kwargs, repeated=in_backward())
         except BaseException as error:
             hide_this_frame(error)
             raise
 
     def prepare_dynamo() -> None:
-        dynamo = sys.modules["torch._dynamo"]
-        dynamo.eval_frame.skip_code(call.__code__)
-        dynamo.callback.on_compile_start(
-            lambda *_: note("no module is recorded inside code that torch.compile compiled")
+        sys.modules["torch._dynamo"].callback.on_compile_start(
+            lambda *_: hooks.emit("out_of_sight", "code that torch.compile compiled")
         )
 
+    hide_from_dynamo(call)
     after_import("torch._dynamo", prepare_dynamo)
-    return {Module: call}
+    hooks.replace(Module, "__call__", call)
 
 
-def _not_a_real_call(args: tuple[Any, ...]) -> bool:
+def hide_from_dynamo(function: Call) -> None:
+    """Dynamo will not compile `function` for its own sake. Importing Dynamo takes seconds."""
+    after_import(
+        "torch._dynamo",
+        lambda: sys.modules["torch._dynamo"].eval_frame.skip_code(function.__code__),
+    )
+
+
+def is_tracing() -> bool:
+    """Whether operations are being captured, so that values cannot or must not be read."""
     return bool(
         torch._C._get_tracing_state()
-        or torch._C._current_graph_task_id() != -1  # a checkpoint's second forward pass
-        or any(isinstance(arg, torch.fx.Proxy) for arg in args)
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def loads_data() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
+def rank() -> int | None:
+    group = torch.distributed
+    if group.is_available() and group.is_initialized():
+        return int(group.get_rank())
+    return int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
 
 
 def bystander() -> bool:
     group = torch.distributed
     rank = group.get_rank() if group.is_available() and group.is_initialized() else 0
-    worker = torch.utils.data.get_worker_info()
-    return worker is not None or os.environ.get("LOCAL_RANK", str(rank)) not in ("0", "-1")
+    return loads_data() or os.environ.get("LOCAL_RANK", str(rank)) not in ("0", "-1")
 
 
 def submodules(module: Any) -> Iterable[tuple[str, Any]]:

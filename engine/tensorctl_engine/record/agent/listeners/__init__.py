@@ -1,0 +1,1 @@
+"""One module for each command that supervises a program. See `events.py`."""
