@@ -14,6 +14,7 @@ from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.core.layout import Layout
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import (
     Blob,
     Checkpoint,
@@ -22,8 +23,9 @@ from tensorctl_engine.formats.checkpoint import (
     Undecodable,
     text_or_blob,
 )
+from tensorctl_engine.formats.settings.numbers import as_numbers
 from tensorctl_engine.io.file_storage import little_endian_tensor
-from tensorctl_engine.io.sources import ByteRange, SourceFile, open_stream
+from tensorctl_engine.io.sources import ByteRange, ByteSource, open_stream
 from tensorctl_engine.io.tiles import TiledStorage
 from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
@@ -62,10 +64,11 @@ _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
 
 
-def read(source: SourceFile) -> Checkpoint:
+def read(source: ByteSource) -> Checkpoint:
     file, parser = source.name, _Parser(source)
     tensors: list[SavedTensor] = []
     metadata: dict[str, MetadataValue] = {}
+    numbers: dict[str, Array] = {}
 
     def visit(value: Any, name: str | None) -> None:
         if len(name or "") > MAX_NAME_LENGTH:
@@ -78,15 +81,17 @@ def read(source: SourceFile) -> Checkpoint:
             check_tensor_count(len(tensors), file)
         else:
             metadata[name or ""] = Blob.of(value.chunks()) if type(value) is ByteRange else value
+            if (number := as_numbers(value)) is not None:
+                numbers[name or ""] = number
 
     root = parser.value()
     source.check_nothing_after(parser.stream.tell())
     visit(root, None)
-    return Checkpoint(tensors, metadata)
+    return Checkpoint(tensors, metadata, numbers=numbers)
 
 
 class _Parser:
-    def __init__(self, source: SourceFile) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self.stream = open_stream(source)
         self._source = source
         self._path: list[object] = []

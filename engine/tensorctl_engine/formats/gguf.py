@@ -6,7 +6,7 @@ import json
 import os
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from tensorctl_engine.formats.checkpoint import (
 from tensorctl_engine.formats.companions import path_beside
 from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES, GgmlBlocks
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
+from tensorctl_engine.formats.settings.numbers import plain_number
 from tensorctl_engine.formats.shards import (
     MAX_FAULTS_LISTED,
     NUMBERED_SHARD,
@@ -35,7 +36,7 @@ from tensorctl_engine.formats.shards import (
     renumbered,
 )
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.sources import CHUNK_BYTES, ByteRange, SourceFile
+from tensorctl_engine.io.sources import CHUNK_BYTES, ByteRange, ByteSource
 from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
     UnsupportedFormatError,
@@ -66,7 +67,7 @@ class _Entry(NamedTuple):
     kind: str  # the name of its type, or else the number
 
 
-def read(source: SourceFile) -> Checkpoint:
+def read(source: ByteSource) -> Checkpoint:
     """The first part of a split file stands for the whole, as it does for llama.cpp."""
     first = _read_part(source, {})
     number, count = first.metadata.get("split.no", 0), first.metadata.get("split.count", 1)
@@ -101,10 +102,10 @@ def read(source: SourceFile) -> Checkpoint:
     raise_faults(faults)
     if (stated := first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise damaged(source.name, f"its parts hold {len(tensors):,} tensors, not {stated}")
-    return Checkpoint(tensors, first.metadata, companions=paths)
+    return first._replace(tensors=tensors, companions=paths)
 
 
-def _read_part(source: SourceFile, model: Mapping[str, MetadataValue]) -> Checkpoint:
+def _read_part(source: ByteSource, model: Mapping[str, MetadataValue]) -> Checkpoint:
     """`model` is the first part's metadata, which the later parts do not repeat."""
     file, header = source.name, _Header(source)
     tensor_count, key_count = header.unpack("QQ")
@@ -112,9 +113,11 @@ def _read_part(source: SourceFile, model: Mapping[str, MetadataValue]) -> Checkp
     if key_count > MAX_KEYS:
         raise LimitError(f"{file} is past the limit of {MAX_KEYS:,} metadata keys")
     metadata: dict[str, MetadataValue] = {}
+    positions: dict[str, int] = {}
     for _ in range(key_count):
         if (key := header.name()) in metadata:
             raise damaged(file, f"its metadata names '{key}' twice")
+        positions[key] = header.position
         metadata[key] = header.value(key)
     entries = [header.entry() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
@@ -125,7 +128,7 @@ def _read_part(source: SourceFile, model: Mapping[str, MetadataValue]) -> Checkp
         _check_coverage(file, entries, alignment, source.size - start)
     weighted = any(key.startswith("quantize.imatrix.") for key in (*model, *metadata))
     tensors = [_saved(source, start, entry, header.byte_order, weighted) for entry in entries]
-    return Checkpoint(tensors, metadata)
+    return Checkpoint(tensors, metadata, gguf_keys={"": _Keys(header, positions, metadata)})
 
 
 def _stored_bytes(file: str, entry: _Entry) -> int | None:
@@ -156,7 +159,7 @@ def _check_coverage(file: str, entries: list[_Entry], alignment: int, available:
 
 
 def _saved(
-    source: SourceFile, start: int, entry: _Entry, byte_order: str, weighted: bool
+    source: ByteSource, start: int, entry: _Entry, byte_order: str, weighted: bool
 ) -> SavedTensor:
     file, name, shape, kind = source.name, entry.name, entry.shape, entry.kind
     swapped = byte_order != sys.byteorder
@@ -172,10 +175,35 @@ def _saved(
     return SavedTensor(file, name, decoded_tensor(encoding), encoding=encoding)
 
 
+class _Keys(Mapping[str, Any]):
+    """Each key's whole value, read when it is asked for. An array is a list."""
+
+    def __init__(
+        self, header: _Header, positions: Mapping[str, int], shown: Mapping[str, MetadataValue]
+    ) -> None:
+        self._header = header
+        self._positions = positions
+        self._shown = shown
+
+    def __getitem__(self, key: str) -> Any:
+        if isinstance(shown := self._shown[key], int | float):
+            return shown
+        return self._header.whole_value(self._positions[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._positions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._positions)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+
 class _Header:
     """Reads the header from start to end, holding one chunk of it at a time."""
 
-    def __init__(self, source: SourceFile) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._chunk, self._chunk_start = b"", 0
         self.position = 0
@@ -249,11 +277,36 @@ class _Header:
         items = [self._item(item_kind) for _ in range(count)]
         return json.dumps(items, ensure_ascii=False) if kind == _ARRAY else str(items[0])
 
+    def whole_value(self, position: int) -> Any:
+        """The text or array at `position`, which `value` has already found to be sound."""
+        self.position = position
+        (kind,) = self.unpack("I")
+        if kind == _STRING:
+            return self._strings(1)[0]
+        item_kind, count = self.unpack("IQ")
+        if item_kind == _STRING:
+            return self._strings(count)
+        dtype = np.dtype(self._prefix + _NUMBERS[item_kind])
+        data = self._source.read(self.position, count * dtype.itemsize)
+        return np.frombuffer(data, dtype).tolist()
+
+    def _strings(self, count: int) -> list[str]:
+        start = self.position
+        self._skip_strings(count)
+        data = self._source.read(start, self.position - start)
+        length_at = struct.Struct(self._prefix + "Q").unpack_from
+        strings, stop = [], 0
+        for _ in range(count):
+            start = stop + 8
+            stop = start + length_at(data, stop)[0]
+            strings.append(data[start:stop].decode("utf-8", "surrogateescape"))
+        return strings
+
     def _item(self, kind: int) -> Any:
         if kind == _STRING:
             return self.name()
         (number,) = self.unpack(_NUMBERS[kind])
-        return float(str(np.float32(number))) if _NUMBERS[kind] == "f" else number
+        return plain_number(np.float32(number)) if _NUMBERS[kind] == "f" else number
 
     def _skip_strings(self, count: int) -> None:
         """Most of a header is its vocabulary, so the inner loop does the least that it can."""

@@ -18,7 +18,7 @@ from tensorctl_engine.formats.pickle.objects import Call
 from tensorctl_engine.formats.pickle.torch_tensors import TorchDecoder
 from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
 from tensorctl_engine.formats.pickle.walk import Decoded, read_objects
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import damaged
 
 _PADDLE_NAME = re.compile(r"(?i)\.pd(params|opt|tensor|states|ema)\b")
@@ -26,7 +26,7 @@ _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_ARRAYS = "UnpackBigParamInfor@@"
 
 
-def read(source: SourceFile) -> Checkpoint:
+def read(source: ByteSource) -> Checkpoint:
     return read_pickled(load_only_pickle(source), source.name)
 
 

@@ -11,9 +11,10 @@ from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Blob, Checkpoint, SavedTensor
 from tensorctl_engine.formats.companions import open_companions
+from tensorctl_engine.formats.side_files import files_beside
 from tensorctl_engine.io.file_storage import little_endian_tensor
 from tensorctl_engine.io.protobuf import read_message
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import (
     UnsupportedFormatError,
     check_tensor_count,
@@ -43,14 +44,14 @@ _MAX_SEQUENCE_LEVELS = 32
 _Parameters = dict[str, list[int]]
 
 
-def read(source: SourceFile) -> Checkpoint:
+def read(source: ByteSource) -> Checkpoint:
     file = source.name
     stem, suffix = os.path.splitext(file)
     names = [os.path.basename(stem) + ending for ending in (".json", ".pdmodel")]
-    present = [n for n in names if os.path.lexists(os.path.join(os.path.dirname(file), n))]
+    present = [n for n in names if n in files_beside(file)]
     programs = [
         (program, dict(sorted(parameters.items())))
-        for program in open_companions(file, present if file != "-" else ()).values()
+        for program in open_companions(file, present).values()
         if (parameters := _parameters(program)) is not None
     ]
     tensors = list(_tensors(source, list(programs[0][1]) if programs else []))
@@ -76,7 +77,7 @@ def read(source: SourceFile) -> Checkpoint:
 
 
 def _miscounted(
-    file: str, tensors: list[Tensor], program: SourceFile, parameters: _Parameters
+    file: str, tensors: list[Tensor], program: ByteSource, parameters: _Parameters
 ) -> FileError:
     if len(tensors) < len(parameters) and all(map(_fits, tensors, parameters.values())):
         first_lost = list(parameters)[len(tensors)]
@@ -91,7 +92,7 @@ def _fits(tensor: Tensor, shape: list[int]) -> bool:
     return -1 in shape or prod(shape) == tensor.size
 
 
-def _tensors(source: SourceFile, names: list[str]) -> Iterator[Tensor]:
+def _tensors(source: ByteSource, names: list[str]) -> Iterator[Tensor]:
     file, at, count = source.name, 0, 0
 
     def skip(length: int) -> int:
@@ -122,7 +123,7 @@ def _tensors(source: SourceFile, names: list[str]) -> Iterator[Tensor]:
         yield little_endian_tensor(source, skip(prod(shape) * dtype.itemsize), shape, dtype)
 
 
-def _parameters(program: SourceFile) -> _Parameters | None:
+def _parameters(program: ByteSource) -> _Parameters | None:
     """None for a JSON file that only shares the name."""
     if program.name.endswith(".pdmodel"):
         return _protobuf_parameters(program)
@@ -151,7 +152,7 @@ def _json_parameter(operation: object) -> tuple[str, list[int]] | None:
     return name, list(map(int, output["TT"]["D"][1]))
 
 
-def _protobuf_parameters(program: SourceFile) -> _Parameters:
+def _protobuf_parameters(program: ByteSource) -> _Parameters:
     parameters = {}
     for block in read_message(program, 0, program.size).messages(_BLOCKS):
         for variable in block.messages(_VARIABLES):

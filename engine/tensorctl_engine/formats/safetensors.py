@@ -15,7 +15,7 @@ from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.recording import as_recorded
 from tensorctl_engine.formats.shards import natural_order
 from tensorctl_engine.io.file_storage import little_endian_tensor
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import (
     MAX_JSON_BYTES,
     UnsupportedFormatError,
@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
     shape: Shape
 
 
-def read(source: SourceFile) -> Checkpoint:
+def read(source: ByteSource) -> Checkpoint:
     file = source.name
     header, start = _header(source)
     metadata = header.pop("__metadata__", None)
@@ -57,7 +57,7 @@ def read(source: SourceFile) -> Checkpoint:
     return as_recorded(Checkpoint(tensors, metadata), file)
 
 
-def _header(source: SourceFile) -> tuple[dict[str, Any], int]:
+def _header(source: ByteSource) -> tuple[dict[str, Any], int]:
     """Its fields, and where the data starts. Python's JSON allows more than the library's does."""
     file = source.name
     length = int.from_bytes(source.read(0, 8), "little")
@@ -95,7 +95,7 @@ def _entry(file: str, name: str, fields: Any) -> _Entry:
     return _Entry(begin, end, name, code, stated_shape(sizes, file, f"'{name}'"))
 
 
-def _tensor(source: SourceFile, start: int, entry: _Entry) -> Tensor:
+def _tensor(source: ByteSource, start: int, entry: _Entry) -> Tensor:
     if not (dtype := _BY_CODE.get(entry.code)):
         raise UnsupportedFormatError(
             f"{source.name} gives '{entry.name}' the dtype {entry.code[:40]}, "

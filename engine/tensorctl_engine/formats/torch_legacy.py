@@ -14,7 +14,7 @@ from tensorctl_engine.formats.pickle.torch_tensors import (
 from tensorctl_engine.formats.pickle.unpickler import Unpickler
 from tensorctl_engine.formats.pickle.walk import read_objects
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import cut_off, damaged
 
 _PROTOCOL = 1001
@@ -22,7 +22,7 @@ _COUNT_BYTES = 8
 _SWAPPED = sys.byteorder == "big"  # this format is little-endian, whichever machine wrote it
 
 
-def read(source: SourceFile) -> Checkpoint:
+def read(source: ByteSource) -> Checkpoint:
     file = source.name
     unpickler = Unpickler(source)
     _magic, protocol, _system, root, keys = (unpickler.load() for _ in range(5))

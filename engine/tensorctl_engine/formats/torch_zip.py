@@ -52,7 +52,8 @@ def read_zip(archive: Archive) -> Checkpoint:
             metadata[name] = Blob.of(member.chunks())
         if member not in viewed:  # no later read would check it
             member.verify()
-    return Checkpoint(tensors, metadata)
+    numbers = {name: values for part in parts for name, values in part.numbers.items()}
+    return Checkpoint(tensors, metadata, numbers=numbers)
 
 
 def _folder(archive: Archive) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, SavedTensor, Undecodable
 from tensorctl_engine.formats.encodings.dequantize import dequantize
 from tensorctl_engine.ops.foreign import values_of
@@ -16,8 +17,13 @@ from tensorctl_engine.record.agent.nests import leaves
 def checkpoint_of(
     nest: Any, label: str, *, like_a_file: bool, dequantized: bool = False
 ) -> Checkpoint:
-    """Text is metadata. So are Python's numbers `like_a_file`; otherwise they are tensors."""
+    """`nest` as the side that messages call `label`, in which text is metadata.
+
+    Python's numbers lie beside the tensors `like_a_file`, and otherwise are tensors themselves.
+    `dequantized` joins codes and scales into weights.
+    """
     numbers_are_tensors = not like_a_file or _is_numbers(nest)
+    numbers = {} if numbers_are_tensors else _numbers_in(nest)
     tensors, metadata = [], dict[str, MetadataValue]()
     for name, leaf in leaves(nest, is_leaf=_is_numbers if numbers_are_tensors else None):
         if isinstance(leaf, str) or (type(leaf) in (bool, int, float) and not numbers_are_tensors):
@@ -36,8 +42,19 @@ def checkpoint_of(
             tensors.append(SavedTensor(label, name or None, tensor, tensor.place))
     if not tensors:
         raise UsageError(f"{label} holds no tensors")
-    checkpoint = Checkpoint(tensors, metadata)
+    checkpoint = Checkpoint(tensors, metadata, numbers=numbers)
     return dequantize(checkpoint) if dequantized else checkpoint
+
+
+def _numbers_in(nest: Any) -> dict[str, Array]:
+    """As a pickle of the nest would give them. NumPy's scalars are among the tensors."""
+
+    def is_plain(value: Any) -> bool:
+        items = value if isinstance(value, list | tuple) else [value]
+        return all(type(item) in (bool, int, float) for item in items)
+
+    found = leaves(nest, is_leaf=is_plain)
+    return {name: np.array(leaf) for name, leaf in found if is_plain(leaf)}
 
 
 def _is_numbers(value: Any) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from tensorctl_engine.core.errors import FileError, LimitError
 from tensorctl_engine.io import protobuf
-from tests.formats.containers.samples import CONTAINERS, copied, opened, replace_bytes, traced_peak
+from tests.formats.containers.samples import CONTAINERS, opened, traced_peak
 from tests.formats.samples import by_name, values, written
 
 FLOAT, INT64 = 1, 7
@@ -37,25 +37,34 @@ def model(folder, graph):
     return written(folder, field(1, 9) + field(7, graph) + field(8, field(2, 17)), "model.onnx")
 
 
-def test_metadata_shows_a_change_in_a_small_constant(tmp_path):
-    path = copied("onnx/graph.onnx", tmp_path)
-    before = opened(path).metadata
-    assert (before["producer_name"], before["props.licence"]) == ("fixtures", "none")
-    shape = np.random.default_rng(0).uniform(0, 100, 4).astype("<i8").tobytes()
-    after = opened(replace_bytes(path, shape, bytes(32))).metadata
-    assert [key for key in before if before[key] != after[key]] == ["graph"]
+def test_metadata():
+    metadata = opened(CONTAINERS / "onnx/graph.onnx").metadata
+    assert (metadata["producer_name"], metadata["props.licence"]) == ("fixtures", "none")
 
 
-@pytest.mark.parametrize("change", ["source", "operator", "feature", "threshold"])
-def test_the_graph_hash_covers_all_of_a_node_but_its_weights(change, tmp_path):
-    def graph_hash(source="a", operator="a", feature="a", threshold="a"):
-        features = field(1, "features") + field(8, feature)
-        thresholds = field(1, "thresholds") + field(7, threshold * 4)
-        node = field(1, source) + field(2, "y") + field(4, operator) + field(7, "ai.onnx.ml")
-        path = model(tmp_path, field(1, node + field(5, features) + field(5, thresholds)))
-        return opened(path).metadata["graph"]
+def test_a_node_is_read_with_its_attributes(tmp_path):
+    attributes = [
+        field(1, "axis") + field(3, -1),
+        field(1, "zero") + field(20, 2),
+        field(1, "pads") + field(8, 1) + field(8, 2),
+        field(1, "alpha") + b"\x15" + np.float32(0.1).tobytes(),
+        field(1, "mode") + field(4, "edge"),
+    ]
+    node = field(1, "x") + field(2, "y") + field(3, "/act") + field(4, "Op") + field(7, "ai.onnx")
+    node += b"".join(field(5, each) for each in attributes)
+    path = model(tmp_path, field(1, node) + tensor(FLOAT, 0, b""))
+    stated = {"axis": -1, "zero": 0, "pads": (1, 2), "alpha": 0.1, "mode": "edge"}
+    assert opened(path).graphs[""].nodes == [("/act", "Op", "", ("x",), ("y",), stated)]
 
-    assert (graph_hash() == graph_hash(**{change: "b"})) == (change == "threshold")
+
+def test_branches_of_nested_ifs_may_repeat_their_names(tmp_path):
+    def choice(branch):
+        branches = (field(5, field(1, key) + field(6, branch)) for key in ("then", "else"))
+        return field(1, field(2, "y") + field(4, "If") + b"".join(branches))
+
+    path = model(tmp_path, choice(choice(tensor(FLOAT, 1, field(9, bytes(4)), "c"))))
+    branches = ("then", "else")
+    assert set(by_name(path)) == {f"y.{a}/y.{b}/c" for a in branches for b in branches}
 
 
 def test_narrow_integers_are_noted():

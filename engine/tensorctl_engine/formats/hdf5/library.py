@@ -22,6 +22,7 @@ from tensorctl_engine.core.layout import Box, Layout
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue, Undecodable
 from tensorctl_engine.formats.hdf5.reader import Dataset, Listing
 from tensorctl_engine.formats.pickle.numpy_arrays import stored_type
+from tensorctl_engine.formats.settings.numbers import plain_number
 from tensorctl_engine.io.sources import ByteSource, open_stream
 from tensorctl_engine.io.validation import (
     MAX_NAME_LENGTH,
@@ -107,7 +108,7 @@ def values(file: Any, source: _Remote, path: bytes, box: Box) -> bytes:
 
 def listing(file: Any, source: _Remote) -> Listing:
     """Depth first. An object is listed under every path to it, except those through itself."""
-    found = Listing([], {}, [])
+    found = Listing([], {}, {}, [])
     seen: set[int] = set()
     entries = repeated = 0
 
@@ -129,7 +130,10 @@ def listing(file: Any, source: _Remote) -> Listing:
                 raise LimitError(f"{source.name} is past the limit of {limit:,} {what}")
         for key in node.attrs:
             source.restart_clock()
-            found.metadata[f"{name}.{_text(key)}" if name else _text(key)] = _attribute(node, key)
+            label, value = f"{name}.{_text(key)}" if name else _text(key), _attribute(node, key)
+            found.metadata[label] = _plain(value)
+            if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+                found.numbers[label] = np.asarray(value, value.dtype.newbyteorder("="))
         if isinstance(node, h5py.Dataset):
             entry = _dataset(node, path, address, source.name)
             if isinstance(entry, Dataset | Undecodable):
@@ -192,7 +196,7 @@ def _dataset(
         return Undecodable("NumPy has no dtype for it", None, shape)
     if not shape and h5py.check_string_dtype(node.dtype):
         return _plain(node[()])
-    if code == "|V2" and "dtype" in node.attrs and _attribute(node, "dtype") == "bfloat16":
+    if code == "|V2" and "dtype" in node.attrs and _plain(_attribute(node, "dtype")) == "bfloat16":
         dtype, swapped = BFLOAT16, sys.byteorder == "big"  # as Keras marks it
     elif node.dtype.kind == "V":
         return Undecodable("record and opaque arrays are not tensors", "record", shape)
@@ -217,12 +221,12 @@ def _dataset(
     return Dataset(path, address, dtype, shape, swapped, start, chunk)
 
 
-def _attribute(node: Any, key: str | bytes) -> MetadataValue:
+def _attribute(node: Any, key: str | bytes) -> Any:
     stored = h5a.open(node.id, key.encode() if isinstance(key, str) else key).get_type()
     if stored.detect_class(h5t.REFERENCE):
         return "a reference to an object"
     try:
-        return _plain(node.attrs[key])
+        return node.attrs[key]
     except TypeError:
         return "a value that NumPy has no dtype for"
 
@@ -235,7 +239,8 @@ def _plain(value: Any) -> MetadataValue:
         return _text(data) if len(data) <= _MAX_TEXT_BYTES else Blob.of([data])
     array = np.asarray(value)
     if not array.shape and array.dtype.kind in "biuf":
-        return float(array) if array.dtype.kind == "f" else array.item()
+        number: float = plain_number(array[()])
+        return number
     if array.nbytes > _MAX_TEXT_BYTES and not array.dtype.hasobject:
         return Blob.of([array.tobytes()])
     with np.printoptions(threshold=sys.maxsize, floatmode="unique"):

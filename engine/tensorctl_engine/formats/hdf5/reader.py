@@ -13,6 +13,7 @@ from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.storage import Storage
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import (
     Blob,
     Checkpoint,
@@ -49,6 +50,7 @@ class Dataset(NamedTuple):
 class Listing(NamedTuple):
     datasets: list[tuple[str, Dataset | Undecodable]]
     metadata: dict[str, MetadataValue]
+    numbers: dict[str, Array]  # the attributes that are nothing else, in full
     # The name of each link to another file, and that file.
     external_links: list[tuple[str, str]]
 
@@ -87,7 +89,7 @@ def _read(source: ByteSource, file: str) -> Checkpoint:
         )
         for name, other in listing.external_links
     ]
-    return Checkpoint(tensors, listing.metadata, unread=unread)
+    return Checkpoint(tensors, listing.metadata, unread=unread, numbers=listing.numbers)
 
 
 def _storage(source: ByteSource, dataset: Dataset, name: str) -> Storage:

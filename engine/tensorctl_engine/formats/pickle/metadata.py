@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+from tensorctl_engine.core.errors import LimitError
+from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue
 from tensorctl_engine.formats.pickle.numpy_arrays import bytes_in, scalar_value
 from tensorctl_engine.formats.pickle.objects import CONTAINERS, Call, Global, Payload
-from tensorctl_engine.io.validation import MAX_NAME_LENGTH, MAX_NESTING
+from tensorctl_engine.formats.settings.numbers import CLASS_LABEL, as_numbers, plain_number
+from tensorctl_engine.io.validation import MAX_NAME_LENGTH, MAX_NESTING, MAX_PICKLE_STEPS
 
 # A label of None adds nothing to the name.
 Child = tuple[str | None, Any]
@@ -28,6 +31,7 @@ class Plain(NamedTuple):
     """An object that stands for one value."""
 
     value: MetadataValue
+    numbers: Array | None = None  # the same in full, where it is nothing but numbers
 
 
 def dotted(name: str | None, label: str | None) -> str | None:
@@ -37,7 +41,8 @@ def dotted(name: str | None, label: str | None) -> str | None:
 def plain_value(node: object, file: str) -> Plain | None:
     """A NumPy scalar, bytes as protocol 2 writes them, a set, or a long list of plain values."""
     if (number := scalar_value(node, file)) is not None:
-        return Plain(str(number) if isinstance(number, complex) else number)
+        shown = plain_number(number)
+        return Plain(str(shown) if isinstance(shown, complex) else shown, as_numbers(number))
     match node:
         case Call("_codecs.encode", (str() | Payload(), "latin1")):
             return Plain(Blob.of(bytes_in([node], file)))
@@ -46,9 +51,10 @@ def plain_value(node: object, file: str) -> Plain | None:
             if _all_short(members):  # sorted, as each process has an order of its own
                 texts = sorted(repr(member) for member in members)
                 is_short = len(texts) <= _MAX_LIST_LENGTH
-                return Plain(f"{{{', '.join(texts)}}}" if is_short else _digest(iter(texts)))
+                listing = f"{{{', '.join(texts)}}}" if is_short else _digest(iter(texts))
+                return Plain(listing, as_numbers(sorted(members, key=repr)))
         case list() | tuple() if len(node) > _MAX_LIST_LENGTH and _all_short(node):
-            return Plain(_digest(map(repr, node)))
+            return Plain(_digest(map(repr, node)), as_numbers(node))
     return None
 
 
@@ -65,6 +71,16 @@ def gather_metadata(
     return metadata
 
 
+def gather_numbers(
+    root: object, contents: Mapping[int, list[Child] | Plain], file: str
+) -> dict[str, Array]:
+    """Each number, and each list of nothing else, under its name."""
+    numbers: dict[str, Array] = {}
+    for count, (name, values) in enumerate(_Values(contents, file).numbers_under(root, None)):
+        numbers[f"{name}#{count}" if name in numbers else name] = values
+    return numbers
+
+
 class _Values:
     def __init__(self, contents: Mapping[int, list[Child] | Plain], file: str) -> None:
         self._contents = contents
@@ -74,6 +90,7 @@ class _Values:
         self._blobs: dict[int, Blob] = {}
         # Objects that are reached again can grow exponentially, so they are listed only at first.
         self._repeats_left = 10 * _MAX_LISTED
+        self._listed = 0
 
     def under(self, node: object, name: str | None) -> Iterator[tuple[str, MetadataValue]]:
         key, name = id(node), name and name[:MAX_NAME_LENGTH]
@@ -81,20 +98,57 @@ class _Values:
             yield name or "", self._value(node)
         elif isinstance(children := self._contents.get(key), Plain):
             yield name or "", children.value
-        elif children and key not in self._ancestors and len(self._ancestors) <= MAX_NESTING:
-            if key in self._seen:
-                self._repeats_left -= len(children)
-                if self._repeats_left < 0:
-                    return
-            self._seen.add(key)
+        elif children and self._may_enter(key, len(children)):
             if len(children) > _MAX_DICT_LENGTH and _all_short([child for _, child in children]):
                 yield name or "", _digest(map(repr, children))
                 return
-            self._ancestors.add(key)
-            for label, child in children:
-                if not (isinstance(child, Call) and _BOOKKEEPING.get(label or "") == child.name):
-                    yield from self.under(child, dotted(name, label))
-            self._ancestors.remove(key)
+            if isinstance(node, Call) and _is_module(node, children):
+                yield dotted(name, CLASS_LABEL) or "", node.name.rpartition(".")[2]
+            for label, child in self._inside(key, children):
+                yield from self.under(child, dotted(name, label))
+
+    def numbers_under(self, node: object, name: str | None) -> Iterator[tuple[str, Array]]:
+        key, name = id(node), name and name[:MAX_NAME_LENGTH]
+        children = self._contents.get(key) if isinstance(node, CONTAINERS) else None
+        if (values := self._as_numbers(node)) is not None:
+            yield name or "", values
+            return
+        if isinstance(children, Plain):  # a long list that has text or None among its numbers
+            items = node if isinstance(node, list | tuple) else ()
+            children = [(str(position), item) for position, item in enumerate(items)]
+        if children and self._may_enter(key, len(children)):
+            for label, child in self._inside(key, children):
+                yield from self.numbers_under(child, dotted(name, label))
+
+    def _as_numbers(self, node: object) -> Array | None:
+        """A list of lists is left to be named row by row."""
+        if isinstance(plain := self._contents.get(id(node)), Plain):
+            return plain.numbers
+        if not isinstance(node, list | tuple):
+            return as_numbers(node)
+        self._listed += len(node)
+        if self._listed > MAX_PICKLE_STEPS:
+            raise LimitError(f"{self._file} repeats its lists past the limit of 10 million entries")
+        scalars = [self._contents.get(id(item), item) for item in node if type(item) is Call]
+        if len(scalars) == len(node) and all(isinstance(each, Plain) for each in scalars):
+            return as_numbers([getattr(each, "numbers", None) for each in scalars])
+        return as_numbers(node)
+
+    def _may_enter(self, key: int, entries: int) -> bool:
+        if key in self._ancestors or len(self._ancestors) > MAX_NESTING:
+            return False
+        if key in self._seen:
+            self._repeats_left -= entries
+            return self._repeats_left >= 0
+        self._seen.add(key)
+        return True
+
+    def _inside(self, key: int, children: list[Child]) -> Iterator[Child]:
+        self._ancestors.add(key)
+        for label, child in children:
+            if not (isinstance(child, Call) and _BOOKKEEPING.get(label or "") == child.name):
+                yield label, child
+        self._ancestors.remove(key)
 
     def _value(self, node: Any) -> MetadataValue:
         if isinstance(node, Global):
@@ -105,6 +159,11 @@ class _Values:
         if id(node) not in self._blobs:
             self._blobs[id(node)] = Blob.of([node] if isinstance(node, bytes) else node.chunks())
         return self._blobs[id(node)]
+
+
+def _is_module(node: Call, children: list[Child]) -> bool:
+    """PyTorch's modules, whole or scripted, all say whether they are training."""
+    return node.state is not None and any(label == "training" for label, _ in children)
 
 
 def _all_short(values: list[Any] | tuple[Any, ...]) -> bool:

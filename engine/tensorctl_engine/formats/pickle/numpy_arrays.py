@@ -110,7 +110,7 @@ def objects_in(node: object) -> Any:
 
 
 def scalar_value(node: object, file: str) -> Any:
-    """The Python value of a NumPy scalar, or None for anything else."""
+    """The NumPy scalar that this stands for, or None for anything else."""
     match node:
         case Call(name, (dtype, data)) if name == _SCALAR and not isinstance(data, Payload):
             stored = _stored_type(dtype, ())
@@ -118,7 +118,7 @@ def scalar_value(node: object, file: str) -> Any:
                 piece = b"".join(bytes_in([data], file))
                 if len(piece) == stored.dtype.itemsize:
                     values = np.frombuffer(piece, stored.dtype.numpy)
-                    return (values.byteswap() if stored.swapped else values).item()
+                    return (values.byteswap() if stored.swapped else values)[0]
     return None
 
 

@@ -15,6 +15,7 @@ from tensorctl_engine.formats.pickle.metadata import (
     Plain,
     dotted,
     gather_metadata,
+    gather_numbers,
     plain_value,
 )
 from tensorctl_engine.formats.pickle.numpy_arrays import objects_in
@@ -54,7 +55,8 @@ def read_objects(root: object, file: str, decode: Decoder) -> Checkpoint:
         shared = saved.storage_key if users[saved.storage_key] > 1 else None
         tensors.append(saved._replace(name=name, storage_key=shared))
     check_expansion(viewed, sum(stored.values()), file)
-    return Checkpoint(tensors, gather_metadata(root, walk.contents, file))
+    metadata = gather_metadata(root, walk.contents, file)
+    return Checkpoint(tensors, metadata, numbers=gather_numbers(root, walk.contents, file))
 
 
 class _Walk:

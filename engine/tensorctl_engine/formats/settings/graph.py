@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from tensorctl_engine.formats.checkpoint import SavedTensor
+from typing import Any, NamedTuple
 
 
 class Node(NamedTuple):
@@ -37,14 +34,14 @@ class Graph(NamedTuple):
     nodes: Sequence[Node]  # all but the Constant nodes, whose values are in `constants`
     inputs: Sequence[Port]  # all but those that have an initialiser
     outputs: Sequence[Port]
-    # By the names that nodes use. Each one's own `name` is the one that it has among the file's
-    # tensors, or None for a small one that is not listed there. A subgraph also sees its parents'.
-    constants: Mapping[str, SavedTensor]
+    # SavedTensors, by the names that nodes use. Each one's own `name` is the one that it has among
+    # the file's tensors, or None for a small one that is not listed there.
+    constants: Mapping[str, Any]
     # Only a model's main graph has these two. Both have "" for ONNX's own domain.
     opsets: Mapping[str, int] = MappingProxyType({})
     functions: Mapping[tuple[str, str], Graph] = MappingProxyType({})  # by domain and op_type
 
-    def scopes(self) -> Iterator[tuple[Graph, Mapping[str, SavedTensor]]]:
+    def scopes(self) -> Iterator[tuple[Graph, Mapping[str, Any]]]:
         """This graph, its subgraphs and its functions, each with the constants that it sees."""
         pending = [(graph, graph.constants) for graph in (*self.functions.values(), self)]
         while pending:
