@@ -33,7 +33,7 @@ class Timing(NamedTuple):
 
 
 def tensorctl(*arguments: object) -> list[object]:
-    return [shutil.which("tensorctl", path=os.path.dirname(sys.executable)), *arguments]
+    return [sys.executable, "-m", "tensorctl", *arguments]
 
 
 def peer(name: str, *arguments: object) -> list[object]:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,19 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.data import noise, saved
+from benchmarks.data import Array, noise, saved
 from benchmarks.harness import Row, Timing, tensorctl, time_process, versus
 
 PLAIN_READ = Path(__file__).with_name("plain_read.py")
 LAYER = {"q": (2048, 2048), "kv": (1024, 2048), "up": (16384, 2048), "down": (2048, 8192)}
+CHANGES: dict[str, Callable[[Array], Array]] = {
+    "identical": lambda weights: weights,
+    "close": lambda weights: (weights.view(np.uint16) ^ 1).view(ml_dtypes.bfloat16),
+    # As a fine-tune moves them.
+    "different": lambda weights: (
+        weights + noise(weights.shape, "bfloat16", 999) / weights.dtype.type(32)
+    ),
+}
 
 
 def run(folder: Path) -> Iterator[Row]:
@@ -27,23 +35,41 @@ def run(folder: Path) -> Iterator[Row]:
     }
     expected, actual = folder / "expected.safetensors", folder / "actual.safetensors"
     save_file(model, expected)
-    nudged = {
-        name: (each.view(np.uint16) ^ 1).view(ml_dtypes.bfloat16) for name, each in model.items()
-    }
-    save_file(nudged, actual)
-    del model, nudged
-    os.sync()
-    for job, paths in (("inspect", [expected]), ("diff", [actual, expected])):
-        ours, read = tensorctl(job, *paths), [sys.executable, PLAIN_READ, *paths]
-        plain = time_process(read, fewest=3)  # which also brings the files into the cache
-        warm = min(time_process(ours) for _ in range(2))
-        if ("all finite" if job == "inspect" else f"{len(shapes)} close") not in warm.output:
-            raise RuntimeError(f"{job}: our answer is wrong")
-        yield versus(f"{job}, warm", warm, {"a plain read": plain})
-        cold = partial(time_process, before=partial(_evict, paths), fewest=5)
-        floor = max(Timing(warm.seconds), cold(read))
-        yield versus(f"{job}, cold", cold(ours), {"the longer of warm and a cold read": floor})
+    yield from _gate("inspect", [expected], "all finite", cold=True)
+    gate = ["--problems", "--expect", "finite"]
+    yield from _gate("inspect", [expected], "all finite", gate, cold=True)
+    for verdict, change in CHANGES.items():
+        save_file({name: change(each) for name, each in model.items()}, actual)
+        yield from _gate("diff", [actual, expected], f"{len(shapes)} {verdict}", cold=True)
+    half = dict(list(model.items())[: len(model) // 2 - 10])
+    del model
+    save_file(half, actual)
+    save_file({name: _before_rounding(each) for name, each in half.items()}, expected)
+    yield from _gate("diff", [actual, expected], f"{len(half)} rounded", ["--cast"])
     yield _high_rank(folder)
+
+
+def _before_rounding(weights: Array) -> Array:
+    return weights.astype(np.float32) * np.float32(1.001)
+
+
+def _gate(
+    command: str, paths: list[Path], answer: str, options: Sequence[str] = (), cold: bool = False
+) -> Iterator[Row]:
+    """`answer` is what our report must say."""
+    os.sync()
+    job = " ".join([command, *options, f"({answer})"])
+    ours, read = tensorctl(command, *paths, *options), [sys.executable, PLAIN_READ, *paths]
+    code = int("different" in answer)
+    plain = time_process(read, fewest=3)  # which also brings the files into the cache
+    warm = time_process(ours, code, fewest=3)
+    if answer not in warm.output:
+        raise RuntimeError(f"{job}: our answer is wrong")
+    yield versus(job, warm, {"a plain read": plain})
+    if cold:
+        evicted = partial(time_process, before=partial(_evict, paths), fewest=2)
+        floor = max(Timing(warm.seconds), evicted(read))
+        yield versus(f"{job}, cold", evicted(ours, code), {"warm, or a cold read": floor})
 
 
 def _evict(paths: list[Path]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tensorctl_engine as engine
-from benchmarks import card as card_benchmark
+from benchmarks import gpu as gpu_benchmark
 from tensorctl_engine.backends.card import STAGING_BYTES
 from tensorctl_engine.check.frameworks.cupy import CUPY
 from tensorctl_engine.runtime.parallel import MAX_THREADS
@@ -142,8 +142,8 @@ def test_a_child_forked_after_cuda_started_is_told_to_spawn():
     assert "use the spawn start method" in python("-c", script).stdout
 
 
-def test_the_card_benchmark_runs_and_says_that_this_is_no_card(tmp_path):
-    heading, *rows = card_benchmark.run(tmp_path, side=64)
+def test_the_gpu_benchmark_runs_and_says_that_this_is_no_gpu(tmp_path):
+    heading, *rows = gpu_benchmark.run(tmp_path, side=64)
     assert heading == {"job": "on emulated driver, not a card"}
     assert [row["peer"] for row in rows] == ["cupy"] * 16
 

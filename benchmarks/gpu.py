@@ -21,7 +21,7 @@ def run(folder: Path, side: int = 16384) -> Iterator[Row]:
         yield {"not measured": str(status.reason)}
         return
     yield {"job": f"on {status.name}"}
-    card, square, size, edge = _Card(), (side, side), side * side, min(128, side // 16)
+    gpu, square, size, edge = _Gpu(), (side, side), side * side, min(128, side // 16)
     images = size // (64 * edge * edge)
     for shape, axes in (
         *((square, axes) for axes in ((0, 1), (0,), (1,))),
@@ -29,14 +29,14 @@ def run(folder: Path, side: int = 16384) -> Iterator[Row]:
         ((4, size // 4), (1,)),
         ((images, 64, edge, edge), (0, 2, 3)),
     ):
-        yield card.mean(shape, axes)
-    yield card.transpose("transpose 2-D", square, 0, 1)
-    yield card.transpose("NHWC to NCHW", (images, edge, edge, 64), 3, 1)
-    yield card.statistics(square)
+        yield gpu.mean(shape, axes)
+    yield gpu.transpose("transpose 2-D", square, 0, 1)
+    yield gpu.transpose("NHWC to NCHW", (images, edge, edge, 64), 3, 1)
+    yield gpu.statistics(square)
     base = noise(square)
     for name, host in (("dense", base), ("stepped", base[:, ::2]), ("transposed", base.T)):
-        yield from card.transfers(name, host)
-    if card.torch:
+        yield from gpu.transfers(name, host)
+    if gpu.torch:
         path = saved(folder / "x.npy", base)
         ours = time_process(tensorctl("reduce", path, "--place", "gpu", "--get", "values"))
         theirs = time_process(peer("mean_torch_on_card", path))
@@ -44,7 +44,7 @@ def run(folder: Path, side: int = 16384) -> Iterator[Row]:
         yield versus("reduce --place gpu, whole process", ours, {"torch": theirs})
 
 
-class _Card:
+class _Gpu:
     """Each job checks our answer, then times it beside the peers' on the same memory."""
 
     def __init__(self) -> None:
@@ -112,7 +112,7 @@ class _Card:
         engine.copy(ours_on_host, ours, "strided")
         np.testing.assert_array_equal(array.get(), host)
         yield self._race(
-            f"{name} host tensor to card",
+            f"{name} host tensor to GPU",
             lambda: engine.copy(ours_on_host, ours, "strided"),
             lambda: array.set(host),
             lambda: tensor.copy_(tensor_on_host),
@@ -121,7 +121,7 @@ class _Card:
         engine.copy(ours, ours_on_host, "strided")
         np.testing.assert_array_equal(array.get(), host)
         yield self._race(
-            f"{name} host tensor from card",
+            f"{name} host tensor from GPU",
             lambda: engine.copy(ours, ours_on_host, "strided"),
             lambda: np.copyto(host, array.get()),
             lambda: tensor_on_host.copy_(tensor),
