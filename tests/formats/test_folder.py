@@ -6,6 +6,7 @@ import lzma
 import os
 import pickle
 
+import gguf
 import numpy as np
 import pytest
 
@@ -75,6 +76,13 @@ def unread(path, **options):
         ("weights.csv", b"a,b,c\n" + b"0.5,-1,2e-3\n" * 9),
         ("logits.json", json.dumps({"prompt": "Hello", "last": [0.25] * 200}).encode()),
         ("fc.bias", NOISE[:40]),
+        ("marker", b"\0\1"),
+        ("out.txt", b"after the first layer: 0.25, then -1.5"),
+        ("out.json", json.dumps({"prompt": "word " * 400, "ids": list(range(9))}).encode()),
+        ("out.yaml", b"first: 1e-3"),
+        ("out.csv", b"name,value\nfirst,1\n"),
+        ("out", "values: 0.5".encode("utf-16")),
+        ("ids.txt", b"101 102"),
         ("net.onnxtxt", b"<ir_version: 9>"),
         (".hidden/w.npy", NPY),
         ("sub/.old/deep/best", NPY),
@@ -102,9 +110,9 @@ def test_what_raises_no_alarm(tmp_path):
         **dict.fromkeys(
             ["README", "notes", "model.pt.sha256", "LICENSE"], "é text\n".encode() * 999
         ),
-        **{"picture": b"\x89PNG\r\n" + NOISE, "done": b"", "marker": b"\0\1", "good.npy": NPY},
+        **{"picture": b"\x89PNG\r\n" + NOISE, "done": b"", "good.npy": NPY},
         **dict.fromkeys(["scan.tiff", "font.ttf", "sample.opus", "results.xlsx"], NOISE),
-        **dict.fromkeys(["make.pt.sh", "model.pt.dvc", "model.pt.metadata"], b"text\n"),
+        **dict.fromkeys(["make.pt.sh", "model.pt.dvc"], b"text\n"),
         "nohup.out": b"\x1b[0m loss\b\b\r" * 200,
         "count.pkl": pickle.dumps(3, 2),
         "windows.txt": "some notes of mine\r\n".encode("utf-16") * 99,
@@ -126,7 +134,7 @@ def test_broken_links_and_pipes(tmp_path):
         (tmp_path / name).symlink_to("nowhere")
     for name in ("pipe", "pipe.tflite"):
         os.mkfifo(tmp_path / name)
-    assert unread(tmp_path) == {"model.gguf": False, "pipe.tflite": False, "unet": False}
+    assert unread(tmp_path) == dict.fromkeys(["model.gguf", "pipe", "pipe.tflite", "unet"], False)
 
 
 @pytest.mark.parametrize("name", ["b.npy", "best", "speech_tokenizer.bin"])
@@ -191,6 +199,80 @@ def test_what_is_no_export_is_still_read_in_a_models_folder(tmp_path):
     filled(tmp_path, {**CONFIG, **MODELS[0], **files})
     assert list(values(tmp_path)) == ["head.c", "model.a", "model_1.b"]
     assert unread(tmp_path) == {"extra.engine": False}
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (CONFIG, "model-00001-of-00001.safetensors"),
+        (CONFIG, "pytorch_model.safetensors"),
+        (CONFIG, "weights.safetensors"),
+        (CONFIG, "optimizer.pt"),
+        (CONFIG, "sub/model.safetensors"),
+        ({"config.json": b'{"model_type": "a", "transformers_weights": "b"}'}, "model.safetensors"),
+        ({"adapter_config.json": b'{"peft_type": "LORA"}'}, "model.safetensors"),
+        ({"unet/config.json": b'{"_class_name": "UNet"}'}, "vae/model.safetensors"),
+    ],
+)
+def test_a_model_whose_loader_would_find_no_weights_holds_up_a_gate(tmp_path, config, name):
+    checkpoint = opened(filled(tmp_path, {**config, name: weights("a")}))
+    with pytest.raises(FileError, match=r"config\.json: its loader would find no weights"):
+        checkpoint.require_all_read()
+    checkpoint.require_all_read(list(config))
+
+
+@pytest.mark.parametrize(
+    "name", ["model.fp16.safetensors", "consolidated.00.pth", "mp_rank_00/a.pt", "model.gguf"]
+)
+def test_weights_that_some_loader_finds(tmp_path, name):
+    assert unread(filled(tmp_path, {**CONFIG, name: weights("a")})) == {}
+
+
+def test_a_later_part_of_a_gguf_holds_up_a_gate(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test", split_max_tensors=1)
+    for name in "abc":
+        writer.add_tensor(name, np.ones(4, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert (list(values(tmp_path)), unread(tmp_path)) == (["a", "b", "c"], {})
+    for name in ("m.gguf", "m-00001-of-00001.gguf"):
+        files = {name: (tmp_path / "m-00002-of-00003.gguf").read_bytes()}
+        with pytest.raises(FileError, match="part 2 of 3"):
+            opened(filled(tmp_path / name, files)).require_all_read()
+
+
+@pytest.mark.parametrize("pattern", ["consolidated.0{}.pth", "mp_rank_0{}_000/model.pt"])
+def test_a_gap_among_ranks_holds_up_a_gate(tmp_path, pattern):
+    filled(tmp_path, {pattern.format(rank): weights("a") for rank in (0, 2)})
+    assert unread(tmp_path) == {pattern.format(1).split("/")[0]: False}
+    assert unread(filled(tmp_path, {pattern.format(1): weights("a")})) == {}
+
+
+def test_side_files_are_those_of_the_folder_or_beside_the_file(tmp_path):
+    filled(tmp_path, {**CONFIG, **MODELS[0], "pool/config.json": b"{}", "onnx/config.json": b"{}"})
+    whole = opened(tmp_path)
+    assert (set(whole.side_files), whole.beside) == ({"config.json", "pool/config.json"}, {})
+    assert whole.side_files["pool/config.json"].read_whole() == b"{}"
+    for reference in (tmp_path / "model.safetensors", f"{tmp_path}::a"):
+        part = opened(reference)
+        assert (part.side_files, part.beside.get("tokenizer.json")) == ({}, None)
+        assert part.beside["config.json"].read_whole() == CONFIG["config.json"]
+
+
+@posix_only
+def test_a_side_file_that_is_a_broken_link_is_not_taken_for_absent(tmp_path):
+    (filled(tmp_path, MODELS[0]) / "tokenizer.json").symlink_to("nowhere")
+    with pytest.raises(FileError, match=r"tokenizer\.json"):
+        opened(tmp_path).side_files.get("tokenizer.json")
+
+
+def test_metadata_alone_opens_only_on_request(tmp_path):
+    path = filled(tmp_path, {"args.pkl": pickle.dumps({"lr": 0.1})}) / "args.pkl"
+    assert opened(path, allow_empty=True).metadata == {"lr": 0.1}
+    with pytest.raises(FileError, match="holds no tensors"):
+        opened(path)
 
 
 def test_a_config_can_name_the_model(tmp_path):

@@ -8,17 +8,20 @@ from pathlib import Path, PurePath
 
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.wording import some
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
+from tensorctl_engine.io.stores import Kind, is_url, store_of
 
 
-def open_companions(owner: str, names: Iterable[str]) -> dict[str, SourceFile]:
+def open_companions(owner: str, names: Iterable[str]) -> dict[str, ByteSource]:
     """Each file by the relative path that `owner` gives for it."""
     paths = {name: path_beside(owner, name) for name in dict.fromkeys(names)}
-    if absent := [path for path in paths.values() if not os.path.isfile(path)]:
+    store = store_of(owner)
+    kinds = zip(paths.values(), store.each(store.kind, paths.values()), strict=True)
+    if absent := [path for path, kind in kinds if kind is not Kind.FILE]:
         raise FileError(
             f"{owner} keeps tensors in files that are missing: {some(absent, 20)}; restore them"
         )
-    return {name: SourceFile(path) for name, path in paths.items()}
+    return dict(zip(paths, store.each(store.open, paths.values()), strict=True))
 
 
 def leaves_folder(name: str) -> bool:
@@ -27,11 +30,12 @@ def leaves_folder(name: str) -> bool:
 
 
 def path_beside(owner: str, name: str) -> str:
+    """The path of the file that the file `owner` calls `name`."""
     if owner == "-":
         raise FileError(f"this file cannot be piped in, as '{name}' lies beside it; give its path")
     if not leaves_folder(name):
         path = os.path.join(os.path.dirname(owner), PurePath(name))
-        if _stays_with(owner, Path(os.path.realpath(path))):
+        if is_url(owner) or _stays_with(owner, Path(os.path.realpath(path))):
             return path
     raise FileError(
         f"{owner} refers to '{name}', which leads outside its folder and is not read; "

@@ -8,12 +8,13 @@ from tensorctl_engine.core.layout import Layout, Shape, checked_shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
 from tensorctl_engine.io.file_storage import FileStorage
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
 
 Raw = tuple[DType, Shape | None]
 
 
-def read_raw(source: SourceFile, dtype: DType, shape: Shape | None) -> SavedTensor:
+def read_raw(source: ByteSource, dtype: DType, shape: Shape | None) -> SavedTensor:
+    """All of `source` in C order; as one axis where `shape` is None."""
     sizes = [source.size // dtype.itemsize] if shape is None else shape
     layout = Layout.dense(checked_shape(sizes))
     if (needed := layout.size * dtype.itemsize) != source.size:

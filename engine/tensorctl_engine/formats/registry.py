@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.raw import Raw, read_raw
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import UnknownFormatError, UnsupportedFormatError
 
 
@@ -39,64 +39,77 @@ class Format(NamedTuple):
 # The first row that matches wins.
 FORMATS = (
     Format(
-        "torch_zip",
-        ".pt .pth .bin .ckpt .pt.tar .pth.tar",
+        module="torch_zip",
+        suffixes=".pt .pth .bin .ckpt .pt.tar .pth.tar",
         zip_member=r"[^/]*/data\.pkl",
         must_read=True,
     ),
-    Format("numpy", ".npy .npz", rb"\x93NUMPY", zip_member=r".*\.npy", must_read=True),
-    Format("gguf", ".gguf", rb"GGUF(.\0\0\0|\0\0\0.)"),
     Format(
-        "safetensors",
-        ".safetensors",
-        rb'.{4}\0{4}\s*\{\s*["}]|.{8}\{"[^"]*":\{"(dtype|format)"',
+        module="numpy",
+        suffixes=".npy .npz",
+        first_bytes=rb"\x93NUMPY",
+        zip_member=r".*\.npy",
+        must_read=True,
+    ),
+    Format(module="gguf", suffixes=".gguf", first_bytes=rb"GGUF(.\0\0\0|\0\0\0.)"),
+    Format(
+        module="safetensors",
+        suffixes=".safetensors",
+        first_bytes=rb'.{4}\0{4}\s*\{\s*["}]|.{8}\{"[^"]*":\{"(dtype|format)"',
         must_read=True,
     ),
     Format(
-        "torch_legacy", "", rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+        module="torch_legacy",
+        suffixes="",
+        first_bytes=rb"\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19",
     ),
     Format(
-        "torch_distributed",
-        ".metadata",
-        rb"\x80.(\x95.{8})?(\x8c.|c)torch\.distributed\.checkpoint\.metadata"
+        module="torch_distributed",
+        suffixes=".metadata",
+        first_bytes=rb"\x80.(\x95.{8})?(\x8c.|c)torch\.distributed\.checkpoint\.metadata"
         rb"(\x94\x8c\x08|\n)Metadata",
         part_suffix=".distcp",
     ),
     Format(
-        "onnx",
-        ".onnx",
+        module="onnx",
+        suffixes=".onnx",
         # The version of the format, perhaps that of the producer, and the graph with a name in it.
-        rb"\x08[\1-\x1f](\x12[\3-\x40][ -~]{3}[\0-\x7f]*)?\x3a[\x80-\xff]*[\1-\x7f]"
+        first_bytes=rb"\x08[\1-\x1f](\x12[\3-\x40][ -~]{3}[\0-\x7f]*)?\x3a[\x80-\xff]*[\1-\x7f]"
         rb"[\n\x12\x2a].{1,40}[ -~]{4}",
         by_suffix=True,
     ),
     Format(
-        "flax",
-        ".msgpack",
+        module="flax",
+        suffixes=".msgpack",
         # A dict with a name, and somewhere an array's extension, shape and dtype.
-        rb"([\x81-\x8f]|\xde..)[\xa1-\xbf][ -~].*(\xc7.|\xc8..|\xc9.{4}|\xd8)[\1\3]\x93"
+        first_bytes=rb"([\x81-\x8f]|\xde..)[\xa1-\xbf][ -~].*(\xc7.|\xc8..|\xc9.{4}|\xd8)[\1\3]\x93"
         rb"[\x90-\x9f].{0,40}[\xa4-\xb2](b?float|u?int|bool|complex)",
         by_suffix=True,
     ),
     Format(
-        "hdf5",
-        ".h5 .hdf5 .keras",
-        rb"\x89HDF\r\n\x1a\n",
+        module="hdf5",
+        suffixes=".h5 .hdf5 .keras",
+        first_bytes=rb"\x89HDF\r\n\x1a\n",
         zip_member=r"[^/]*\.weights\.h5",
         by_suffix=True,  # the signature may come after a block of the user's own
     ),
-    Format("paddle_inference", ".pdiparams", rb"\0{16}[\2-\x40]\0{3}\x08.\x10", by_suffix=True),
     Format(
-        "paddle",
-        ".pdparams .pdopt .pdtensor .pkl",
+        module="paddle_inference",
+        suffixes=".pdiparams",
+        first_bytes=rb"\0{16}[\2-\x40]\0{3}\x08.\x10",
+        by_suffix=True,
+    ),
+    Format(
+        module="paddle",
+        suffixes=".pdparams .pdopt .pdtensor .pkl",
         # A frame, or before protocol 4 some numbers and then a dict, list, class or string.
-        rb"\x80[\4\5](\x95.{4}\0{4}|.\x94?\.\Z)|"
+        first_bytes=rb"\x80[\4\5](\x95.{4}\0{4}|.\x94?\.\Z)|"
         rb"\x80[\2\3]([()N\x85-\x89]|K.|M..|J.{4}|G.{8}|\x8a(\x05.{5}|\x06.{6}|\x07.{7}|\x08.{8}))*"
         rb"([]}\x85-\x87t]q[\0\1]|c[\w.]+\n\w|(C.|[BX]..\0\0).*q[\0\1]|X..\0\0[\t\n -~]{200}|"
         rb"\.\Z)",
         must_read=True,
     ),
-    Format("raw", ".raw", must_read=True),
+    Format(module="raw", suffixes=".raw", must_read=True),
 )
 _FETCH = "download the file itself"
 # What a failed download leaves in a tensor file's place. These are never raw dumps.
@@ -119,26 +132,32 @@ _OTHER_FORMATS = {
         "a pickle of protocol 0 or 1, which tensorctl does not read; save it with protocol 4"
     ),
 }
-_HEAD_BYTES = 512
+HEAD_BYTES = 512
 _ZIP_STARTS = (b"PK\3\4", b"PK\5\6")
 _BY_SUFFIX = {suffix: row for row in FORMATS for suffix in row.suffixes.split()}
 
 
 def row_by_suffix(path: str) -> Format | None:
-    *_, inner, last = ["", *path.lower().split(".")] if "." in path else ["", ""]
-    return _BY_SUFFIX.get(f".{last}") or _BY_SUFFIX.get(f".{inner}.{last}")
+    endings = path.lower().split(".")[1:]
+    last, last_two = ".".join(endings[-1:]), ".".join(endings[-2:])
+    return _BY_SUFFIX.get(f".{last}") or _BY_SUFFIX.get(f".{last_two}")
 
 
-def is_container(head: bytes) -> bool:
-    """Whether these are the first bytes of a format that can hold tensors, read or not."""
+def must_read(path: str) -> bool:
+    """Whether a file of this name that cannot be read is an error in a folder."""
+    return bool((row := row_by_suffix(path)) and row.must_read)
+
+
+def is_recognised(head: bytes) -> bool:
+    """Whether these first bytes are those of a format, read or not, or of a failed download."""
     return head.startswith(_ZIP_STARTS) or bool(
-        _row_by_head(head) or _first_match(_OTHER_FORMATS, head)
+        _row_by_head(head) or _first_match(_OTHER_FORMATS | _STAND_INS, head)
     )
 
 
-def read_file(source: SourceFile, raw: Raw | None = None) -> Checkpoint:
-    """One file, which may hold no tensors."""
-    head = source.head(_HEAD_BYTES)
+def read_file(source: ByteSource, raw: Raw | None = None) -> Checkpoint:
+    """One file, which may hold no tensors. `raw` says how to read one of no known format."""
+    head = source.head(HEAD_BYTES)
     if not head:
         name = "standard input" if source.name == "-" else source.name
         raise UnknownFormatError(f"{name} is empty; check the step that wrote it")
@@ -167,7 +186,7 @@ def read_file(source: SourceFile, raw: Raw | None = None) -> Checkpoint:
     )
 
 
-def _read_zip(source: SourceFile) -> Checkpoint:
+def _read_zip(source: ByteSource) -> Checkpoint:
     from tensorctl_engine.io.archive import Archive
 
     if any(row.part_suffix and source.name.endswith(row.part_suffix) for row in FORMATS):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
 
@@ -12,7 +14,8 @@ from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, joined
 from tensorctl_engine.formats.companions import leaves_folder
 from tensorctl_engine.formats.registry import read_file, row_by_suffix
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.sources import ByteSource
+from tensorctl_engine.io.stores import Kind, kind_of, open_file, store_of
 from tensorctl_engine.io.validation import (
     MAX_JSON_BYTES,
     UnknownFormatError,
@@ -31,7 +34,7 @@ MAX_FAULTS_LISTED = 200
 _INDEX_HEAD_BYTES = 1 << 20
 
 
-def is_json(source: SourceFile) -> bool:
+def is_json(source: ByteSource) -> bool:
     head = source.head(128)
     if b"\0\0\0\0" in head:  # the length before a safetensors header
         return False
@@ -39,20 +42,22 @@ def is_json(source: SourceFile) -> bool:
     return bool(re.match(rb'[\xef\xbb\xbf\xfe\xff]*\s*\{\s*"[ -~]+"\s*:', head.replace(b"\0", b"")))
 
 
-def is_index(path: str) -> bool:
+def is_index(path: str, kind: Kind) -> bool:
     """Whether a file in a folder is an index by its content, or must be one by its name."""
     ending = INDEX_ENDING.search(path)
     if ending and row_by_suffix(ending[1] or ""):
         return True
-    if row_by_suffix(path) or not (os.path.isfile(path) and os.access(path, os.R_OK)):
+    if row_by_suffix(path) or kind is not Kind.FILE:
         return False
-    if not is_json(source := SourceFile(path)):
-        return False
-    head = source.head(MAX_JSON_BYTES if ending else _INDEX_HEAD_BYTES).replace(b"\0", b"")
-    return bool(re.search(rb'"weight_map"\s*:\s*\{', head))
+    with suppress(FileError):  # it is reported when the file is read
+        if is_json(source := open_file(path)):
+            head = source.head(MAX_JSON_BYTES if ending else _INDEX_HEAD_BYTES)
+            return bool(re.search(rb'"weight_map"\s*:\s*\{', head.replace(b"\0", b"")))
+    return False
 
 
-def indexed_shards(index: SourceFile) -> Shards:
+def indexed_shards(index: ByteSource) -> Shards:
+    """The shards that `index` lists, in natural order. None of them is opened."""
     fields = parse_json(index.read_whole("for an index of shards"), index.name, "its text")
     weight_map = fields.get("weight_map") if isinstance(fields, dict) else None
     if not isinstance(weight_map, dict):
@@ -94,7 +99,7 @@ def numbered_shards(paths: list[str]) -> Shards:
 
 
 def renumbered(shard: re.Match[str], number: int) -> str:
-    """The name in which `NUMBERED_SHARD` was found, with another N."""
+    """The name in which `shard` was found, with `number` in the place of its first group."""
     name = shard.string
     return f"{name[: shard.start(1)]}{number:0{len(shard[1])}}{name[shard.end(1) :]}"
 
@@ -104,25 +109,38 @@ def read_shards(shards: Shards) -> Checkpoint:
     homes = {name: path for path, names in shards.items() for name in names}
     parts: list[Checkpoint] = []
     faults, count = [], 0
-    for path, promised in shards.items():
-        if parts and path in parts[0].companions:  # the first part of a GGUF reads them all
-            continue
-        try:
-            part = _read_shard(path, promised)
-        except FileError as error:
-            faults.append(str(error))
+    for path, part in _each_shard(shards):
+        if isinstance(part, FileError):
+            faults.append(str(part))
             continue
         kept = [saved for saved in part.tensors if homes.get(str(saved.name), path) == path]
         notes = [*part.notes]
         if copies := len(part.tensors) - len(kept):
             notes.append(f"the index takes {copies:,} of the tensors in {path} from other shards")
-        if homes and (unlisted := len(kept) - len(promised)):
+        if homes and (unlisted := len(kept) - len(shards[path])):
             notes.append(f"the index leaves out {unlisted:,} of the tensors in {path}")
         parts.append(part._replace(tensors=kept, notes=notes))
         check_tensor_count(count := count + len(kept), os.path.dirname(path) or ".")
     raise_faults(faults)
     whole = joined(parts)
     return whole._replace(companions=[*shards, *whole.companions])
+
+
+def _each_shard(shards: Shards) -> Iterator[tuple[str, Checkpoint | FileError]]:
+    covered: set[str] = set()  # the first part of a GGUF reads them all
+
+    def read(path: str) -> tuple[str, Checkpoint | FileError]:
+        try:
+            return path, _read_shard(path, shards[path])
+        except FileError as error:
+            return path, error
+
+    store = store_of(next(iter(shards), ""))
+    for path, part in store.each(read, (path for path in shards if path not in covered)):
+        if path not in covered:
+            yield path, part
+            if isinstance(part, Checkpoint):
+                covered.update(part.companions)
 
 
 def raise_faults(faults: list[str]) -> None:
@@ -132,11 +150,11 @@ def raise_faults(faults: list[str]) -> None:
         raise FileError("\n".join(lines[:MAX_FAULTS_LISTED] + more))
 
 
-def open_shard(path: str) -> SourceFile:
-    if not os.path.isfile(path):
-        what = "a broken link, or no regular file" if os.path.lexists(path) else "missing"
+def open_shard(path: str) -> ByteSource:
+    if (kind := kind_of(path)) is not Kind.FILE:
+        what = "missing" if kind is Kind.MISSING else "a broken link, or no regular file"
         raise FileError(f"the shard {path} is {what}; download it")
-    return SourceFile(path)
+    return open_file(path)
 
 
 def _read_shard(path: str, promised: list[str]) -> Checkpoint:

@@ -22,7 +22,8 @@ from tensorctl_engine.formats.pickle.unpickler import load_only_pickle
 from tensorctl_engine.formats.shards import natural_order
 from tensorctl_engine.formats.torch_zip import read_zip
 from tensorctl_engine.io.archive import Archive
-from tensorctl_engine.io.sources import ByteRange, ByteSource, SourceFile
+from tensorctl_engine.io.sources import ByteRange, ByteSource
+from tensorctl_engine.io.stores import store_of
 from tensorctl_engine.io.tiles import TiledStorage, cover_exactly
 from tensorctl_engine.io.validation import (
     UnsupportedFormatError,
@@ -54,7 +55,7 @@ class _Chunk(NamedTuple):
         return tuple(slice(at, at + n) for at, n in zip(self.corner, self.sizes, strict=True))
 
 
-def read(source: SourceFile) -> Checkpoint:
+def read(source: ByteSource) -> Checkpoint:
     file = source.name
     ranks = _rank_metadata(file)
     chunks = [chunk for index in ranks or [source] for chunk in _chunks(index)]
@@ -92,18 +93,18 @@ def _item(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Checkpo
     return item._replace(tensors=[saved._replace(file=file) for saved in item.tensors])
 
 
-def _rank_metadata(file: str) -> list[SourceFile]:
+def _rank_metadata(file: str) -> list[ByteSource]:
     folder, name = os.path.split(file)
     if not _RANK_METADATA.fullmatch(name):
         return []
-    ranks = {other.partition(".")[0] for other in os.listdir(folder or ".")}
+    ranks = {other.partition(".")[0] for other in store_of(file).entries(folder)}
     # A rank's data is in __RANK_N.distcp.
     numbers = {match[1] for rank in ranks if (match := re.fullmatch(r"(__\d+)(_\d+)?", rank))}
     names = [f"{number}.metadata" for number in sorted(numbers, key=natural_order)]
     return list(open_companions(file, names).values())
 
 
-def _chunks(index: SourceFile) -> Iterator[_Chunk]:
+def _chunks(index: ByteSource) -> Iterator[_Chunk]:
     file = index.name
 
     def sizes(value: object) -> Shape:
@@ -151,7 +152,7 @@ def _dtype_name(properties: Call) -> str:
     raise ValueError
 
 
-def _check_ranges(chunks: list[_Chunk], data: dict[str, SourceFile], file: str) -> None:
+def _check_ranges(chunks: list[_Chunk], data: dict[str, ByteSource], file: str) -> None:
     ends: dict[str, int] = defaultdict(int)
     first_lost: dict[str, str] = {}
     for chunk in sorted(chunks, key=lambda chunk: chunk.start):

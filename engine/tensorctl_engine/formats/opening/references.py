@@ -1,8 +1,9 @@
-"""From what the user typed (a file, FILE::NAME, a folder, an index or `-`) to its tensors."""
+"""From what the user typed (a file, FILE::NAME, a folder, an index, a URL, `-`) to its tensors."""
 
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -13,12 +14,13 @@ from tensorctl_engine.core.errors import FileError, UsageError, option, suggesti
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor, listed
-from tensorctl_engine.formats.opening.folder import files_in_folder, read_folder
+from tensorctl_engine.formats.opening.folder import read_folder
+from tensorctl_engine.formats.opening.listing import Listing
 from tensorctl_engine.formats.raw import Raw
 from tensorctl_engine.formats.registry import read_file
 from tensorctl_engine.formats.shards import indexed_shards, is_json, read_shards
 from tensorctl_engine.formats.side_files import files_beside
-from tensorctl_engine.io.sources import SourceFile
+from tensorctl_engine.io.stores import Kind, connect, is_url, kind_of, open_file, without_secrets
 from tensorctl_engine.io.validation import check_tensor_count
 
 
@@ -27,13 +29,19 @@ class ReadOptions(NamedTuple):
     reinterpret: Sequence[tuple[DType, DType]] = ()  # the dtype that is stated, and the true one
     dequantize: bool = False
     skip: Sequence[str] = ()  # globs for files of a folder, which are then left unread
+    allow_empty: bool = False  # whether metadata alone will do, as in a GGUF of a vocabulary
 
 
 def open_checkpoint(reference: str, options: ReadOptions = ReadOptions()) -> Checkpoint:  # noqa: B008
-    """At least one tensor, each under its own name, in the order in which they were saved."""
-    path, name = _split(reference)
+    """At least one tensor, each under its own name, in the order in which they were saved.
+
+    `reference` is a path or URL, perhaps with `::NAME` after it, or `-` for standard input.
+    """
+    location, name = _split(reference)
+    path = connect(location)
     checkpoint = _read(path, options)
-    if not checkpoint.tensors:
+    is_metadata_alone = checkpoint.metadata and not checkpoint.unread and name is None
+    if not checkpoint.tensors and not (options.allow_empty and is_metadata_alone):
         if checkpoint.unread:
             raise FileError(
                 f"{path} holds nothing that tensorctl reads:{listed(checkpoint.unread)}"
@@ -65,8 +73,9 @@ def open_tensors(reference: str | os.PathLike[str], raw: Raw | None = None) -> l
 
 def open_one(reference: str, options: ReadOptions = ReadOptions()) -> SavedTensor:  # noqa: B008
     """The tensor that `reference` names, or the only one that it holds."""
-    checkpoint = open_checkpoint(reference, options)
+    checkpoint = open_checkpoint(reference, options._replace(allow_empty=False))
     tensors = checkpoint.tensors
+    reference = without_secrets(reference)
     if left := [unread for unread in checkpoint.unread if not unread.set_aside]:
         raise FileError(
             f"{reference} may hold more tensors than were read; "
@@ -87,10 +96,12 @@ def load(reference: str | os.PathLike[str]) -> Tensor:
 
 
 def files_behind(reference: str) -> list[str]:
-    """Every path that opening `reference` reads. No pipe is consumed."""
+    """Every path of this machine that opening `reference` reads. No pipe is consumed."""
+    if is_url(reference):
+        return []
     path, _ = _split(reference)
     if _is_folder(path):
-        return files_in_folder(path)
+        return list(Listing.of(path).all_files())
     if path != "-" and os.path.isfile(path):
         with suppress(FileError):  # a raw dump, or a file that the command itself will refuse
             return [path, *_read(path, ReadOptions()).companions]
@@ -100,7 +111,7 @@ def files_behind(reference: str) -> list[str]:
 def _read(path: str, options: ReadOptions) -> Checkpoint:
     if _is_folder(path):
         return read_folder(path, options.raw, options.skip)
-    source = SourceFile(path)
+    source = open_file(path)
     if is_json(source):
         checkpoint = read_shards(indexed_shards(source))
     else:
@@ -137,7 +148,7 @@ def _reinterpreted(checkpoint: Checkpoint, pairs: Sequence[tuple[DType, DType]])
 
 
 def _is_folder(path: str) -> bool:
-    return path != "-" and os.path.isdir(path)
+    return path != "-" and kind_of(path) is Kind.FOLDER
 
 
 def _check_names(tensors: Sequence[SavedTensor], path: str) -> None:
@@ -168,7 +179,14 @@ def _linked(entries: Sequence[SavedTensor]) -> list[SavedTensor]:
 
 
 def _split(reference: str) -> tuple[str, str | None]:
-    """The longest path that exists, and the name after it. Either may itself contain `::`."""
+    """The longest path that exists, and the name after it. Either may itself contain `::`.
+
+    A URL ends at the first `::` after its host.
+    """
+    if is_url(reference):
+        scheme, host, rest = re.split(r"(//[^/]*)", reference, maxsplit=1)
+        rest, colons, name = rest.partition("::")
+        return scheme + host + rest, name if colons else None
     path = reference
     while "::" in path and not os.path.lexists(path):
         path = path.rpartition("::")[0]
