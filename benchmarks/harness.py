@@ -1,8 +1,6 @@
 """Timing whole processes and calls, and setting ours beside a peer's."""
 
 import json
-import os
-import shutil
 import statistics
 import subprocess
 import sys

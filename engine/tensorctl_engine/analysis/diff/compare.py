@@ -23,7 +23,7 @@ from tensorctl_engine.analysis.diff.quantized import compare_quantized, is_quant
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.computed import computation_of
 from tensorctl_engine.backends.host.judge import Judge
-from tensorctl_engine.backends.host.numerics import for_widening
+from tensorctl_engine.backends.host.numerics import for_widening, stored_as_tensor
 from tensorctl_engine.backends.host.rows import Region
 from tensorctl_engine.backends.host.tally import mean_magnitude, mean_magnitudes, tally, tally_rows
 from tensorctl_engine.backends.tally import Tally
@@ -31,9 +31,9 @@ from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import Box
 from tensorctl_engine.core.side import ACTUAL, Side
-from tensorctl_engine.core.tensor import Tensor, share_array
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance
-from tensorctl_engine.core.workspace import Array, borrowed_workspace
+from tensorctl_engine.core.workspace import borrowed_workspace
 from tensorctl_engine.ops.reduce import reduce
 from tensorctl_engine.runtime.checksums import checksums_deferred
 from tensorctl_engine.runtime.schedule import read_stack, run_stacked
@@ -181,7 +181,7 @@ def _compare_stacks(
                 return passed(found, judge, criteria)
             # A view stays in its file, where the storage around it may explain it.
             first, second = (
-                _in_memory(stack[at, ...], tensor.dtype) if tensor.contiguous else tensor
+                stored_as_tensor(stack[at, ...], tensor.dtype) if tensor.contiguous else tensor
                 for stack, tensor in zip(stacks, pairs[at], strict=True)
             )
             if len(judges[at]) > 1 or found.mismatches != agreed[at].mismatches:
@@ -189,11 +189,6 @@ def _compare_stacks(
             return _concluded(first, second, criteria, found, judge, explain)
 
         return [finished(at) for at in range(len(pairs))]
-
-
-def _in_memory(values: Array, dtype: DType) -> Tensor:
-    tensor = share_array(values)
-    return tensor.view(tensor.layout, dtype)
 
 
 def _best_tally(actual: Tensor, expected: Tensor, judges: list[Judge]) -> tuple[Tally, Judge]:

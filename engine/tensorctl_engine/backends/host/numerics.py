@@ -12,7 +12,7 @@ import numpy as np
 from tensorctl_engine.core.dtypes import BFLOAT16, BOOL, FLOAT16, DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.layout import inverse
-from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.tensor import Tensor, share_array
 from tensorctl_engine.core.workspace import FRESH, Array, Workspace, outer_first
 
 
@@ -72,6 +72,12 @@ def for_widening(tensor: Tensor) -> Tensor:
     """
     plain = tensor.dtype == BFLOAT16 and not tensor.storage.decodes
     return tensor.view(tensor.layout, BFLOAT16.bits) if plain else tensor
+
+
+def stored_as_tensor(block: Array, dtype: DType) -> Tensor:
+    """A tensor of `dtype` that shares a block which was read through `for_widening`."""
+    tensor = share_array(block)
+    return tensor.view(tensor.layout, dtype)
 
 
 def printable_values(tensor: Tensor) -> Array:

@@ -51,7 +51,7 @@ def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -
     probes = [m for m in found.worst if cmath.isfinite(m.actual) and cmath.isfinite(m.expected)]
     sample = cache(partial(telling_pairs, actual, expected, changed=True))
     with np.errstate(all="ignore"):
-        for guess in (*_byte_swaps(dtypes), *_casts(dtypes, probes)):
+        for guess in (*_byte_swaps(dtypes, found), *_casts(dtypes, probes)):
             side, through = guess.side, guess.through
             if not _fits(guess, judge, found.worst):
                 continue
@@ -67,9 +67,11 @@ def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -
     return None
 
 
-def _byte_swaps(dtypes: tuple[DType, DType]) -> list[_Guess]:
+def _byte_swaps(dtypes: tuple[DType, DType], found: Tally) -> list[_Guess]:
     if dtypes[ACTUAL].itemsize == 1 or dtypes[ACTUAL] != dtypes[EXPECTED]:
         return []
+    if dtypes[ACTUAL].inexact and not found.clashes and 0 < (found.rel_l2 or 0) < 0.1:
+        return []  # swapping a float's bytes changes its exponent
     return [
         _Guess(side, partial(_swapped, dtype=dtypes[side]), "swapped")
         for side in (ACTUAL, EXPECTED)
@@ -90,7 +92,8 @@ def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Gue
             if loses and all(_has_few_bits(result, through) for result in results):
                 yield _Guess(side, partial(_rounded, through, dtype=dtype), "rounded", through)
                 yield _Guess(side, partial(_truncated, through, dtype=dtype), "truncated", through)
-        if dtype.kind == "float" and all(move <= 2 for move in moves):
+        whole = all(probe.value_on(side.other).real % 1 == 0 for probe in probes)
+        if dtype.kind == "float" and whole and all(move <= 2 for move in moves):
             yield _Guess(side, partial(_whole, dtype=dtype), "truncated", INT64)
             yield _Guess(side, partial(_nearest, dtype=dtype), "rounded", INT64)
         elif not dtype.inexact and all(move % 256 == 0 for move in moves):

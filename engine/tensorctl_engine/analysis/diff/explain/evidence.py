@@ -85,7 +85,10 @@ def are_flags(values: Iterable[Any]) -> bool:
 
 
 def telling_pairs(actual: Tensor, expected: Tensor, *, changed: bool) -> tuple[Array, Array]:
-    """The first few thousand finite pairs that differ or, without `changed`, are not both zero."""
+    """The first few thousand finite pairs that differ or, without `changed`, are not both zero.
+
+    Each side is as `widen` takes it.
+    """
 
     def pick(blocks: Rows, workspace: Workspace) -> list[Any]:
         picked: list[Any] = []
@@ -108,4 +111,4 @@ def telling_pairs(actual: Tensor, expected: Tensor, *, changed: bool) -> tuple[A
         if sum(len(each) for each, _ in parts) >= _SAMPLE_ELEMENTS:
             break
     first, second = (np.concatenate(side) for side in zip(*parts, strict=True))
-    return first.view(actual.dtype.numpy), second.view(expected.dtype.numpy)
+    return first, second

@@ -18,13 +18,12 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
 )
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
 from tensorctl_engine.backends.host.judge import Judge
-from tensorctl_engine.backends.host.numerics import python_number
+from tensorctl_engine.backends.host.numerics import printable_values, python_number
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import BLOCK_ELEMENTS, memory_boxes
 from tensorctl_engine.core.layout import Index, Layout, Shape, ravel, unravel
 from tensorctl_engine.core.side import ACTUAL, EXPECTED
 from tensorctl_engine.core.tensor import Tensor, share_array
-from tensorctl_engine.core.workspace import FRESH
 
 Order = tuple[int, ...]
 
@@ -55,8 +54,7 @@ class _Reading(NamedTuple):
     def at(self, position: int) -> Any:
         shape, strides, cell = self.layout
         cell += sum(map(int.__mul__, unravel(position, shape), strides))
-        one = self.tensor.storage.read(Layout((), (), cell), self.tensor.dtype, FRESH)
-        return python_number(one)
+        return python_number(printable_values(self.tensor.view(Layout((), (), cell))))
 
 
 def explain_order(

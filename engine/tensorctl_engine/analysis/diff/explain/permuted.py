@@ -15,7 +15,12 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
 from tensorctl_engine.analysis.sampling import nearest_rows
 from tensorctl_engine.backends.host.judge import Judge
-from tensorctl_engine.backends.host.numerics import in_float64, widen
+from tensorctl_engine.backends.host.numerics import (
+    for_widening,
+    in_float64,
+    stored_as_tensor,
+    widen,
+)
 from tensorctl_engine.backends.host.tally import tally
 from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.blocks import BLOCK_ELEMENTS, block_shape, boxes, positions_in
@@ -27,6 +32,8 @@ from tensorctl_engine.runtime.sweep import Blocks, sweep
 
 _LONGEST_AXIS = 1 << 18
 _PROJECTIONS = 12
+_PROBED_FROM = 1 << 21
+_NEAR = 0.1
 # How many pairs of rows are weighed against each other at most.
 _PAIRS_WEIGHED = 1 << 25
 
@@ -37,6 +44,8 @@ def explain_permutation(actual: Tensor, expected: Tensor, judge: Judge, found: T
     norms = found.norms
     slack = atol + (rtol + 1e-5) * norms.expected
     if found.mismatches < 2 or (abs(norms.actual - norms.expected) > slack and not found.clashes):
+        return None
+    if actual.size > _PROBED_FROM and _worst_run_is_near(actual, expected, judge, found):
         return None
     for axis, length in enumerate(actual.shape):
         if not 1 < length <= _LONGEST_AXIS or found.confined_to[axis] is not None:
@@ -58,20 +67,35 @@ def explain_permutation(actual: Tensor, expected: Tensor, judge: Judge, found: T
     return None
 
 
+def _worst_run_is_near(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> bool:
+    """Whether all of the run of memory through the worst element moved a little, as in training.
+
+    Another row in its place, or most of its elements in another order, would be far off. This
+    spares reading a line across the runs, which touches the whole of both files.
+    """
+    along = actual.layout.memory_order[-1]
+    run = tuple([slice(None) if at == along else n for at, n in enumerate(found.worst[0].at)])
+    error = tally(actual[run], expected[run], Judge(judge.dtypes))
+    moved_throughout = 2 * error.mismatches > actual.shape[along]
+    return moved_throughout and not error.clashes and (error.rel_l2 or 0) < _NEAR
+
+
 def _shares_a_line(actual: Tensor, expected: Tensor, axis: int, judge: Judge, found: Tally) -> bool:
     """Whether the line along `axis` through the worst element has the same values on both sides."""
     line = tuple([slice(None) if at == axis else n for at, n in enumerate(found.worst[0].at)])
-    lines = [each[line].numpy() for each in (actual, expected)]
+    lines = [for_widening(each)[line].numpy() for each in (actual, expected)]
     in_order = [
-        share_array(values[np.argsort(widen(values, dtype))])
+        stored_as_tensor(values[np.argsort(widen(values, dtype))], dtype)
         for values, dtype in zip(lines, judge.dtypes, strict=True)
     ]
     if len(lines[0]) == actual.size:
-        if are_flags(lines[0]):
+        if are_flags(widen(lines[0], actual.dtype)):
             return False
         # Any two long samples of one distribution are close, once they are sorted.
         judge = judge._replace(tolerance=EXACT, by_rounding=judge.coarser is not None)
-    as_they_lie = tally(share_array(lines[0]), share_array(lines[1]), judge)
+    as_they_lie = tally(
+        stored_as_tensor(lines[0], actual.dtype), stored_as_tensor(lines[1], expected.dtype), judge
+    )
     return holds_everywhere(in_order[0], in_order[1], judge, instead_of=as_they_lie)
 
 
