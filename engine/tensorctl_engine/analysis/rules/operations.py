@@ -104,6 +104,13 @@ class Multiply(Operation):
 
 
 @dataclass(frozen=True)
+class SavedWhole(Multiply):
+    """No change, to a tensor that an adapter brings. Merging may round it to another dtype."""
+
+    constant: float = 1.0
+
+
+@dataclass(frozen=True)
 class NegativeExp(Operation):
     key = "negative_exp"
 
