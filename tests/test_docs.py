@@ -14,13 +14,13 @@ import pytest
 
 import tensorctl_engine
 from tensorctl.app import COMMANDS
-from tensorctl.commands import functions_of, parameters_of
+from tensorctl.commands import functions_of
+from tools import write_options
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCKS = [
-    pytest.param(language, text, id=f"{page.name}-{number}")
+    pytest.param(language, text, id=f"{page.parent.name}/{page.name}-{number}")
     for page in PAGES
     for number, (language, text) in enumerate(
         re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
@@ -74,29 +74,34 @@ def test_each_example_runs(bash, tmp_path, language, text):
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.parametrize(("name", "command"), list(leaf_commands()))
-def test_each_command_and_option_is_documented(name, command):
-    assert name in MANUAL
-    for option in (flag for _, parameter in parameters_of(command) for flag in parameter.flags):
-        assert not option.startswith("-") or re.search(rf"`{option}(?![\w-])", MANUAL), option
+def test_the_page_of_options_is_what_the_commands_declare():
+    assert write_options.PAGE.read_text(encoding="utf-8") == write_options.page()
 
 
 @pytest.mark.parametrize(("name", "command"), list(leaf_commands()))
 def test_each_help_has_an_example_that_runs(bash, name, command):
     example = re.search(r"Examples?:\n\s*(.*tensorctl .*)", bash(f"{name} --help").stdout)[1]
-    if name not in ("tensorctl check", "tensorctl record"):  # their examples need a framework
+    if name.split()[1] not in ("check", "record", "watch", "audit"):  # these need a framework
         done = bash(example)
         assert done.returncode == 0, done.stdout
 
 
 def test_each_public_name_is_documented():
-    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "api.md").read_text(encoding="utf-8")
     for name in dir(tensorctl_engine):
         assert getattr(tensorctl_engine, name).__name__ == name
         assert re.search(rf"`{name}\b", page), name
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8"))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), (path, anchor)
