@@ -71,7 +71,8 @@ def _rolled_smooth_rows(random: np.random.Generator) -> Pair:
     """Neighbouring rows are alike, as in a table of positions."""
     likeness = 10 ** random.uniform(-1.5, 0.5)
     rows = random.standard_normal(2048) + likeness * random.standard_normal((1100, 2048))
-    return np.roll(rows, 1, 0).astype(np.float32), rows.astype(np.float32)
+    noise = 1 + 1e-6 * random.standard_normal(rows.shape) / 4
+    return (np.roll(rows, 1, 0) * noise).astype(np.float32), rows.astype(np.float32)
 
 
 def _fine_tuned(random: np.random.Generator) -> Pair:

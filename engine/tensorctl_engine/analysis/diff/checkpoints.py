@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from tensorctl_engine.analysis.diff.pairing import (
 )
 from tensorctl_engine.analysis.diff.twins import twin_causes
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
+from tensorctl_engine.analysis.rules.choice import rule_notes, rules_for
 from tensorctl_engine.analysis.rules.file import builtin_rules
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
 from tensorctl_engine.analysis.selection import matches, require_match
@@ -94,10 +96,17 @@ def diff(
     options: DiffOptions | None = None,
     judged: Mapping[Rule, Comparison] = MappingProxyType({}),
 ) -> Diff:
-    """`judged` holds the comparisons that the caller has already made under these options."""
+    """Compare two opened files or folders. Where there can be no verdict, this raises.
+
+    judged: the comparisons that the caller has already made under these options
+    """
+    if options and options.lora:
+        from tensorctl_engine.analysis.lora.merge import with_adapter
+
+        expected = with_adapter(expected, options.lora, actual)
     options = checked_options(actual, expected, options or DiffOptions())
     ours, theirs = by_name(actual.tensors, options.renames), by_name(expected.tensors)
-    rules = options.rules or builtin_rules_between(actual, expected, ours, theirs)
+    rules = rules_for(actual, expected, ours, theirs, options.rules)
     every_pair = pair_up(ours, theirs, applied(rules, ours, theirs))
     pairs, left_out = chosen_pairs(every_pair, rules, options)
     unpaired = [pair for pair in pairs if not (pair.actual and pair.expected)]
@@ -112,19 +121,35 @@ def diff(
         for pair, comparison in zip(pairs, comparisons, strict=True)
     ]
     metadata = list(_metadata_differences(actual.metadata, expected.metadata, options.skip))
-    notes = [*actual.notes, *expected.notes, *_rule_notes(rules, pairs, left_out)]
+    notes = [*actual.notes, *expected.notes, *rule_notes(rules, pairs, left_out)]
     failed = not all(row.passed for row in rows)
-    return Diff(
-        rows,
-        metadata,
-        not (options.metadata and metadata),
-        list(dict.fromkeys(notes)),
-        list(dict.fromkeys([*actual.unread, *expected.unread])),
-        course_of(pairs, comparisons, expected) if options.first else None,
-        rename,
-        failed and _needs_rules(rows, rename),
-        failed and quantized,
+    result = Diff(
+        rows=rows,
+        metadata=metadata,
+        metadata_passed=not (options.metadata and metadata),
+        notes=list(dict.fromkeys(notes)),
+        unread=list(dict.fromkeys([*actual.unread, *expected.unread])),
+        course=course_of(pairs, comparisons, expected) if options.first else None,
+        suggested_rename=rename,
+        suggest_match=failed and _needs_rules(rows, rename),
+        suggest_dequantize=failed and quantized,
     )
+    return _unless_in_doubt(result, _doubts(rows))
+
+
+def _doubts(rows: Sequence[DiffRow]) -> list[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for row in rows:
+        if row.comparison.doubt and row.passed:
+            names[row.comparison.doubt].append(row.pair.label or "the tensor")
+    return [f"there is no verdict on {some(names[doubt], 1)}: {doubt}" for doubt in names]
+
+
+def _unless_in_doubt(result: Diff, doubts: Sequence[str]) -> Diff:
+    """A fault that was found is an answer. Without one, what nothing vouches for leaves none."""
+    if doubts and result.passed:
+        raise UsageError("\n".join(doubts))
+    return result._replace(notes=[*result.notes, *doubts])
 
 
 def checked_options(actual: Checkpoint, expected: Checkpoint, options: DiffOptions) -> DiffOptions:
@@ -232,6 +257,10 @@ def _compare(
     for at, summary in zip(extras, statistics_of_each(list(extras.values())), strict=True):
         found[at] = Comparison(Verdict.EXTRA, summary.finite, why=_partly_covered(pairs[at]))
     comparisons = [found[at] for at in range(len(pairs))]
+    if options.lora or any(pair.rule and pair.rule.operation for pair in pairs):
+        from tensorctl_engine.analysis.lora.review import reviewed
+
+        comparisons = reviewed(pairs, comparisons, criteria)
     for at, why in twin_causes(pairs, comparisons, criteria).items():
         comparisons[at] = comparisons[at]._replace(why=why)
     return comparisons
@@ -277,14 +306,3 @@ def _metadata_differences(
         same = same and (name in actual) == (name in expected)
         if not (same or any(matches(name, glob) for glob in skip)):
             yield MetadataDifference(name, ours, theirs)
-
-
-def _rule_notes(rules: Rules, pairs: Sequence[Pair], left_out: Sequence[Pair]) -> Iterator[str]:
-    if rules.builtin:
-        yield f"paired by the built-in rules for {rules.builtin} GGUFs"
-    for pair in pairs:
-        if pair.rule and pair.rule.if_unpaired:
-            yield f"{pair.name} and {pair.expected_name} were compared as tied weights"
-    if left_out:
-        names = some([pair.label or "" for pair in left_out], 3)
-        yield f"not compared, since the rules leave them out: {names}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensorctl_engine.analysis.diff.explain.evidence import (
 )
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
 from tensorctl_engine.analysis.sampling import nearest_rows
+from tensorctl_engine.backends.host.distances import FLOAT32_DOUBT
 from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.numerics import (
     for_widening,
@@ -45,7 +47,12 @@ def explain_permutation(actual: Tensor, expected: Tensor, judge: Judge, found: T
     slack = atol + (rtol + 1e-5) * norms.expected
     if found.mismatches < 2 or (abs(norms.actual - norms.expected) > slack and not found.clashes):
         return None
-    if actual.size > _PROBED_FROM and _worst_run_is_near(actual, expected, judge, found):
+    same_norm = math.isclose(norms.actual, norms.expected, rel_tol=FLOAT32_DOUBT)
+    if (
+        actual.size > _PROBED_FROM
+        and not same_norm
+        and _worst_run_is_near(actual, expected, judge, found)
+    ):
         return None
     for axis, length in enumerate(actual.shape):
         if not 1 < length <= _LONGEST_AXIS or found.confined_to[axis] is not None:
