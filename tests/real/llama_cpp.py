@@ -143,17 +143,18 @@ def _scratch():
     return Path(folder)
 
 
-@cache
 def model(kind, dtype="bfloat16"):
     """The folder of a tiny model of one of `KINDS`."""
-    return save_model(kind, _scratch() / f"{kind}-{dtype}", dtype)
+    folder = _scratch() / f"{kind}-{dtype}"
+    return folder if folder.exists() else save_model(kind, folder, dtype)
 
 
-@cache
 def gguf_of(kind, outtype="f16", dtype="bfloat16"):
     """`model(kind, dtype)`, converted."""
     output = _scratch() / f"{kind}-{dtype}-{outtype}.gguf"
-    return convert(model(kind, dtype), output, outtype, splitting=KINDS[kind].splitting)
+    if not output.exists():
+        convert(model(kind, dtype), output, outtype, splitting=KINDS[kind].splitting)
+    return output
 
 
 def save_model(kind, folder, dtype="bfloat16", **changes):
