@@ -11,11 +11,12 @@ import traceback
 from typing import NoReturn
 
 from tensorctl.app import PIPE_CLOSED, dispatch
+from tensorctl.output.deliver import NO_ANSWER
 from tensorctl.output.text import printable
 from tensorctl_engine.core.errors import TensorctlError, options_spelled
 from tensorctl_engine.runtime import parallel
 
-NO_ANSWER, INTERRUPTED = 2, 130
+INTERRUPTED = 130
 
 
 def main() -> NoReturn:

@@ -14,14 +14,15 @@ from tensorctl.output.fields import Field
 from tensorctl.output.progress_bar import show_progress
 from tensorctl.output.report import Fields, Line, Report
 from tensorctl.output.text import bare, printable
-from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.io.atomic import atomic_write
 
+NO_ANSWER = 2
 _OWN_TYPES = {"ok": bool, "expect": [{"expectation": str, "ok": bool, "found": [dict]}]}
 
 
 def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
-    """Return 0 or 1. Every route to those two codes passes through here."""
+    """Return the exit code. Every route to 0 or 1 passes through here."""
     style, paths = options.style, options.paths
     expectations = [Expectation.parse(text) for text in options.expect or ()]
     if sys.stderr.isatty():
@@ -32,7 +33,10 @@ def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
     replaced = {each.path.lower() for each in expectations if each.relation == "="}
     ok = all(yes or field in replaced for field, yes in report.verdicts.items())
     ok = ok and all(outcome["ok"] for outcome in outcomes)
+    ok = ok and not report.no_verdict
     whole = {"ok": ok, **report.fields, **({"expect": outcomes} if outcomes else {})}
+    if report.no_verdict:
+        whole["error"] = {"kind": UsageError.kind, "message": report.no_verdict}
 
     stream: TextIO = sys.stderr if report.report_to_stderr else sys.stdout
     if report.report_file:
@@ -47,8 +51,12 @@ def deliver(work: Callable[[], Report], options: OutputOptions) -> int:
         else:
             _print(text, stream)
         if not (style == "json" and stream is sys.stderr):
-            failures = (failure_message(outcome) for outcome in outcomes if not outcome["ok"])
+            failures = [failure_message(outcome) for outcome in outcomes if not outcome["ok"]]
+            if report.no_verdict:
+                failures.append(report.no_verdict)
             _print((f"tensorctl: {printable(each)}\n" for each in failures), sys.stderr)
+    if report.no_verdict:
+        return NO_ANSWER
     return 0 if ok else 1
 
 

@@ -84,6 +84,8 @@ class Report(NamedTuple):
     report_to_stderr: bool = False
     # Where to write it instead of a standard stream.
     report_file: str | None = None
+    # Why there is no answer, although the report and its files are worth having. It is exit 2.
+    no_verdict: str | None = None
     # The columns that the table format must fit where it goes to no terminal.
     width: int | None = None
 
