@@ -1,5 +1,6 @@
 """Reports spend their width, and their time, on what matters."""
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -101,3 +102,15 @@ def test_a_float32_number_of_a_file_is_the_decimal_that_it_rounds(cli, relation,
 def test_a_number_of_jobs_that_is_none_is_refused(cli, monkeypatch, jobs):
     monkeypatch.setenv("TENSORCTL_JOBS", jobs)
     assert "TENSORCTL_JOBS" in cli(*save({"w": NEAR}, {"w": LARGE})).err
+
+
+def test_a_file_of_metadata_alone_is_shown_and_passes_no_gate_on_tensors(cli):
+    writer = gguf.GGUFWriter("vocab.gguf", "llama")
+    writer.add_eos_token_id(2)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert "tokenizer.ggml.eos_token_id = 2" in cli("inspect", "vocab.gguf").out
+    assert cli("inspect", "vocab.gguf", "--expect", "finite").code == 2
+    assert cli("inspect", "vocab.gguf", "--fits", "float16").code == 2
+    assert cli("diff", "vocab.gguf", "vocab.gguf").code == 2

@@ -1,6 +1,6 @@
 """tensorctl inspect."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from tensorctl.commands.inspect.fields import (
@@ -11,14 +11,19 @@ from tensorctl.commands.inspect.fields import (
     totals_fields,
 )
 from tensorctl.commands.inspect.summary import SCREEN_COLUMNS, summary_sections
-from tensorctl.commands.inspect.view import Listed, is_problem, listing_sections
-from tensorctl.commands.shared.checkpoint_view import caveat_fields, csv_rows, metadata_field
+from tensorctl.commands.inspect.view import Listed, is_problem, listing_sections, metadata_lines
+from tensorctl.commands.shared.checkpoint_view import (
+    caveat_fields,
+    caveat_lines,
+    csv_rows,
+    metadata_field,
+)
 from tensorctl.commands.shared.listing import Order
 from tensorctl.options.common import Only, Reading, Skip
 from tensorctl.options.declare import Argument, Option
 from tensorctl.options.output import OutputOptions
-from tensorctl.output.report import Report
-from tensorctl_engine.analysis.inspection import inspect
+from tensorctl.output.report import Fields, Line, Report, Section
+from tensorctl_engine.analysis.inspection import Inspected, inspect
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.formats import Checkpoint, ReadOptions, open_checkpoint
@@ -63,7 +68,11 @@ def run(
         raise UsageError("--hist and --values are for single tensors; leave out --summary")
     target = None if fits is None else DType.parse(fits)
     sort_field = order.field(ROW_TYPES)
-    checkpoint = _joined(list(dict.fromkeys(files)), reading.parsed(skip))
+    checkpoint = _joined(
+        list(dict.fromkeys(files)), reading.parsed(skip)._replace(allow_empty=True)
+    )
+    if not checkpoint.tensors:
+        return _of_metadata_alone(checkpoint, asks_of_tensors=bool(target or only))
     if target:
         checkpoint.require_all_read(skip or ())
     prints_all = not problems and output.prints(MEASURED_FIELDS, in_the_table=True)
@@ -84,12 +93,7 @@ def run(
     wanted = (at for at, row in enumerate(rows) if not problems or is_problem(row))
     shown = order.sorted(wanted, rows, ROW_TYPES)[: None if summary else order.top]
     listed = Listed(checkpoint, items, rows, shown, target, sort_field and sort_field.path)
-    fields = {
-        "tensors": [rows[at] for at in shown],
-        "totals": totals_fields(items),
-        "metadata": {name: metadata_field(value) for name, value in checkpoint.metadata.items()},
-        **caveat_fields(checkpoint.notes, checkpoint.unread),
-    }
+    fields = {"tensors": [rows[at] for at in shown], **_whole_fields(checkpoint, items)}
 
     def require_answer(path: str) -> None:
         checkpoint.require_all_read(skip or ())
@@ -112,6 +116,31 @@ def run(
         csv_rows=lambda: csv_rows(fields),
         width=SCREEN_COLUMNS if summary else None,
     )
+
+
+def _of_metadata_alone(checkpoint: Checkpoint, *, asks_of_tensors: bool) -> Report:
+    """Such as a GGUF that holds only a vocabulary."""
+    if asks_of_tensors:
+        raise UsageError("there are no tensors, only metadata")
+
+    def require_answer(path: str) -> None:
+        checkpoint.require_all_read()
+
+    def sections() -> Iterator[Section]:
+        yield from metadata_lines(checkpoint.metadata, in_full=True)
+        yield from caveat_lines(checkpoint.notes, checkpoint.unread)
+        yield Line("no tensors", "warn")
+
+    fields = {"tensors": [], **_whole_fields(checkpoint, [])}
+    return Report(fields, REPORT_TYPES, sections, "tensors", before_expecting=require_answer)
+
+
+def _whole_fields(checkpoint: Checkpoint, items: Sequence[Inspected]) -> Fields:
+    return {
+        "totals": totals_fields(items),
+        "metadata": {name: metadata_field(value) for name, value in checkpoint.metadata.items()},
+        **caveat_fields(checkpoint.notes, checkpoint.unread),
+    }
 
 
 def _joined(references: Sequence[str], options: ReadOptions) -> Checkpoint:
