@@ -183,9 +183,10 @@ def _by_name(chunks: list[_Chunk]) -> dict[str, list[_Chunk]]:
 
 
 def _tensor(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Tensor | Undecodable:
-    name, dtype_name, shape = chunks[0][:3]
+    name, dtype_name, shape = chunks[0].name, chunks[0].dtype, chunks[0].shape
     boxes = [chunk.box for chunk in chunks]
-    if any(chunk[:3] != chunks[0][:3] for chunk in chunks) or not cover_exactly(boxes, shape):
+    agree = all((chunk.dtype, chunk.shape) == (dtype_name, shape) for chunk in chunks)
+    if not agree or not cover_exactly(boxes, shape):
         raise damaged(file, f"the chunks of '{name}' overlap, or leave part of it out")
     if not (dtype := DTYPES.get(dtype_name or "")):
         return Undecodable.of_dtype(dtype_name, shape)
@@ -196,4 +197,5 @@ def _tensor(chunks: list[_Chunk], sources: list[ByteSource], file: str) -> Tenso
             raise damaged(sources[number].name, f"it is not the chunk that {file} describes")
         return found[0]
 
-    return Tensor(TiledStorage(shape, dtype, boxes, open_chunk), Layout.dense(shape), dtype)
+    storage = TiledStorage(shape, dtype, boxes, open_chunk, sources)
+    return Tensor(storage, Layout.dense(shape), dtype)

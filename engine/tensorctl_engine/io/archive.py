@@ -22,7 +22,7 @@ from tensorctl_engine.io.sources import (
 )
 from tensorctl_engine.io.validation import check_expansion, check_tensor_count, cut_off, damaged
 from tensorctl_engine.runtime.checksums import defer
-from tensorctl_engine.runtime.parallel import imap
+from tensorctl_engine.runtime.parallel import batched, imap
 
 _LOCAL_HEADER = struct.Struct("<4s2xH18xHH")  # signature, flags, lengths of name and extra field
 # The number of members, the size and start of their directory, and the comment's length.
@@ -31,6 +31,7 @@ _ZIP64_LOCATOR_BYTES, _ZIP64_END_BYTES = 20, 56
 _END_SIGNATURE = b"PK\5\6"
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _BLOCK_BYTES = 1 << 20
+_HEADERS_AT_ONCE = 256
 # How far from the end of the file its directory is looked for.
 _MAX_SEARCH_BYTES = 1 << 30
 
@@ -43,12 +44,13 @@ class Archive:
         self.members: dict[str, zipfile.ZipInfo] = {}
         self._starts: dict[str, int] = {}
         end = 0
-        for info in sorted(_directory(source), key=lambda info: info.header_offset):
+        directory = sorted(_directory(source), key=lambda info: info.header_offset)
+        for info, header in _with_local_headers(source, directory):
             if info.filename in self.members:
                 raise damaged(source.name, f"it has two members named '{info.filename}'")
             if info.header_offset < end:
                 raise damaged(source.name, f"its member '{info.filename}' overlaps another")
-            self._starts[info.filename] = start = _data_start(source, info)
+            self._starts[info.filename] = start = _data_start(source, info, header)
             end = start + info.compress_size
             # Folders, and what macOS adds, when someone has zipped the files up again.
             is_folder = info.filename.endswith("/") and not info.file_size
@@ -66,6 +68,7 @@ class Archive:
         checksum = info.CRC if verify else None
         if info.compress_type == zipfile.ZIP_DEFLATED:
             packed = ByteRange(self.source, start, info.compress_size, name)
+            packed.mark_tensor(0, packed.size)
             inflate = partial(_inflate, packed, checksum)
             return StreamedSource(name, info.file_size, inflate, sequential=sequential)
         if info.compress_type != zipfile.ZIP_STORED:
@@ -75,10 +78,28 @@ class Archive:
         return _StoredMember(self.source, start, info.file_size, name, checksum)
 
 
-def _data_start(source: ByteSource, info: zipfile.ZipInfo) -> int:
+def _with_local_headers(
+    source: ByteSource, members: list[zipfile.ZipInfo]
+) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:
+    """Each member with the bytes in front of its data. A remote file gives many in one go."""
+    for batch in batched(members, _HEADERS_AT_ONCE):
+        longest = _LOCAL_HEADER.size + max(len(_stored_name(info)) for info in batch)
+        offsets = [min(info.header_offset, source.size) for info in batch]
+        length = min(longest, source.size - offsets[-1])
+        headers = memoryview(bytearray(length * len(batch)))
+        source.read_runs(offsets, length, headers)
+        for at, info in enumerate(batch):
+            yield info, bytes(headers[at * length : (at + 1) * length])
+
+
+def _stored_name(info: zipfile.ZipInfo) -> bytes:
+    return info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+
+
+def _data_start(source: ByteSource, info: zipfile.ZipInfo, header: bytes) -> int:
     """Names have no checksum, so each is compared with its copy in front of the data."""
-    name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
-    header = source.read(info.header_offset, _LOCAL_HEADER.size + len(name))
+    name = _stored_name(info)
+    header = header[: _LOCAL_HEADER.size + len(name)]
     if len(header) >= _LOCAL_HEADER.size and header[_LOCAL_HEADER.size :] == name:
         signature, flags, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
         start: int = info.header_offset + len(header) + extra_length

@@ -9,11 +9,13 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from tensorctl_engine.core.errors import FileError, UsageError
+from tensorctl_engine.io.stores import is_url, without_secrets
 
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` once the block ends without an error."""
+    require_local(os.fspath(path))
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             # A pipe or a device such as /dev/null is written to, never replaced.
@@ -42,8 +44,14 @@ def _replacing(target: str) -> Iterator[BinaryIO]:
             os.unlink(partial)
 
 
+def require_local(path: str) -> None:
+    if is_url(path):
+        raise UsageError(f"cannot write to {without_secrets(path)}; output stays on this machine")
+
+
 def refuse_overwriting(path: str, inputs: Iterable[str]) -> None:
     """Raise where `path` is one of `inputs` under any name. An input of `-` is standard input."""
+    require_local(path)
     for source in inputs:
         with suppress(OSError):
             if os.path.samestat(os.stat(path), os.stat(0 if source == "-" else source)):

@@ -28,7 +28,7 @@ class FileStorage(Storage):
     """`nbytes` of a source from byte `start` on. Reads give the values, in native byte order."""
 
     place = CPU
-    run_weight = 256
+    run_weight = ByteSource.run_weight
 
     def __init__(
         self, source: ByteSource, start: int, nbytes: int, *, swapped: bool = False
@@ -38,6 +38,8 @@ class FileStorage(Storage):
         self.nbytes = nbytes
         self.swapped = swapped
         self.sequential = source.sequential
+        self.run_weight = source.run_weight
+        source.mark_tensor(start, start + nbytes)
 
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
         if not layout.size:
@@ -189,6 +191,7 @@ class _Unpacked(ByteSource):
         self._start = start
         self._bits = bits
         self._signed = signed
+        source.mark_tensor(start, start + -(-count * bits // 8))
 
     def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
         bits = self._bits

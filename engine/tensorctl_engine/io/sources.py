@@ -30,6 +30,7 @@ class ByteSource(ABC):
     name: str  # for messages
     size: int  # in bytes
     sequential = False  # see `Storage.sequential`
+    run_weight = 256  # see `Storage.run_weight`
 
     @abstractmethod
     def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
@@ -70,6 +71,9 @@ class ByteSource(ABC):
     def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
         """See `Storage.prefetch`."""
 
+    def mark_tensor(self, start: int, stop: int) -> None:  # noqa: B027
+        """Say that these bytes are one tensor's, and so are likely to be read together."""
+
     def for_another_process(self) -> ByteSource | None:
         """One that can be pickled, and gives the same bytes there or else raises."""
         return None
@@ -89,12 +93,16 @@ class ByteRange(ByteSource):
         self.size = size
         self.source = source
         self.start = start
+        self.run_weight = source.run_weight
 
     def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
         self.source.read_runs([self.start + offset for offset in offsets], length, target)
 
     def prefetch(self, start: int, stop: int) -> None:
         self.source.prefetch(self.start + start, self.start + stop)
+
+    def mark_tensor(self, start: int, stop: int) -> None:
+        self.source.mark_tensor(self.start + start, self.start + stop)
 
 
 class _Descriptor:

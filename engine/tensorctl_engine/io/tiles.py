@@ -17,6 +17,7 @@ from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
 from tensorctl_engine.io.file_storage import FileStorage, read_in_parts
+from tensorctl_engine.io.sources import ByteSource
 
 # A read may take this much more than it was asked for; past that, it is made in parts.
 _SPARE_BYTES = 1 << 21
@@ -37,14 +38,23 @@ def cover_exactly(boxes: Sequence[Box], shape: Shape) -> bool:
 
 
 class TiledStorage(Storage):
-    """The cells of a C-ordered tensor that `boxes` cover exactly. A tile is opened when needed."""
+    """The cells of a C-ordered tensor that `boxes` cover exactly.
+
+    `open_tile` gives a box's tensor by its number, when it is needed. `tile_bytes` has, if they
+    are known before that, the bytes that hold each.
+    """
 
     place = CPU
     decodes = False
     run_weight = FileStorage.run_weight
 
     def __init__(
-        self, shape: Shape, dtype: DType, boxes: Sequence[Box], open_tile: Callable[[int], Tensor]
+        self,
+        shape: Shape,
+        dtype: DType,
+        boxes: Sequence[Box],
+        open_tile: Callable[[int], Tensor],
+        tile_bytes: Sequence[ByteSource] = (),
     ) -> None:
         self.nbytes = prod(shape) * dtype.itemsize
         self._shape = shape
@@ -53,6 +63,9 @@ class TiledStorage(Storage):
         self._stops = np.array([[cut.stop for cut in box] for box in boxes], np.int64)
         self._open_tile = open_tile
         self._opened: dict[int, Tensor] = {}
+        self._tile_bytes = tile_bytes
+        for source in tile_bytes:
+            source.mark_tensor(0, source.size)
 
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
         if not layout.size:
@@ -67,6 +80,20 @@ class TiledStorage(Storage):
         block = np.ascontiguousarray(self._read_box(low, high, workspace)).reshape(-1)
         wanted = block.view(np.uint8).reshape(-1, pieces, dtype.itemsize)[:, taken]
         return view_of(np.ascontiguousarray(wanted).reshape(-1), inside, dtype.numpy)
+
+    def prefetch(self, start: int, stop: int) -> None:
+        """Of each tile, the share of its bytes that these rows are of its own."""
+        if not self._tile_bytes or not self._shape or not self.nbytes:
+            return
+        row_bytes = self.nbytes // self._shape[0]
+        firsts, stops = self._starts[:, 0], self._stops[:, 0]
+        low = np.maximum(firsts, start / row_bytes) - firsts
+        high = np.minimum(stops, stop / row_bytes) - firsts
+        for tile in np.flatnonzero(low < high).tolist():
+            source, rows = self._tile_bytes[tile], stops[tile] - firsts[tile]
+            source.prefetch(
+                int(low[tile] / rows * source.size), int(high[tile] / rows * source.size)
+            )
 
     def release(self) -> None:
         opened, self._opened = self._opened, {}

@@ -181,12 +181,11 @@ def _linked(entries: Sequence[SavedTensor]) -> list[SavedTensor]:
 def _split(reference: str) -> tuple[str, str | None]:
     """The longest path that exists, and the name after it. Either may itself contain `::`.
 
-    A URL ends at the first `::` after its host.
+    A URL ends at the first `::` that is not in the brackets of an IPv6 address.
     """
     if is_url(reference):
-        scheme, host, rest = re.split(r"(//[^/]*)", reference, maxsplit=1)
-        rest, colons, name = rest.partition("::")
-        return scheme + host + rest, name if colons else None
+        url, *name = re.split(r"::(?![\w:.%]*\](?:[:/]|$))", reference, maxsplit=1)
+        return url, name[0] if name else None
     path = reference
     while "::" in path and not os.path.lexists(path):
         path = path.rpartition("::")[0]

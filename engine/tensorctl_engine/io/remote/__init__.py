@@ -1,0 +1,1 @@
+"""Stores that URLs name. Nothing here is imported until one is given."""

@@ -1,0 +1,142 @@
+"""The pieces of remote files that are in memory or on their way, within one budget for all files.
+
+A piece is *wanted* once a sweep has announced it, *unread* from when it is requested, and *read*
+once its bytes were given out. Read pieces stay while there is room, for those who look twice.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from bisect import bisect_right
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import accumulate
+
+# Wanted pieces are requested while less than the first is unread, and those just ahead of a reader
+# up to the second.
+_WANTED_BYTES = 24 << 20
+_NEAR_BYTES = 36 << 20
+_TOTAL_BYTES = 44 << 20
+# A piece is given up when this much else was read since it was last of use.
+_STALE_BYTES = 192 << 20
+# A reader that has to wait could have read about this much in the time.
+_WAIT_BYTES = 1 << 20
+_OVERHEAD_BYTES = 4 << 10
+
+
+class Piece:
+    """A range of a file. `fetch` requests it, and `forget` takes it from its file's index."""
+
+    def __init__(
+        self,
+        span: range,
+        fetch: Callable[[range], Future[list[bytes]]],
+        forget: Callable[[Piece], None],
+    ) -> None:
+        self.span = span
+        self.fetch = fetch
+        self.forget = forget
+        self.chunks: Future[list[bytes]] | None = None
+        self.is_announced = False
+        self.cost = len(span) + _OVERHEAD_BYTES
+        # Padding is never asked for.
+        self.unread_bytes = len(span) - min(len(span) // 16, 16 << 10)
+        self._starts: list[int] = []
+
+    def copy(self, offset: int, target: memoryview) -> None:
+        """Fill `target` from byte `offset` of the file on, once the piece has come."""
+        assert self.chunks
+        chunks = self.chunks.result()
+        starts = self._starts or list(accumulate(map(len, chunks), initial=self.span.start))
+        self._starts = starts
+        number = bisect_right(starts, offset) - 1
+        skip = offset - starts[number]
+        while target:
+            part = memoryview(chunks[number])[skip : skip + len(target)]
+            target[: len(part)] = part
+            target, number, skip = target[len(part) :], number + 1, 0
+
+
+class Budget:
+    """Call its methods with `lock` held. It also guards each file's index of its pieces."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        # Each is oldest first. The unread have the time at which they were last of use.
+        self._wanted: dict[Piece, None] = {}
+        self._unread: dict[Piece, int] = {}
+        self._read: dict[Piece, None] = {}
+        self._unread_bytes = self._read_bytes = 0
+        self._time = 0  # in bytes given out
+
+    def announce(self, piece: Piece) -> None:
+        """Request it when its turn comes."""
+        piece.is_announced = True
+        if not piece.chunks:
+            self._wanted[piece] = None
+            self._settle()
+
+    def has_room_for(self, nbytes: int) -> bool:
+        return self._unread_bytes + nbytes <= _NEAR_BYTES
+
+    def request(self, piece: Piece) -> None:
+        if not piece.chunks:
+            self.hold(piece, piece.fetch(piece.span))
+
+    def demand(self, piece: Piece) -> bool:
+        """Request it for a reader who needs it now, and say whether nobody had yet."""
+        is_missed = not piece.chunks
+        self._time += _WAIT_BYTES if is_missed else 0
+        self.request(piece)
+        return is_missed
+
+    def hold(self, piece: Piece, chunks: Future[list[bytes]]) -> None:
+        piece.chunks = chunks
+        self._wanted.pop(piece, None)
+        self._unread[piece] = self._time
+        self._unread_bytes += piece.cost
+        while self._read and self._unread_bytes + self._read_bytes > _TOTAL_BYTES:
+            self.drop(next(iter(self._read)))
+
+    def count_read(self, piece: Piece, nbytes: int) -> None:
+        self._time += nbytes
+        piece.unread_bytes -= nbytes
+        if piece in self._read:
+            self._read[piece] = self._read.pop(piece)
+        elif piece in self._unread:
+            if piece.unread_bytes > 0:
+                del self._unread[piece]
+                self._unread[piece] = self._time
+            else:
+                self._retire(piece)
+        self._settle()
+
+    def drop(self, piece: Piece) -> None:
+        """A reader that is waiting for it still gets its bytes."""
+        if piece in self._unread:
+            self._retire(piece)
+        if piece in self._read:
+            del self._read[piece]
+            self._read_bytes -= piece.cost
+            piece.forget(piece)
+
+    def _retire(self, piece: Piece) -> None:
+        del self._unread[piece]
+        self._unread_bytes -= piece.cost
+        self._read[piece] = None
+        self._read_bytes += piece.cost
+
+    def _settle(self) -> None:
+        while self._unread:
+            piece, last_use = next(iter(self._unread.items()))
+            if self._time - last_use < _STALE_BYTES and self._unread_bytes <= _TOTAL_BYTES:
+                break
+            self.drop(piece)
+        while self._wanted and self._unread_bytes < _WANTED_BYTES:
+            self.request(next(iter(self._wanted)))
+
+
+BUDGET = Budget()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: Budget.__init__(BUDGET))
