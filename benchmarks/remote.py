@@ -27,7 +27,9 @@ LAYER = {
 DOWNLOADS = {
     "hf://org/name": "import huggingface_hub as h; h.snapshot_download('org/name', local_dir=to)",
     f"s3://{COMMIT}/": f"import s3fs; s3fs.S3FileSystem().get('{COMMIT}/*', to + '/')",
-    f"{{url}}/{COMMIT}/": f"import fsspec; fsspec.filesystem('http').get(url + '/{COMMIT}/*.*', to + '/')",
+    f"{{url}}/{COMMIT}/": "import subprocess; subprocess.run(['curl', '-sfZ', '--create-dirs', "
+    f"url + '/{COMMIT}/model-0000[1-{SHARDS}]-of-{SHARDS:05}.safetensors', "
+    "'-o', to + '/#1.safetensors'])",
 }
 
 
