@@ -14,6 +14,7 @@ from tensorctl.app import PIPE_CLOSED, dispatch
 from tensorctl.output.deliver import NO_ANSWER
 from tensorctl.output.text import printable
 from tensorctl_engine.core.errors import TensorctlError, options_spelled
+from tensorctl_engine.io.stores import without_secrets
 from tensorctl_engine.runtime import parallel
 
 INTERRUPTED = 130
@@ -78,6 +79,7 @@ def run(arguments: list[str]) -> int:
 
 def _report(error: Exception, arguments: list[str]) -> None:
     kind, message = _describe(error)
+    message = without_secrets(message)
     arguments = list(itertools.takewhile("--".__ne__, arguments))  # the rest is no option of ours
     wants_json = "--json" in arguments or _given(arguments, ("--format",), "json")
     supervises = arguments[:1] in (["record"], ["watch"], ["audit"])

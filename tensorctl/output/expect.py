@@ -16,6 +16,7 @@ from tensorctl.output.text import bare
 from tensorctl_engine.core.dtypes import DTYPES, FLOAT32, DType
 from tensorctl_engine.core.errors import UsageError, choose
 from tensorctl_engine.core.place import Place
+from tensorctl_engine.io.stores import is_url
 
 _ORDERINGS = {"<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge}
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -128,7 +129,7 @@ def _meaning(value: Any, kind: Any) -> Any:
     if kind is Indices:
         return tuple(value)
     if kind is Path:
-        return os.path.abspath(value)
+        return value if is_url(str(value)) else os.path.abspath(value)
     if kind is Caseless:
         return " ".join(value.lower().split())
     if isinstance(kind, list):

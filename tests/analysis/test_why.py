@@ -183,3 +183,10 @@ def test_a_tail_of_zeros_of_any_length():
     actual = changed(expected.reshape(-1), slice(7, None), 0).reshape(10, 10)
     assert "tail of 93 of 100 elements that are all zero" in why(actual, expected).detail
     assert why(changed(actual, (5, 5), 1e-3), expected) is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_out_of_order_are_named_between_float16_and_bfloat16(seed):
+    weights = (oracles.ordinary((192, 64), "float32", seed) / 50).astype(ml_dtypes.bfloat16)
+    exported = np.roll(weights, 96, 0).astype(np.float16)
+    assert why(exported, weights, cast=True).kind == "permuted"

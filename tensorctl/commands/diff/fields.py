@@ -40,6 +40,7 @@ ROW_TYPES = {
     **COMPARISON_TYPES,
     **dict(zip(_EXPECTED_KEYS, _SIDE_TYPES.values(), strict=True)),
     **dict.fromkeys(("expected_name", "actual_slice", "expected_slice", "rearrange"), str),
+    "operation": str,
     "map": Sometimes(_MAP_TYPES, "with --map"),
 }
 REPORT_TYPES = {
@@ -73,6 +74,7 @@ def row_fields(row: DiffRow) -> Fields:
         "actual_slice": rule and rule.actual_slice,
         "expected_slice": rule and rule.expected_slice,
         "rearrange": rule and rule.rearrange,
+        "operation": str(rule.operation) if rule and rule.operation else None,
     }
 
 

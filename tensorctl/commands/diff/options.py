@@ -15,7 +15,7 @@ from tensorctl_engine.formats import Checkpoint, open_checkpoint
 
 @dataclass(kw_only=True)
 class Comparing:
-    actual: Annotated[str, Argument(metavar="ACTUAL", help="A file, FILE::NAME, a folder or -.")]
+    actual: Annotated[str, Argument(metavar="ACTUAL", help="A file, folder, URL, FILE::NAME or -.")]
     expected: Annotated[str, Argument(metavar="EXPECTED", help="What it should hold.")]
     cast: Annotated[
         bool,

@@ -27,12 +27,13 @@ from tensorctl_engine.analysis.inspection import Inspected, inspect
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.formats import Checkpoint, ReadOptions, open_checkpoint
+from tensorctl_engine.io.stores import without_secrets
 
 
 def run(
     files: Annotated[
         list[str],
-        Argument(metavar="FILE", help="Files, FILE::NAME, folders, or - for standard input."),
+        Argument(metavar="FILE", help="Files, folders, URLs, FILE::NAME, or - for standard input."),
     ],
     *,
     summary: Annotated[
@@ -155,7 +156,7 @@ def _joined(references: Sequence[str], options: ReadOptions) -> Checkpoint:
     return Checkpoint(
         [saved for part in parts.values() for saved in part.tensors],
         {
-            f"{reference}::{name}" if len(parts) > 1 else name: value
+            f"{without_secrets(reference)}::{name}" if len(parts) > 1 else name: value
             for reference, part in parts.items()
             for name, value in part.metadata.items()
         },

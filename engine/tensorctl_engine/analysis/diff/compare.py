@@ -192,8 +192,13 @@ def _compare_stacks(
 
 
 def _best_tally(actual: Tensor, expected: Tensor, judges: list[Judge]) -> tuple[Tally, Judge]:
-    tallied = ((tally(actual, expected, judge), judge) for judge in judges)
-    return min(tallied, key=lambda each: each[0].mismatches)
+    """A later judge takes the first one's place only if it explains most of the mismatches."""
+    best = tally(actual, expected, judges[0]), judges[0]
+    for judge in judges[1:]:
+        if best[0].mismatches:
+            found = tally(actual, expected, judge)
+            best = (found, judge) if 2 * found.mismatches < best[0].mismatches else best
+    return best
 
 
 def _concluded(

@@ -35,12 +35,12 @@ def judges_for(dtypes: DTypes, criteria: Criteria, mean_magnitude: float) -> lis
     float_sides = [side for side in Side if dtypes[side].inexact]
     if one_dtype or not float_sides:
         return [Judge(dtypes, tolerance)]
-    float_sides.sort(key=lambda side: dtypes[side].precision)
+    coarser = min(float_sides, key=lambda side: dtypes[side].precision)
     if criteria.exact or _is_loosened(dtypes, criteria):
-        return [Judge(dtypes, tolerance, coarser=float_sides[0])]
+        return [Judge(dtypes, tolerance, coarser=coarser)]
     # Floats of one width trade precision for range, so neither holds all of the other's values.
     either = dtypes[ACTUAL].real.itemsize == dtypes[EXPECTED].real.itemsize < 4
-    rounded_sides = float_sides if either else float_sides[:1]
+    rounded_sides = float_sides if either else [coarser]
     return [Judge(dtypes, coarser=side, by_rounding=True) for side in rounded_sides]
 
 
