@@ -59,7 +59,8 @@ class Adapter(NamedTuple):
 
     changes: dict[str, LowRank]
     replacements: dict[str, SavedTensor]
-    fan_in_fan_out: bool = False
+    fan_in_fan_out: bool
+    keeps_weights_tied: bool  # whether what it has for the output matrix only repeats the embedding
 
 
 def role_of(name: str) -> Purpose:
@@ -96,7 +97,7 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
         raise UsageError(f"{config.file} is not that of a LoRA adapter: it has no lora_A or lora_B")
     changes = {w: _low_rank(w, ups[w], downs[w], config) for w in downs}
     _require_saved_modules(config, replacements)
-    return Adapter(changes, replacements, config.flag("fan_in_fan_out"))
+    return Adapter(changes, replacements, config.flag("fan_in_fan_out"), config.flag("ensure_weight_tying"))
 
 
 def alphas_for_gguf(checkpoint: Checkpoint) -> list[float]:

@@ -23,6 +23,8 @@ _FITTED_ELEMENTS = 1 << 15
 # Quantising adds noise, which takes more elements to see through.
 _FITTED_QUANTIZED_ELEMENTS = 1 << 18
 _FITTING_STEPS = 8
+# What a quantisation adds to the error of a fit, however many elements it takes.
+_QUANTIZED_BIAS = 0.01
 
 
 class Fit(NamedTuple):
@@ -30,12 +32,14 @@ class Fit(NamedTuple):
     error: float  # its standard error
     misfit: float  # the root mean square of what the fit leaves
 
+    def allows(self, scale: float) -> bool:
+        return abs(scale - self.scale) <= 4 * self.error + 0.003 * max(abs(self.scale), 0.1)
+
     def round_scales(self) -> list[float]:
         """Those that it cannot be told from, the simplest first, and at last its own."""
-        reach = 3 * self.error + 0.01 * max(abs(self.scale), 0.1)
         power_of_two = math.copysign(2 ** round(math.log2(abs(self.scale) or 1)), self.scale)
         rounded = [float(f"{self.scale:.{digits}g}") for digits in (1, 2, 3)]
-        simple = [s for s in (0, power_of_two, *rounded) if abs(s - self.scale) <= reach]
+        simple = filter(self.allows, (0, power_of_two, *rounded))
         return list(dict.fromkeys([*simple, self.scale]))
 
 
@@ -52,22 +56,16 @@ def scale_cause(scale: float, *, about: bool = False) -> Why:
 def merge_cause(pair: ComputedPair, product: AddLowRank, compare: Compare) -> Why | None:
     """For a pair that fails. None where the adapter seems merged, and the fault lies elsewhere."""
     sample = _Sample.of(pair, product)
-    if not (fits := sample.fits()):
+    fit = sample.best_fit()
+    if fit is None or fit.allows(1):
         return None
-    working = min(fits, key=lambda dtype: fits[dtype].misfit)
-    fit = fits[working]
-    scales = fit.round_scales()
-    if abs(fit.scale - 1) <= 3 * fit.error + 0.002:
-        return None
-    for scale in scales:
+    for scale in fit.round_scales()[: 1 if pair.is_quantized else None]:
         scaled = pair.with_operation(replace(product, scale=product.scale * scale))
         if (pair.is_quantized or scaled.sample().passes(compare)) and scaled.passes(compare):
-            if scale == 2 and not pair.is_quantized and sample.is_merged_twice(working):
+            if scale == 2 and not pair.is_quantized and sample.is_merged_twice():
                 return Why(WhyKind.LORA, "merged twice, or merged at 2 times its scale")
             return scale_cause(scale, about=pair.is_quantized)
-        if pair.is_quantized:
-            break
-    if not pair.is_quantized and any(map(sample.is_merged_twice, fits)):
+    if not pair.is_quantized and sample.is_merged_twice():
         return Why(WhyKind.LORA, "merged twice")
     is_square = len(set(pair.computation.source.shape)) == 1
     turned = replace(product, transposed=not product.transposed)
@@ -78,7 +76,7 @@ def merge_cause(pair: ComputedPair, product: AddLowRank, compare: Compare) -> Wh
 
 def fitted_scale(pair: ComputedPair, product: AddLowRank) -> Fit | None:
     """The best fit on a sample. None where the adapter changes nothing there."""
-    return min(_Sample.of(pair, product).fits().values(), key=lambda fit: fit.misfit, default=None)
+    return _Sample.of(pair, product).best_fit()
 
 
 class _Sample(NamedTuple):
@@ -89,6 +87,7 @@ class _Sample(NamedTuple):
     change: Array
     stored_dtype: DType
     working_dtypes: list[DType]
+    least_error: float
 
     @classmethod
     def of(cls, whole: ComputedPair, product: AddLowRank) -> _Sample:
@@ -106,24 +105,27 @@ class _Sample(NamedTuple):
         finite = np.isfinite(stored) & np.isfinite(far)
         base = base[finite]
         change = (far[finite] - base) / 2**20
-        return cls(stored[finite], base, change, pair.stored.dtype, whole.working_dtypes())
+        return cls(stored[finite], base, change, pair.stored.dtype, whole.working_dtypes(), _QUANTIZED_BIAS if whole.is_quantized else 0.0)
 
-    def fits(self) -> dict[DType, Fit]:
+    def best_fit(self) -> Fit | None:
         if not self.change @ self.change:
-            return {}
+            return None
         with np.errstate(all="ignore"):
-            fits = {working: self._fit(working) for working in self.working_dtypes}
-        return {working: fit for working, fit in fits.items() if all(map(math.isfinite, fit))}
+            fits = [self._fit(working) for working in self.working_dtypes]
+        finite = [fit for fit in fits if all(map(math.isfinite, fit))]
+        return min(finite, key=lambda fit: fit.misfit, default=None)
 
-    def is_merged_twice(self, working: DType) -> bool:
+    def is_merged_twice(self) -> bool:
+        return any(map(self._is_merged_twice_in, self.working_dtypes))
+
+    def _is_merged_twice_in(self, working: DType) -> bool:
         with np.errstate(all="ignore"):
             twice = self._merged(self._merged(self.base, 1, working), 1, working)
             left = np.abs(self.stored - _rounded(twice, self.stored_dtype))
-        # Another tool's sums may tip a few elements to the next step.
-        is_near = left <= 0.01 * np.abs(self.change) + 2.0**-22 * np.abs(twice)
-        return (
-            bool(is_near[twice != self.base].mean() > 0.95) if (twice != self.base).any() else False
-        )
+        # A tool that rounds the change by itself tips some elements to the next step.
+        is_near = left <= 0.1 * np.abs(self.change) + 2.0**-22 * np.abs(twice)
+        moved = twice != self.base
+        return np.count_nonzero(is_near & moved) > 0.9 * np.count_nonzero(moved)
 
     def _fit(self, working: DType) -> Fit:
         energy = self.change @ self.change
@@ -133,7 +135,7 @@ class _Sample(NamedTuple):
             merged = self._merged(self.base, scale, working)
             left = self.stored - _rounded(merged, self.stored_dtype)
         error = np.linalg.norm(left * self.change) / energy
-        return Fit(float(scale), float(error), float(np.sqrt(left @ left / left.size)))
+        return Fit(float(scale), float(error) + self.least_error, float(np.sqrt(left @ left / left.size)))
 
     def _merged(self, base: Array, scale: float, working: DType) -> Array:
         return _rounded(_rounded(base, working) + scale * self.change, working)

@@ -30,6 +30,9 @@ def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint
         backbone = ""
     notes = [*base.notes, *adapter_files.notes]
     embedding = _tied_embedding(tensors, model_config(base) or {})
+    if embedding and adapter.keeps_weights_tied and _OUTPUT not in in_merged:
+        adapter.changes.pop(_OUTPUT, None)
+        adapter.replacements.pop(_OUTPUT, None)
     if embedding and _OUTPUT in adapter.changes:
         tensors.setdefault(_OUTPUT, tensors[embedding])
     for weight, saved in adapter.replacements.items():
@@ -49,7 +52,8 @@ def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint
             content=_changed(saved, change, adapter.fan_in_fan_out), encoding=None
         )
     changed = {weight.removeprefix(backbone) for weight in adapter.changes}
-    if embedding in changed and _OUTPUT not in tensors and _OUTPUT not in in_merged:
+    still_tied = _OUTPUT not in tensors and _OUTPUT not in in_merged
+    if embedding in changed and still_tied and not adapter.keeps_weights_tied:
         notes.append(
             f"{embedding} is also the output matrix, so merging changes the output matrix too, "
             "which the adapter by itself does not"

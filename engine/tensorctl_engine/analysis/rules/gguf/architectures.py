@@ -126,7 +126,7 @@ _DEEPSEEK2 = Architecture(
     respellings=((r"e_score_correction_bias$", "e_score_correction.bias"),),
 )
 
-_EACH_TURNED = "expert in out -> expert out in"
+_EACH_TURNED = "expert a b -> expert b a"
 _GPT_OSS = Architecture(
     conventions=(
         Convention(r"down_proj$", "ffn_down_exps.weight", rearrange=_EACH_TURNED),
@@ -160,7 +160,7 @@ _BERT = Architecture(
 ARCHITECTURES = {
     "llama": Architecture(
         conventions=(*_ROTARY, *_STACKED_EXPERTS),
-        respellings=((r"block_sparse_moe\.experts", "feed_forward.experts"),),
+        respellings=((r"^model\.(.*)block_sparse_moe\.experts", r"\1feed_forward.experts"),),
     ),
     "granite": Architecture(_ROTARY),
     "qwen2": Architecture(),
@@ -177,7 +177,7 @@ ARCHITECTURES = {
         # An adapter's factors are already the way round that llama.cpp needs.
         (
             Convention(
-                r"\.c_(attn|proj|fc)\.weight$", rearrange="in out -> out in", lora_factor=None
+                r"\.c_(attn|proj|fc)\.weight$", rearrange="a b -> b a", lora_factor=None
             ),
         )
     ),
