@@ -42,7 +42,7 @@ def test_tensors_that_another_program_added_or_dropped_are_kept_in_order(tmp_pat
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"tensors": 3}, "makes no sense"),
         ({"notes": [1]}, "makes no sense"),
         ({"tensors": [{"name": "relu", "place": "moon", "strides": [3, 1]}]}, "makes no sense"),

@@ -2,8 +2,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
-from tensorctl_engine.core.errors import UsageError
+from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.runs.compare import diff_runs
+from tensorctl_engine.analysis.runs.steps import IncomparableRunsError
+from tensorctl_engine.formats.run_facts import RunFacts
 from tensorctl_engine.record.live import checkpoint_of
 
 BF16 = ml_dtypes.bfloat16
@@ -38,18 +40,17 @@ def run(dtype=np.float64, wrong=None, seed=0):
     return saved
 
 
-def course(actual, expected, **options):
+def compared(actual, expected, **options):
     sides = [
         checkpoint_of(side, "side", like_a_file=True) if isinstance(side, dict) else side
         for side in (actual, expected)
     ]
-    return diff(*sides, DiffOptions(first=True, **options)).course
+    return diff_runs(*sides, DiffOptions(**options))
 
 
 def first(actual, expected, **options):
-    found = course(actual, expected, **options)
-    at, kind = found.divergence or (None, None)
-    return kind and (found.steps[at].pair.name, kind)
+    found = compared(actual, expected, **options).divergence
+    return found and (found.link.pair.name, found.kind)
 
 
 GOOD = run()
@@ -155,16 +156,15 @@ def test_tensors_on_one_side_are_counted_and_never_taken_for_agreement():
     actual = run(wrong=5)
     del actual["h.5.act"]
     assert first(actual, GOOD) == ("h.5.down", "jump")
-    assert course(actual, GOOD).unpaired == 1
-    with pytest.raises(UsageError, match="no run to follow"):
-        course({"a": np.ones(2), "b": np.ones(2)}, GOOD)
+    assert len(compared(actual, GOOD).unfollowed) == 1
+    with pytest.raises(IncomparableRunsError, match="no run to follow"):
+        compared({"a": np.ones(2), "b": np.ones(2)}, GOOD)
 
 
 def test_the_order_is_that_of_the_side_that_was_recorded():
     expected = checkpoint_of(GOOD, "good", like_a_file=True)
-    noted = [saved._replace(saved_strides=saved.tensor.strides) for saved in expected.tensors]
     backwards = dict(reversed(run(wrong=5).items()))
-    assert first(backwards, expected._replace(tensors=noted)) == ("h.5.act", "jump")
+    assert first(backwards, expected._replace(recording=RunFacts({}))) == ("h.5.act", "jump")
 
 
 @pytest.fixture
@@ -178,11 +178,11 @@ def dumps(cli):
     return cli
 
 
-def test_the_divergence_leads_the_report_and_leaves_the_exit_code(dumps):
+def test_the_divergence_leads_the_report_and_no_tolerance_excuses_it(dumps):
     arguments = ["diff", "bad.npz", "good.npz", "--cast", "--first"]
     done = dumps(*arguments, "--max-rel-l2", "9", "--json")
     found, (actual, expected) = done.json["divergence"], (run(wrong=5)["h.5.act"], GOOD["h.5.act"])
-    assert (done.code, found["name"], found["before_name"]) == (0, "h.5.act", "h.5.up")
+    assert (done.code, found["name"], found["before_name"]) == (1, "h.5.act", "h.5.up")
     assert found["rel_l2"] == pytest.approx(
         np.linalg.norm(actual - expected) / np.linalg.norm(expected), 1e-4
     )

@@ -1,0 +1,164 @@
+"""Going back from where two runs have surely parted, to where that began.
+
+A tensor that was paired by value may differ only because the other run never computes it, as with
+a convolution whose batch norm was folded in. The error then comes back down. So the onset is where
+the error rises and never comes back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.runs.following import Habits
+from tensorctl_engine.analysis.runs.kinds import DivergenceKind
+from tensorctl_engine.analysis.runs.links import Link, measure
+from tensorctl_engine.analysis.runs.noise import Noise
+from tensorctl_engine.analysis.runs.pairing import StepLinks
+from tensorctl_engine.analysis.runs.sides import Run, RunTensor
+from tensorctl_engine.formats.run_facts import Role
+
+_ENDS = (Role.INPUT, Role.OUTPUT)
+
+
+class Onset:
+    """A search among the links of one step, which have been followed."""
+
+    def __init__(self, step: StepLinks, guide: Run, noise: Noise, options: DiffOptions) -> None:
+        self._step, self._links = step, step.links
+        self._guide, self._noise, self._options = guide, noise, options
+        self._index = {link.guide.of: at for at, link in enumerate(step.links)}
+
+    def before(self, parted: Link) -> Link:
+        """The link to blame for `parted`. It may have taken the place of one in the step."""
+        at = self._links.index(parted)
+        if parted.departure != DivergenceKind.TOLERANCE:
+            while (earlier := self._one_back(at)) < at:
+                at = earlier
+        return self._settled(at)
+
+    def at_the_end(self) -> Link | None:
+        """Where no outputs are marked: a last link that departs, and that nothing excuses."""
+        start = 1 + max((at for at, link in enumerate(self._links) if link.agrees), default=-1)
+        habits = Habits(self._links[:start])
+        for at, link in enumerate(self._links[start:], start):
+            is_last = link is self._links[-1]
+            if (is_last or self._is_suspect(at, habits)) and (
+                not link.outbid_by or self._other_partner(at)
+            ):
+                return self.before(link)
+        return None
+
+    def _one_back(self, at: int) -> int:
+        start = self._rise(at)
+        habits = Habits(self._links[:start])
+        at = next((each for each in range(start, at) if self._is_suspect(each, habits)), at)
+        source = self._guide.source_of(self._links[at].guide.of)
+        if source in self._index:
+            taken = self._index[source]
+            suspect = self._is_suspect(taken, Habits(self._links[:taken]))
+            return taken if suspect and taken < at else at
+        return self._side_branch(at, habits)
+
+    def _rise(self, end: int) -> int:
+        """The place that has the most agreement before it, and the most departures after it."""
+        best, score = end, 0
+        for at in reversed(range(end)):
+            link = self._links[at]
+            if link.guide.of.role in _ENDS or link.outbid_by:
+                pass
+            elif link.departure:
+                score += 1
+            elif link.certain:
+                break
+            else:
+                score -= 1
+            if score > 0:
+                best, score = at, 0
+        while best and not self._is_witness(self._links[best - 1]):
+            best -= 1
+        return best
+
+    @staticmethod
+    def _is_witness(link: Link) -> bool:
+        return link.agrees and link.guide.of.role != Role.OUTPUT
+
+    def _is_suspect(self, at: int, habits: Habits) -> bool:
+        link = self._links[at]
+        if link.agrees or link.guide.of.role in _ENDS:
+            return False
+        if (usually := habits.usually_pairs(link)) is not None:
+            return usually
+        # The next module may have been folded into this one.
+        next_ones = [each.guide.of for each in self._links[at + 1 : at + 3]]
+        return link.outbid_by not in next_ones
+
+    def _side_branch(self, at: int, habits: Habits) -> int:
+        """A wrong query is followed by a right key and value, which do not excuse it."""
+        latest_taken = -1  # by the links that agree
+        for earlier in reversed(range(at)):
+            link = self._links[earlier]
+            if link.guide.of.position <= latest_taken:
+                break
+            if link.agrees:
+                source = self._guide.source_of(link.guide.of)
+                latest_taken = max(latest_taken, (source or link.guide.of).position)
+            elif link.plausible and self._is_suspect(earlier, Habits(self._links[:earlier])):
+                return earlier
+        return at
+
+    def _settled(self, at: int) -> Link:
+        """After a gross fault the nearest tensor is any at all, so the order has to choose."""
+        link = self._links[at]
+        if not link.plausible:
+            link = self._links[at] = self._other_partner(at) or link
+            link.outbid_by = None
+        measure([link], self._options, explain=True)
+        link.departure = link.departure or self._noise.departure(link) or DivergenceKind.JUMP
+        return link
+
+    def _other_partner(self, at: int) -> Link | None:
+        """With its namesake, or the first tensor of its size since the last that agreed."""
+        agreed = [link for link in self._links[:at] if self._is_witness(link)]
+        taken = {twin for link in agreed for twin in link.twins}
+        since = agreed[-1].partner.of.position if agreed else -1
+        tensor = self._links[at].guide.of
+
+        def is_free(candidate: RunTensor) -> bool:
+            fits = candidate.role not in (Role.INPUT, Role.GRADIENT) and candidate not in taken
+            return fits and candidate.position > since and candidate.inexact
+
+        free = sorted(filter(is_free, self._step.candidates), key=lambda c: c.name != tensor.name)
+        found = (link for each in free for link in self._step.nearest_links([tensor], [each]))
+        return next(found, None)
+
+    def input_agrees(self, link: Link, other: Run) -> bool | None:
+        """Whether the module of `link` was still given the right values, if that can be told."""
+        source = self._guide.source_of(link.guide.of)
+        if source is None or not source.inexact:
+            return None
+        if source in self._index and self._links[self._index[source]].agrees:
+            return True
+        theirs = other.source_of(link.partner.of) if link.named else None
+        floats = [each for each in self._step.candidates if each.inexact]
+        earlier = [each for each in floats if each.position < link.partner.of.position]
+        for found in self._step.nearest_links([source], [theirs] if theirs else earlier):
+            measure([found], self._options)
+            if not self._noise.departure(found):
+                return True
+            return False if theirs or (found.rel_l2 or 0) < 1 else None
+        return None
+
+
+def unexplained_nodes(tensor: RunTensor, run: Run, agreed: Sequence[Link]) -> list[RunTensor]:
+    """What a graph computed on the way to `tensor`, since the tensors that are known to agree."""
+    known = {twin for link in agreed for twin in (*link.twins, *link.tensors)}
+    found, waiting = {tensor} if tensor.role == Role.LAYER else set(), [tensor]
+    while waiting:
+        for name in waiting.pop().facts.sources:
+            source = run.named.get(name)
+            is_new = source not in found and source not in known
+            if source and is_new and source.role == Role.LAYER and source.inexact:
+                found.add(source)
+                waiting.append(source)
+    return sorted(found, key=lambda each: each.position)

@@ -1,0 +1,219 @@
+"""Giving each tensor of a step its partner: by name where names can be trusted, else by value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import product
+
+from tensorctl_engine.analysis.runs.axes import axis_orders, unmoved
+from tensorctl_engine.analysis.runs.inputs import is_auxiliary
+from tensorctl_engine.analysis.runs.links import Link
+from tensorctl_engine.analysis.runs.names import Names, Namesakes
+from tensorctl_engine.analysis.runs.nearest import Match, nearest
+from tensorctl_engine.analysis.runs.sides import RunTensor
+from tensorctl_engine.analysis.runs.slices import Part
+from tensorctl_engine.analysis.runs.steps import StepPair
+from tensorctl_engine.core.side import Side
+from tensorctl_engine.formats.run_facts import Role
+
+# A tensor is not its nearest one's counterpart if another is this many times nearer to that.
+OUTBID = 1.5
+# Two tensors that are further apart than this, in rel_l2, may have nothing to do with each other.
+UNRELATED = 0.7
+
+_FINEST_DISTANCE = 1e-6  # that a sample can show
+_BACKWARD = (Role.LOSS, Role.GRADIENT)
+
+
+class StepLinks:
+    """The links of one pair of steps, in the order of the guide.
+
+    Without `marks_outputs`, an output is paired as any layer is.
+    """
+
+    def __init__(self, steps: StepPair, guide: Side, names: Names, *, marks_outputs: bool) -> None:
+        self.steps, self.overlap = steps, steps.overlap
+        self._guide, self._names, self._marks_outputs = guide, names, marks_outputs
+        self.sought = [each for each in self._comparable(guide) if each in names.chosen]
+        self.candidates = [each for each in self._comparable(guide.other) if not names.skips(each)]
+        self.links: list[Link] = []
+        self._linked: set[RunTensor] = set()
+        self._add(self._by_name())
+        self._add(self._one_to_one(Role.INPUT))
+        if marks_outputs:
+            self._add(self._one_to_one(Role.OUTPUT))
+        self._add(self._by_value())
+        self._add(self._gradients())
+        self.links.sort(key=lambda link: link.guide.of.position)
+
+    def parts(self, side: Side, tensors: Iterable[RunTensor]) -> list[Part]:
+        return [part for each in tensors for part in self.overlap.windows[side].parts(each)]
+
+    def link(self, match: Match, *, certain: bool = False) -> Link:
+        visible = self.overlap.visible
+        return Link(
+            match.sought, match.found, self._guide, certain, match.way, visible, twins=match.twins
+        )
+
+    def nearest_links(
+        self, sought: Sequence[RunTensor], candidates: Sequence[RunTensor]
+    ) -> list[Link]:
+        """For tensors of the guide, among some of the other run. They are not measured yet."""
+        return [self.link(match) for match in self._nearest(sought, candidates)]
+
+    def _nearest(
+        self, sought: Sequence[RunTensor], among: Sequence[RunTensor], *, turn_squares: bool = True
+    ) -> list[Match]:
+        parts = self.parts(self._guide, sought), self.parts(self._guide.other, among)
+        return list(nearest(*parts, self.overlap.visible, turn_squares=turn_squares).values())
+
+    def _add(self, links: Iterable[Link]) -> None:
+        for link in list(links):
+            self.links.append(link)
+            self._linked.update(link.tensors)
+
+    def _unlinked(self, tensors: Iterable[RunTensor], *roles: Role) -> list[RunTensor]:
+        return [each for each in tensors if each.role in roles and each not in self._linked]
+
+    def _comparable(self, side: Side) -> list[RunTensor]:
+        """What sums over a batch or a sequence says nothing of a slice."""
+        tensors = self.steps.tensors[side]
+        if not self.overlap.sliced:
+            return list(tensors)
+        return [
+            each
+            for each in tensors
+            if each.role not in _BACKWARD
+            and each.values.shape
+            and not (each.role == Role.INPUT and is_auxiliary(each))
+        ]
+
+    def _by_name(self) -> Iterable[Link]:
+        if self.steps.repeats:
+            found = self._names.namesakes_within(self.steps.tensors)
+        else:
+            found = self._names.namesakes(self.sought)
+        sought = set(self.sought)
+        operations = [
+            [each.facts.made_by for each in step if each.role == Role.OPERATION]
+            for step in self.steps.tensors
+        ]
+        same_operations = operations[0] == operations[1]
+        found = [
+            each
+            for each in found
+            if each.tensors[self._guide] in sought and self._is_meant(each, same_operations)
+        ]
+        # One layer whose axes are in another order is a fault. Several are a port's convention.
+        turned = [each for each in found if _is_turned(each)]
+        turns = self.overlap.reordered or len(turned) > 1 or not self._names.layers_correspond
+        return filter(None, (self._named_link(each, turns) for each in found))
+
+    def _is_meant(self, namesakes: Namesakes, same_operations: bool) -> bool:
+        if namesakes.pair and namesakes.pair.rule:
+            return True
+        ours, theirs = namesakes.tensors
+        if Role.OPERATION in (ours.role, theirs.role):
+            return self._names.layers_correspond and same_operations
+        if self._names.layers_correspond:
+            return True
+        # An output that both sides call `logits` is the same one, but not so one called `0`.
+        has_own_name = not ours.name.rpartition(".")[2].partition("#")[0].isdigit()
+        is_result = ours.role == theirs.role and ours.role in (Role.OUTPUT, Role.LOSS)
+        return is_result and has_own_name and ours.values.size == theirs.values.size
+
+    def _named_link(self, namesakes: Namesakes, turns: bool) -> Link | None:
+        pair, tensors, guide = namesakes.pair, namesakes.tensors, self._guide
+        ruled = [saved.tensor for saved in pair[1:3] if saved] if pair and pair.rule else []
+        ours, theirs = (
+            self.overlap.windows[side].parts(tensors[side], ruled[side] if ruled else None)
+            for side in (guide, guide.other)
+        )
+        is_inner = tensors[guide].role not in (Role.INPUT, Role.OUTPUT)
+        # A row's tensors may depend on its padding, as rotary angles do, and still give its result.
+        certain = not (is_inner and self.overlap.batched)
+        turns = turns and not ruled
+        alike = [(a, b) for a, b in product(ours, theirs) if a.values.shape == b.values.shape]
+        if len(alike) == 1 and not turns:
+            parts, way = alike[0], unmoved(alike[0][0].values.shape)
+        elif (alike or turns or self.overlap.sliced) and (
+            match := self._aligned(ours, theirs, turn_squares=turns and self._may_turn(is_inner))
+        ):
+            parts, way = (match.sought, match.found), match.way
+        elif self.overlap.sliced:  # such as the tokens that one expert was given
+            return None
+        else:
+            parts, way = (ours[0], theirs[0]), None
+        twins = [parts[1].of]
+        return Link(*parts, guide, certain, way, self.overlap.visible, pair, twins)
+
+    def _may_turn(self, is_inner: bool) -> bool:
+        return is_inner or self.overlap.reordered
+
+    def _aligned(self, ours: list[Part], theirs: list[Part], *, turn_squares: bool) -> Match | None:
+        found = nearest(ours, theirs, self.overlap.visible, turn_squares=turn_squares)
+        return next(iter(found.values()), None)
+
+    def _one_to_one(self, role: Role) -> Iterable[Link]:
+        """The inputs or the outputs that no name has paired, the nearest first."""
+        for inexact in (True, False):
+            ours, theirs = (
+                [
+                    each
+                    for each in self._unlinked(tensors, role)
+                    if each.inexact == inexact
+                    and not (
+                        role == Role.INPUT and (is_auxiliary(each) or not each.facts.of_main_model)
+                    )
+                ]
+                for tensors in (self.sought, self.candidates)
+            )
+            while found := self._nearest(ours, theirs, turn_squares=self.overlap.reordered):
+                for match in sorted(found, key=lambda match: match.distance):
+                    if match.found.of in theirs:
+                        ours.remove(match.sought.of)
+                        theirs.remove(match.found.of)
+                        yield self.link(match, certain=True)
+
+    def _by_value(self) -> Iterable[Link]:
+        roles = [Role.LAYER, Role.OPERATION, *([] if self._marks_outputs else [Role.OUTPUT])]
+        sought = [each for each in self._unlinked(self.sought, *roles) if each.inexact]
+        if not self._names.layers_correspond:
+            roles.append(Role.LAYER_INPUT)
+        among = [each for each in self._unlinked(self.candidates, *roles) if each.inexact]
+        matches = [
+            match
+            for match in self._nearest(sought, among)
+            if match.varied or match.sought.of.role == Role.OUTPUT or match.sought.of is sought[-1]
+        ]
+        best: dict[RunTensor, Match] = {}
+        for match in sorted(matches, key=lambda match: match.distance):
+            best.setdefault(match.found.of, match)
+        for match in matches:
+            link, rival = self.link(match), best[match.found.of]
+            if match.distance > OUTBID * rival.distance + _FINEST_DISTANCE:
+                link.outbid_by = rival.sought.of
+            if match.distance < UNRELATED:
+                link.related = True
+            yield link
+
+    def _gradients(self) -> Iterable[Link]:
+        """Of two layers that were paired by value, and of their parameters."""
+        partners = {
+            link.guide.of.name: link.partner.of.name
+            for link in self.links
+            if link.related and not link.outbid_by
+        }
+        theirs = {each.name: each for each in self._unlinked(self.candidates, Role.GRADIENT)}
+        for ours in self._unlinked(self.sought, Role.GRADIENT):
+            layer = ours.facts.module or ours.name.removesuffix(".grad")
+            if layer in partners and (
+                partner := theirs.get(partners[layer] + ours.name.removeprefix(layer))
+            ):
+                yield from (self.link(m, certain=True) for m in self._nearest([ours], [partner]))
+
+
+def _is_turned(namesakes: Namesakes) -> bool:
+    ours, theirs = (each.values.shape for each in namesakes.tensors)
+    is_output = any(each.role == Role.OUTPUT for each in namesakes.tensors)
+    return ours != theirs and not is_output and bool(axis_orders(ours, theirs))

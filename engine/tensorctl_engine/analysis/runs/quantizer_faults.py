@@ -1,0 +1,68 @@
+"""Naming a quantiser whose scale does not suit its values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.runs.kinds import DivergenceKind
+from tensorctl_engine.analysis.runs.links import Link, measure
+from tensorctl_engine.analysis.runs.names import Names
+from tensorctl_engine.analysis.runs.nearest import nearest
+from tensorctl_engine.analysis.runs.pairing import UNRELATED, StepLinks
+from tensorctl_engine.analysis.runs.quantizers import QuantizerError, error_of
+from tensorctl_engine.analysis.runs.result import Divergence
+from tensorctl_engine.core.side import Side
+
+
+def quantizer_fault(
+    errors: Sequence[Sequence[QuantizerError]],
+    steps: Sequence[StepLinks],
+    followed: Sequence[Link],
+    divergence: Divergence | None,
+    names: Names,
+    options: DiffOptions,
+) -> Divergence | None:
+    """The first of each side's `errors` that is unsound, unless the runs had parted before it."""
+    considered = followed[: divergence.at + 1] if divergence else followed
+    for side in Side:
+        for error in _suspects(errors[side], side, considered):
+            if not (names.skips(error.codes) or _other_run_agrees(error, side, steps, options)):
+                # The layer that it lies in is the next to end.
+                ended = (link.tensors[side].position >= error.codes.position for link in considered)
+                at = next(at for at, is_after in enumerate(ended) if is_after)
+                layer = considered[at].tensors[side.other]
+                tensors = (error.codes, layer) if side == Side.ACTUAL else (layer, error.codes)
+                return Divergence(DivergenceKind.QUANTIZER, at, tensors, side=side, quantizer=error)
+    return None
+
+
+def _suspects(
+    errors: Sequence[QuantizerError], side: Side, links: Sequence[Link]
+) -> Iterator[QuantizerError]:
+    positions = [link.tensors[side].position for link in links]
+    first, last = min(positions, default=0), max(positions, default=-1)
+    partners = {link.tensors[side]: link.tensors[side.other] for link in links if link.related}
+    for error in errors:
+        if first <= error.codes.position <= last:
+            partner = partners.get(error.codes)
+            if partner and not error.measured:  # only the other run has the real values
+                error = error_of(error.codes, partner.values)
+            if error.unsound:
+                yield error
+
+
+def _other_run_agrees(
+    error: QuantizerError, side: Side, steps: Sequence[StepLinks], options: DiffOptions
+) -> bool:
+    """It may have the same quantiser, or a ReLU6 whose work this one does."""
+    for step in steps:
+        if error.codes in step.steps.tensors[side]:
+            theirs = [each for each in step.steps.tensors[side.other] if each.inexact]
+            parts = step.parts(side, [error.codes])
+            for match in nearest(parts, step.parts(side.other, theirs)).values():
+                link = Link(match.sought, match.found, side, False, match.way)
+                measure([link], options)
+                own = min(max(error.clipping, error.rounding.l2), UNRELATED)
+                return (link.rel_l2 or 0) < own / 2
+    return False

@@ -1,0 +1,92 @@
+"""The error that each quantising node makes, measured within its own run."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl_engine.analysis.runs.noise import Error
+from tensorctl_engine.analysis.runs.sides import Run, RunTensor
+from tensorctl_engine.analysis.runs.values import flat_blocks, plain
+from tensorctl_engine.core.tensor import Tensor
+
+# The share of a tensor's norm that a sound quantiser may lose to clipping, and to rounding.
+MOST_CLIPPED = 0.2
+MOST_ROUNDED = 0.25
+
+
+class QuantizerError(NamedTuple):
+    codes: RunTensor
+    rounding: Error
+    clipping: float  # the rel_l2 of cutting the values down to the range
+    clipped_share: float  # of the elements
+    highest: float  # the largest magnitude that the codes can stand for
+    reached: float  # the largest magnitude of the values
+    measured: bool  # False where the values before rounding are not known
+
+    @property
+    def unsound(self) -> bool:
+        return self.clipping > MOST_CLIPPED or self.rounding.l2 > MOST_ROUNDED
+
+
+def quantizer_errors(run: Run) -> list[QuantizerError]:
+    """In order of execution. A node that computes on codes shows its rounding, but no clipping."""
+    found = []
+    for each in run.tensors:
+        if each.facts.quantizer and each.values.size:
+            source = run.source_of(each)
+            quantizes = source and "QuantizeLinear" in (each.facts.made_by or "")
+            found.append(error_of(each, source.values if source and quantizes else each.values))
+    return found
+
+
+def error_of(codes: RunTensor, real: Tensor) -> QuantizerError:
+    """What the quantiser of `codes` does to the values `real`, whose order does not matter."""
+    assert codes.facts.quantizer
+    scale, zero_point = codes.facts.quantizer
+    span = codes.saved.tensor.dtype.integer_range
+    low, high = sorted(((span[0] - zero_point) * scale, (span[-1] - zero_point) * scale))
+    totals, clipped, reached = np.zeros(5), 0, 0.0
+    for block in flat_blocks(real):
+        values = plain(block)
+        if low == 0:  # quantising tools drop a ReLU, and let the range do its work
+            values = np.maximum(values, 0)
+        kept = np.clip(values, low, high)
+        if real is codes.values:  # already rounded, so the error is taken to be uniform
+            rounding = np.where(kept == 0, 0, abs(scale) / 12**0.5)
+        else:
+            rounding = np.abs(kept - np.round(kept / scale) * scale) if scale else kept
+        cut = values - kept
+        totals += (
+            values @ values,
+            np.abs(values).sum(),
+            rounding @ rounding,
+            rounding.sum(),
+            cut @ cut,
+        )
+        clipped += np.count_nonzero(np.abs(cut) > abs(scale))
+        reached = max(reached, float(np.abs(values).max()))
+    squares, magnitudes, rounding_squares, rounding_sum, cut_squares = totals.tolist()
+    return QuantizerError(
+        codes,
+        rounding=Error(
+            (rounding_squares / (squares or 1)) ** 0.5, rounding_sum / (magnitudes or 1)
+        ),
+        clipping=(cut_squares / (squares or 1)) ** 0.5,
+        clipped_share=clipped / real.size,
+        highest=max(-low, high),
+        reached=reached,
+        measured=real is not codes.values,
+    )
+
+
+def roundings(run: Run, errors: list[QuantizerError]) -> list[Error]:
+    """For each position in the run, the largest rounding of a sound quantiser up to there."""
+    own = {each.codes: each.rounding for each in errors if each.rounding.l2 <= MOST_ROUNDED}
+    found, largest = [], Error()
+    for each in run.tensors:
+        weights = Error(each.facts.weight_rounding, each.facts.weight_rounding)
+        largest = largest.or_larger(weights).or_larger(own.get(each, Error()))
+        found.append(largest)
+    return found

@@ -1,0 +1,175 @@
+"""What `diff --first` says of two runs."""
+
+import os
+from collections.abc import Iterator
+
+from tensorctl.commands.diff.first.drawing import error_of
+from tensorctl.commands.diff.first.fields import operation_of
+from tensorctl.output.report import Line
+from tensorctl.output.text import bracketed, counted, number
+from tensorctl_engine.analysis.runs.kinds import DivergenceKind
+from tensorctl_engine.analysis.runs.links import Link
+from tensorctl_engine.analysis.runs.quantizers import QuantizerError
+from tensorctl_engine.analysis.runs.result import Divergence, RunsDiff
+from tensorctl_engine.analysis.runs.sides import RunTensor
+from tensorctl_engine.core.side import Side
+from tensorctl_engine.core.wording import some
+from tensorctl_engine.formats.run_facts import Role
+
+_MOST_NODES = 8
+
+
+def answer_lines(result: RunsDiff) -> Iterator[Line]:
+    """Whether the runs part, and where."""
+    found = result.divergence
+    if found is None:
+        yield Line(
+            f"no divergence in {counted(len(result.followed), 'tensor')}{_peak(result)}", "good"
+        )
+        return
+    actual, expected = found.tensors
+    named = actual or expected
+    assert named
+    yield Line(f"the runs part at {_label(found.link) if found.link else named.name}", "bad")
+    if (
+        actual
+        and expected
+        and expected.name != (found.link.pair.name if found.link else actual.name)
+    ):
+        relation = "is" if found.link else "lies before"
+        yield Line(f"  which {relation} {expected.name} in EXPECTED")
+    yield from (Line(f"  {text}") for text in _explanation(result, found))
+
+
+def _explanation(result: RunsDiff, found: Divergence) -> Iterator[str]:
+    if operation := operation_of(found):
+        yield _operation(operation)
+    if found.link:
+        yield f"{_symptom(found.link)}; it is tensor {found.at + 1:,} of {len(result.followed):,}"
+    elif found.quantizer:
+        yield _quantizer(found.quantizer)
+    elif found.side is not None:
+        yield _ending(result, found.kind, found.side)
+    if before := result.before:
+        yield f"just before, rel_l2 is {number(before.rel_l2, 3)} at {_both_names(before)}"
+    if found.input_agrees and not operation_is_named(found):
+        yield "its input was still right, so the fault is inside it"
+    elif found.input_agrees is False:
+        yield "its input was already wrong, so the fault is in the code that ran before it"
+    if len(found.nodes) == 1 and found.nodes[0] not in found.tensors:
+        yield f"the fault is in {_operation(found.nodes[0])}"
+    elif len(found.nodes) > 1:
+        kinds = some([each.facts.made_by for each in found.nodes], _MOST_NODES)
+        first = found.nodes[0].facts.node or found.nodes[0].name
+        yield f"the fault is among {len(found.nodes):,} nodes, from {first} on: {kinds}"
+    if (tipped := result.tipped) and tipped.tally:
+        yield f"earlier, {_label(tipped)} differs in {counted(tipped.tally.mismatches, 'element')}"
+        yield "noise can tip such a choice, so this may be no fault; compare in float32"
+
+
+def operation_is_named(found: Divergence) -> bool:
+    return any(each and each.role == Role.OPERATION for each in found.tensors)
+
+
+def _operation(tensor: RunTensor) -> str:
+    facts = tensor.facts
+    if facts.node is not None:
+        node = f"the {facts.made_by} node {facts.node}".rstrip()
+        return node + (f", in {facts.module}" if facts.module else "")
+    line = f", {os.path.basename(facts.file)}:{facts.line}" if facts.file else ""
+    return f"{facts.made_by}{line}"
+
+
+def _label(link: Link) -> str:
+    text = link.part(Side.ACTUAL).slice_text
+    return (link.pair.label or "(tensor)") + (f"[{text}]" if text else "")
+
+
+def _both_names(link: Link) -> str:
+    other = link.pair.expected_name
+    return _label(link) if other == link.pair.name else f"{_label(link)} ({other} in EXPECTED)"
+
+
+def _peak(result: RunsDiff) -> str:
+    worst = max(result.followed, key=error_of)
+    error = error_of(worst)
+    return f": rel_l2 reaches {number(error, 3)}, at {_label(worst)}" if error else ""
+
+
+def _symptom(link: Link) -> str:
+    if link.tally is None:
+        actual, expected = (bracketed(link.part(side).values.shape) for side in Side)
+        return f"its shape is {actual}, expected {expected}"
+    error = number(link.rel_l2, 3)
+    match link.departure:
+        case DivergenceKind.NONFINITE:
+            return f"NaN or infinity differs in {counted(link.tally.clashes, 'element')}"
+        case DivergenceKind.INTEGERS:
+            return f"it differs in {counted(link.tally.mismatches, 'element')}"
+        case DivergenceKind.DRIFT:
+            return f"rel_l2 has grown to {error} with no jump, so the cause is earlier"
+        case DivergenceKind.TOLERANCE:
+            return f"it is the first to differ by more than you allow, with rel_l2 {error}"
+    return f"rel_l2 jumps to {error}"
+
+
+def _quantizer(error: QuantizerError) -> str:
+    if error.clipping > error.rounding.l2:
+        return (
+            f"its scale clips {error.clipped_share:.1%} of the values: they reach "
+            f"{number(error.reached, 3)}, and its range ends at {number(error.highest, 3)}; "
+            f"that costs a rel_l2 of {number(error.clipping, 3)}"
+        )
+    return (
+        f"its scale is too coarse: its range ends at {number(error.highest, 3)}, and rounding "
+        f"to it costs a rel_l2 of {number(error.rounding.l2, 3)}"
+    )
+
+
+def _ending(result: RunsDiff, kind: DivergenceKind, side: Side) -> str:
+    if kind == DivergenceKind.NONFINITE:
+        return f"it holds a NaN, and only {side.name} gave one after its last saved step"
+    if failure := result.runs[side].facts.failure:
+        return f"{side.name}'s program {failure}"
+    return f"{side.name} ended before it, after {counted(len(result.runs[side].steps()), 'step')}"
+
+
+def scope_lines(result: RunsDiff) -> Iterator[Line]:
+    """What was compared with what, and what was not."""
+    first = result.overlaps[0]
+    overlap = next((each for each in result.overlaps if each.sliced), first)
+    for side, window in zip(Side, overlap.windows, strict=True):
+        cuts = {"rows": window.rows, "positions": window.positions}
+        taken = [
+            f"{axis} {c.start}:{c.stop} of {c.length}"
+            for axis, c in cuts.items()
+            if c and not c.whole
+        ]
+        if taken:
+            step = "" if overlap is first else f", in step {_number_of(overlap, result)}"
+            yield Line(f"compared: {side.name}'s {' and '.join(taken)}{step}")
+    if first.visible is not None:
+        yield Line(
+            f"left out: {counted(int((~first.visible).sum()), 'position')} that the mask hides"
+        )
+    for each in result.setup:
+        yield Line(f"setup: {each.name} is {each.actual}, and {each.expected} in EXPECTED")
+    if result.unfollowed:
+        count = counted(len(result.unfollowed), "tensor")
+        yield Line(f"not followed: {count} with no counterpart (--all lists them)", "warn")
+    if names := list(dict.fromkeys(each.name for each in result.outputs_not_compared)):
+        yield Line(f"not compared, since only one run gives it: {some(names, 3)}", "warn")
+    if nonfinite := next((link for link in result.followed if _shares_nonfinite(link)), None):
+        yield Line(f"both runs have NaN or infinity in {_label(nonfinite)}", "warn")
+    if not any(run.recorded for run in result.runs) and len(result.followed) > 1:
+        side = result.followed[0].guide_side.name
+        yield Line(f"neither side is a recording, so the order is taken from {side}", "warn")
+
+
+def _number_of(overlap: object, result: RunsDiff) -> int:
+    return next(at for at, each in enumerate(result.overlaps) if each is overlap)
+
+
+def _shares_nonfinite(link: Link) -> bool:
+    is_output = link.guide.of.role == Role.OUTPUT
+    return bool(is_output and link.tally and link.tally.matched_nonfinite)
