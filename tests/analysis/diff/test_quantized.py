@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff import quantized
+from tensorctl_engine.analysis.diff.quantized import survey
 from tensorctl_engine.analysis.diff.compare import compare
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
 from tensorctl_engine.analysis.rules.views import rearranged
@@ -65,7 +65,7 @@ def failure(tensor, original):
 
 @pytest.fixture(params=[1 << 18, 384], ids=["whole", "in blocks"])
 def _any_blocks(request, monkeypatch):
-    monkeypatch.setattr(quantized, "_BLOCK_ELEMENTS", request.param)
+    monkeypatch.setattr(survey, "_BLOCK_ELEMENTS", request.param)
 
 
 @pytest.mark.parametrize("file", ["ggml.gguf", "ggml_weighted.gguf"])

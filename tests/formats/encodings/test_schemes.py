@@ -1,14 +1,12 @@
 import json
 import random
 
-import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff.compare import compare
 from tensorctl_engine.core.errors import FileError, TensorctlError
-from tensorctl_engine.core.tensor import share_array
 from tensorctl_engine.formats import ReadOptions, open_checkpoint
+from tensorctl_engine.formats.encodings.activations import activation_parameters
 from tensorctl_engine.formats.encodings.dequantize import could_dequantize, dequantize
 from tests.formats.encodings.exports import (
     DECODED,
@@ -83,53 +81,6 @@ def test_a_stack_of_experts(tmp_path):
     assert np.array_equal(joined(stacked, tmp_path).tensor.numpy(), truth.reshape(3, 16, 40))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_the_axis_of_a_square_onnx_matrix_shows_in_its_codes(tmp_path, axis):
-    weight = np.random.default_rng(0).normal(size=(48, 48)).astype("float32")
-    scales = abs(weight).max(axis, keepdims=True) / 127
-    codes = (weight / scales).round().astype("int8")
-    parts = {"w_quantized": codes, "w_scale": scales.ravel(), "w_zero_point": 0 * codes[0]}
-    np.testing.assert_array_equal(joined(parts, tmp_path).tensor.numpy(), codes * scales)
-
-
-def onnx_bits(codes):
-    """What the reader says of such codes, in a file that onnx wrote."""
-    tensors = open_checkpoint(str(FOLDER.parent / "containers" / "onnx" / "raw.onnx")).tensors
-    return next(saved.narrow_bits for saved in tensors if saved.name == codes.upper())
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize(
-    ("codes", "symmetric"), [("int4", True), ("uint4", False), ("uint8", True), ("int8", False)]
-)
-def test_a_square_onnx_matrix_of_any_codes_is_explained(tmp_path, axis, codes, symmetric):
-    weight = np.random.default_rng(0).normal(size=(128, 128)).astype("float32")
-    limits = ml_dtypes.iinfo(codes)
-    low, high = weight.min(axis, keepdims=True), weight.max(axis, keepdims=True)
-    if symmetric:
-        low, high = np.minimum(low, -high), np.maximum(-low, high)
-    scales = (high - low) / np.float32(limits.max - limits.min)
-    zeros = (limits.min - low / scales).round()
-    values = ((weight / scales).round() + zeros).clip(limits.min, limits.max)
-    dtype = codes.replace("4", "8")
-    parts = {
-        "w_quantized": values.astype(dtype),
-        "w_scale": scales.ravel(),
-        "w_zero_point": zeros.ravel().astype(dtype),
-        "/Add_output_0_scale": scales[0, :1],
-    }
-    stored = checkpoint_of(parts, tmp_path)
-    if dtype != codes:
-        stored.tensors[0] = stored.tensors[0]._replace(narrow_bits=onnx_bits(codes))
-    result = dequantize(stored)
-    saved = result.tensors[0]
-    np.testing.assert_array_equal(saved.tensor.numpy(), (values - zeros) * scales)
-    assert saved.encoding.name == f"{codes} per {['column', 'row'][axis]}"
-    assert saved.encoding.stored_bytes == 129 * 128 * limits.bits // 8 + scales.nbytes
-    assert compare(saved.tensor, share_array(weight)).verdict == "quantized"
-    assert any("quantise activations" in note for note in result.notes)
-
-
 def test_gptq_version_2_stores_zero_points_as_they_are(tmp_path):
     parts = parts_of("gptq4")
     parts["qzeros"] += 0x11111111
@@ -146,7 +97,7 @@ def test_what_is_not_quantised_stays_as_it_is(tmp_path):
     result = dequantize(checkpoint_of(parts | {"gain_scale": ones}, tmp_path))
     names = [saved.name.removeprefix("layer.") for saved in result.tensors]
     assert names == ["bias", "weight", "input_scale", "gain", "gain_scale"]
-    assert "'layer.input_scale' quantise activations" in result.notes[0]
+    assert activation_parameters(result) == {"layer.input_scale"}
 
 
 def with_weights(export, **changes):
@@ -158,14 +109,12 @@ def with_weights(export, **changes):
 @pytest.mark.parametrize(
     ("export", "changed", "config", "cause"),
     [
-        ("int4", {}, {"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
+        ("int4", {}, {"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ("int4", {}, {"bits": 4, "group_size": 64}, "quant_method is None"),
         ("int4", {}, config_of("gptq4"), "not stored as 'gptq'"),
         ("int4", {}, config_of("int4") | {"format": "marlin-24"}, "'marlin-24' is not known"),
         ("int4", {}, with_weights("int4", group_size=16), "do not fit the groups"),
-        ("int4", {}, with_weights("int4", num_bits=8), "config.json does not state"),
         ("int4", {}, with_weights("int4", strategy="attn_head"), "'attn_head' is not known"),
-        ("int4", {}, with_weights("int4", symmetric=False), "no layer.weight_zero_point"),
         ("int4", {"weight_shape": None}, None, "'layer.weight_shape' is missing"),
         ("int4", {"weight_shape": np.array([32, 640])}, None, "any one width"),
         ("int4", {"weight_scale": None}, None, "no scheme that is known"),
@@ -200,7 +149,7 @@ def spoil(value, chance):
     return chance.choice([None, 0, -1, 3, 16, 1 << 70, 0.5, "x", [], [0, 0], [[]], {}, {"a": 1}])
 
 
-@pytest.mark.parametrize("export", DECODED)
+@pytest.mark.parametrize("export", [name for name in DECODED if not name.startswith("onnx")])
 def test_parts_and_configs_that_make_no_sense_decode_or_are_refused(export, tmp_path):
     chance, sound, refused = random.Random(export), parts_of(export), 0
     for _ in range(60):

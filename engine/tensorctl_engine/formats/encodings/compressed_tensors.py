@@ -4,26 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.layout import MAX_ELEMENTS, MAX_RANK, Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
-from tensorctl_engine.formats.encodings.encoding import matrix_shape
-from tensorctl_engine.formats.encodings.scaled import (
-    E8M0,
-    FP4,
-    Field,
-    Scaled,
-    float_rounding,
-    integer_rounding,
+from tensorctl_engine.formats.encodings.config import Config
+from tensorctl_engine.formats.encodings.encoding import Encoder, Group, matrix_shape
+from tensorctl_engine.formats.encodings.fields import FP4_TABLE, Field, counting
+from tensorctl_engine.formats.encodings.levels import (
+    FP4_LEVELS,
+    Levels,
+    float_levels,
+    integer_levels,
 )
-from tensorctl_engine.formats.encodings.scheme import Config, Group, Scheme, encoding_name, is_bytes
+from tensorctl_engine.formats.encodings.scaled import E4M3, E8M0, Parts, Scaled
+from tensorctl_engine.formats.encodings.scheme import Scheme, encoding_name, is_bytes, layer_of
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
 
-_FORMATS = (
-    *("int-quantized", "float-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
-    *("mxfp8-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized", None),
-)
+_PACKED_FORMATS = ("pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
+_PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 
 
 class CompressedTensors(Scheme):
@@ -38,82 +36,87 @@ class CompressedTensors(Scheme):
         return weight if is_codes and f"{weight}_scale" in tensors else None
 
     def join(self, weight: str) -> Tensor:
-        codes = self.take(self.codes_name, "int8", "int32", "uint8", "float8", "float6", "float4")
+        stored = self.take(self.codes_name, "int8", "int32", "uint8", "float8", "float6", "float4")
         scales = self.take_scales(f"{weight}_scale")
-        shape, field, kind, bits = self._codes(weight, codes, scales)
+        stated = self._stated(weight)
+        shape, codes = self._codes(weight, stored, scales, stated)
+        is_float = stored.dtype.kind != "int"
+        stated = self._of_these_codes(stated, codes, is_float)
         scales = self.oriented(scales, shape)
-        stated = self._stated(kind, bits if field.bits or kind == "float" else None)
         group = self.group(shape, scales.shape, [self._stated_group(args) for args in stated])
-        searched = any("mse" in str(args.get("observer")) for args in stated)
-        if kind == "float":
-            rounding = float_rounding(field.dtype or codes.dtype, scales.dtype, searched=searched)
-        else:
-            if not field.bits and stated:  # int8 may hold narrower integers
-                bits = max(self.count(args.get("num_bits"), "num_bits") for args in stated)
-            half = 2 ** (min(bits, 8) - 1)
-            rounding = integer_rounding(range(-half, half), scales.dtype, searched=searched)
-        name = encoding_name(
-            f"{'fp' if kind == 'float' else kind}{bits}", scales.dtype, group, shape
-        )
-        divisor, column_groups = 1.0, None
-        if field.dtype and scales.dtype != E8M0:
-            divisor = self._global_scale(weight)
-            # A float8 scale is coarse, and more so where it is subnormal.
-            name, rounding = "NVFP4", rounding._replace(overshoot=3, slack=2.0**-7)
-        zeros = self._zeros(weight, field, scales)
-        if zeros is None and any(args.get("symmetric") is False for args in stated):
-            raise self.refusal(
-                f"config.json calls it asymmetric, but it has no {weight}_zero_point"
-            )
+        parts = Parts(codes, Field(self.matrix(scales)), self._zeros(weight, codes, scales, stated))
         if self.has(index := f"{weight}_g_idx"):
-            column_groups = self.take_column_groups(index, shape[-1], self.matrix(scales).shape[1])
-        # Only GPTQ orders columns by their activations.
-        calibrated = column_groups is not None or any(args.get("actorder") for args in stated)
-        calibrated |= self.config.get("calibrated", False)
-        parts = field, Field(self.matrix(scales)), zeros
-        promise = None if calibrated else rounding
-        return decoded_tensor(Scaled(name, shape, group, *parts, promise, column_groups, divisor))
+            groups = self.take_column_groups(index, shape[-1], self.matrix(scales).shape[1])
+            parts = parts._replace(column_groups=groups)
+        if codes.table == FP4_TABLE and scales.dtype == E4M3:
+            parts = parts._replace(divisor=self._global_scale(weight))
+        bits = codes.bits
+        levels: Levels
+        if is_float:
+            levels = FP4_LEVELS if codes.table else float_levels(stored.dtype)
+        else:  # int8 may hold narrower integers
+            widths = [self.count(args.get("num_bits"), "num_bits") for args in stated]
+            bits = min(bits, max(widths, default=bits))
+            levels = integer_levels(bits)
+        name = encoding_name(f"{'fp' if is_float else 'int'}{bits}", scales.dtype, group, shape)
+        encoder = self._encoder(parts, stated)
+        return decoded_tensor(Scaled(name, shape, group, parts, levels, encoder))
 
-    def _codes(self, weight: str, codes: Tensor, scales: Tensor) -> tuple[Shape, Field, str, int]:
-        """The weight's shape, its codes, and their kind and bits."""
+    def _encoder(self, parts: Parts, stated: list[Config]) -> Encoder:
+        # Only GPTQ orders columns by their activations.
+        ordered = parts.column_groups is not None or any(args.get("actorder") for args in stated)
+        if ordered or self.config.get("calibrated"):
+            return Encoder.CALIBRATED
+        searched = any("mse" in str(args.get("observer")) for args in stated)
+        return Encoder.SEARCH if searched else Encoder.RANGE
+
+    def _codes(
+        self, weight: str, codes: Tensor, scales: Tensor, stated: list[Config]
+    ) -> tuple[Shape, Field]:
+        """The weight's shape, and its codes."""
         matrix = self.matrix(codes)
         if codes.dtype.name == "uint8":
-            if scales.dtype not in (E8M0, DTYPES["float8_e4m3fn"]):
+            if scales.dtype not in (E8M0, E4M3):
                 raise self.refusal("unsigned bytes with such scales are of no scheme that is known")
             shape = *codes.shape[:-1], 2 * matrix.shape[1]
             if shape[-1] != self.matrix(scales).shape[1] * (32 if scales.dtype == E8M0 else 16):
                 raise self.refusal("its bytes and scales are neither MXFP4 nor NVFP4")
-            return shape, Field(matrix, 4, dtype=FP4), "float", 4
+            return shape, Field(matrix, FP4_TABLE)
         if codes.dtype.name != "int32":
-            return codes.shape, Field(matrix), codes.dtype.kind, codes.dtype.stored_bits
+            return codes.shape, Field(matrix)
         sizes = self.take(f"{weight}_shape", "int64", "int32", shape=(len(codes.shape),))
         shape = tuple(sizes.tolist()) if 1 < sizes.size <= MAX_RANK else (0,)
         fitting = [n for n in range(2, 9) if -(-shape[-1] * n // 32) == matrix.shape[1]]
         if len(fitting) > 1:
-            fitting = [n for n in fitting if any(a.get("num_bits") == n for a in self._weights())]
+            fitting = [n for n in fitting if any(args.get("num_bits") == n for args in stated)]
         if len(fitting) != 1 or shape[:-1] != codes.shape[:-1]:
             raise self.refusal(f"its words do not hold {list(shape)} integers of any one width")
         (bits,) = fitting
-        return shape, Field(matrix, bits, bias=-(2 ** (bits - 1))), "int", bits
+        return shape, Field(matrix, counting(bits, start=-(2 ** (bits - 1))))
 
-    def _weights(self) -> list[Config]:
-        """What each of config.json's groups says of its weights."""
-        groups = self.config.get("config_groups") or {}
-        if not isinstance(groups, dict) or not all(isinstance(g, dict) for g in groups.values()):
-            raise self.refusal("the config_groups in config.json make no sense")
-        for holder in (self.config, *groups.values()):
-            if holder.get("format") not in _FORMATS:
-                raise self.refusal(f"the format {holder['format']!r} is not known")
-        return [g["weights"] for g in groups.values() if isinstance(g.get("weights"), dict)]
+    def _stated(self, weight: str) -> list[Config]:
+        """What config.json says of this weight, in each group that may be its own."""
+        groups = self.targets.groups_of(layer_of(weight))
+        fitting = _PLAIN_FORMATS if self.codes_name == weight else _PACKED_FORMATS
+        layouts = [group.get("format") or self.config.get("format") for group in groups]
+        for layout in (self.config.get("format"), *layouts):
+            if layout not in (*_PACKED_FORMATS, *_PLAIN_FORMATS, "mixed-precision", None):
+                raise self.refusal(f"the format {layout!r} is not known")
+        if groups and not any(layout in (*fitting, "mixed-precision", None) for layout in layouts):
+            raise self.misfit(f"'{self.codes_name}' is not in the format '{layouts[0]}'")
+        return [group["weights"] for group in groups]
 
-    def _stated(self, kind: str, bits: int | None) -> list[Config]:
-        every = self._weights()
-        stated = [a for a in every if a.get("type") == kind and bits in (None, a.get("num_bits"))]
-        if every and not stated:
-            raise self.refusal(
-                f"it holds {kind}{bits or 8} codes, which config.json does not state"
-            )
-        return stated
+    def _of_these_codes(self, stated: list[Config], codes: Field, is_float: bool) -> list[Config]:
+        kind = "float" if is_float else "int"
+        any_width = not (is_float or codes.table)
+        fitting = [
+            args
+            for args in stated
+            if args.get("type") == kind and (any_width or args.get("num_bits") == codes.bits)
+        ]
+        if stated and not fitting:
+            raise self.misfit(f"it does not state the {kind}{codes.bits} of '{self.codes_name}'")
+        return fitting
 
     def _stated_group(self, args: Config) -> Group:
         match args.get("strategy"):
@@ -131,12 +134,22 @@ class CompressedTensors(Scheme):
         scale = self.take(f"{weight}_global_scale", "float32")
         return float(self.sized(scale, 1, f"{weight}_global_scale").numpy().item())
 
-    def _zeros(self, weight: str, codes: Field, scales: Tensor) -> Field | None:
+    def _zeros(
+        self, weight: str, codes: Field, scales: Tensor, stated: list[Config]
+    ) -> Field | None:
+        symmetric = [args.get("symmetric") is not False for args in stated]
         if not self.has(name := f"{weight}_zero_point"):
+            if stated and not any(symmetric):
+                raise self.misfit(f"it is asymmetric, but there is no '{name}'")
             return None
-        zeros = self.take(name, "int", "float", "bfloat", "uint8")
+        stored = self.take(name, "int", "float", "bfloat", "uint8")
         rows, columns = matrix_shape(scales.shape)
-        if zeros.dtype.name != "int32" or not codes.bits:
-            return Field(self.reshaped(self.sized(zeros, scales.size, name), (rows, columns)))
-        self.take(name, "int32", shape=(-(-rows * codes.bits // 32), columns))
-        return codes._replace(tensor=zeros.permuted((1, 0)), transposed=True)
+        if stored.dtype.name == "int32" and codes.table:
+            self.take(name, "int32", shape=(-(-rows * codes.bits // 32), columns))
+            zeros = Field(stored.permuted((1, 0)), codes.table, transposed=True)
+        else:
+            zeros = Field(self.reshaped(self.sized(stored, scales.size, name), (rows, columns)))
+        # Older releases saved zeros for a symmetric scheme, which a loader may drop unharmed.
+        if stated and all(symmetric) and not zeros.is_all(0, (rows, columns)):
+            raise self.misfit(f"it is symmetric, but '{name}' has zero points")
+        return zeros

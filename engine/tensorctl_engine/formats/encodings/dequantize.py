@@ -1,88 +1,108 @@
-"""Joining the codes and scales of a checkpoint into weights, by a table of schemes."""
+"""Joining the codes and scales of a checkpoint into weights, by its graphs or by a scheme."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 
-from tensorctl_engine.core.errors import option
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
+from tensorctl_engine.formats.encodings import onnx_weights
+from tensorctl_engine.formats.encodings.bitsandbytes import Bitsandbytes4, Bitsandbytes8
 from tensorctl_engine.formats.encodings.block_fp8 import BlockFp8
 from tensorctl_engine.formats.encodings.compressed_tensors import CompressedTensors
+from tensorctl_engine.formats.encodings.config import Config, cannot_dequantize, read_config
 from tensorctl_engine.formats.encodings.gptq import Gptq
+from tensorctl_engine.formats.encodings.mlx import Mlx
 from tensorctl_engine.formats.encodings.mxfp4_blocks import Mxfp4Blocks
-from tensorctl_engine.formats.encodings.onnx_runtime import OnnxRuntime
-from tensorctl_engine.formats.encodings.scheme import Config, Scheme, cannot_dequantize
-from tensorctl_engine.formats.encodings.storage import encoding_of
-from tensorctl_engine.io.sources import SourceFile
-from tensorctl_engine.io.validation import damaged, parse_json
+from tensorctl_engine.formats.encodings.scheme import Joined, Scheme, dtype_name, layer_of
+from tensorctl_engine.formats.encodings.targets import Targets
+from tensorctl_engine.formats.encodings.torchao import Torchao
+from tensorctl_engine.formats.side_files import files_beside
 
 # The first that claims a tensor has it.
-SCHEMES: tuple[type[Scheme], ...] = (OnnxRuntime, BlockFp8, Mxfp4Blocks, Gptq, CompressedTensors)
+SCHEMES: tuple[type[Scheme], ...] = (
+    *(Bitsandbytes4, Bitsandbytes8, Torchao, Mlx),
+    *(BlockFp8, Mxfp4Blocks, Gptq, CompressedTensors),
+)
 # Names that only the parts of a quantised weight have, in these schemes and in others.
 _PART = re.compile(
-    r"(weight_(packed|qdata|zero_point|global_scale|scale(_2|_inv)?)|qweight|qzeros|_Q[48]"
+    r"(weight_(packed|qdata|zero_point|global_scale|scale(_2|_inv)?)|qweight|qzeros"
     r"|\.(absmax|quant_map|quant_state\.\w+|SCB|W_q|weight\._data))$"
 )
-_CALIBRATION = re.compile(rb"(GPTQ|AWQ|SmoothQuant|AutoRound|SparseGPT|QuIP|SpinQuant)Modifier")
-_ACTIVATION_SCALE = re.compile(
-    r"(input|output(_\d+)?|activation|\b[kqv])_(global_)?(scale|zero_point)$"
-)
+_SCALE = re.compile(r"scale|absmax|zero_?point|codebook", re.IGNORECASE)
+_INTEGER_CODES = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+_FLOAT_CODES = ("float8", "float6", "float4")
+# These say for themselves how their tensors are stored, whatever config.json lies beside them.
+_SELF_DESCRIBED = ("gguf", "onnx")
 
 
 def could_dequantize(checkpoint: Checkpoint) -> bool:
-    """Whether, by names and dtypes alone, it holds weights that `dequantize` would join."""
-    return any(_claims(_by_name(checkpoint)))
+    """Whether, by its graphs, names and dtypes, it holds weights that `dequantize` would join."""
+    return any(_claims(_by_name(checkpoint))) or onnx_weights.has_quantized_weights(checkpoint)
 
 
 def dequantize(checkpoint: Checkpoint) -> Checkpoint:
-    """With each weight in the place of its codes, guided by the config.json beside its file."""
+    """With each weight in the place of its parts. Codes that cannot be decoded are refused."""
     tensors = _by_name(checkpoint)
-    self_described = {saved.file for saved in checkpoint.tensors if saved.encoding}
-    files = {saved.file for saved in checkpoint.tensors} - self_described
-    # Standard input and a program's own tensors lie in no folder.
-    beside = [f for f in sorted(files) if os.path.exists(f) and not f.lower().endswith(".onnx")]
-    read_config = cache(_read_config)
-    configs = {file: read_config(os.path.dirname(file)) for file in beside}
-    joined: dict[str | None, SavedTensor] = {}
-    taken: set[str | None] = set()
+    configs = _configs(checkpoint)
+    known = sorted({method for scheme in SCHEMES for method in scheme.methods})
+    for file, config in configs.items():
+        if config and (method := config["quant_method"]) not in known:
+            cause = f"its quant_method is {method!r}, and those known are {', '.join(known)}"
+            raise cannot_dequantize(f"the model of {file}", cause)
+    targets = {file: Targets(config, file) for file, config in configs.items()}
+    joined = onnx_weights.joined_weights(checkpoint)
     for scheme, name, weight in _claims(tensors):
-        codes = tensors[name]
-        config = configs.get(codes.file, {}) if scheme.methods else {}
-        parts = scheme(name, tensors, config)
+        file = tensors[name].file
+        config = configs[file]
+        reader = scheme(name, tensors, targets[file], checkpoint.metadata)
         if config and config["quant_method"] not in scheme.methods:
-            raise parts.refusal(f"it is not stored as '{config['quant_method']}' stores a weight")
-        tensor = parts.join(weight)
-        if weight != name and weight in tensors:
-            raise parts.refusal(f"'{weight}' is there already")
-        taken.update(parts.taken)
-        note, encoding = parts.note or codes.note, encoding_of(tensor)
-        joined[name] = SavedTensor(
-            codes.file,
-            weight,
-            tensor,
-            codes.saved_place,
-            note=note,
-            encoding=encoding,
-            format=codes.format,
-        )
-    left = [name for name in tensors if name not in taken]
-    if unknown := next(filter(_PART.search, left), None):
-        raise cannot_dequantize(tensors[unknown].reference, "it is of no scheme that is known")
-    notes = list(checkpoint.notes)
-    if joined and (scales := list(filter(_ACTIVATION_SCALE.search, left))):
-        notes.append(
-            f"tensors such as '{scales[0]}' quantise activations, and belong to no weight; "
-            f"{option('skip')} leaves them out"
-        )
-    kept = [s for s in checkpoint.tensors if s.name in joined or s.name not in taken]
-    return checkpoint._replace(tensors=[joined.get(s.name, s) for s in kept], notes=notes)
+            raise reader.refusal(f"it is not stored as '{config['quant_method']}' stores a weight")
+        joined[name] = Joined(weight, reader.join(weight), reader.taken, reader.note)
+    decoded = _with_weights(checkpoint, joined)
+    _refuse_codes(_by_name(decoded), configs)
+    _require_configs_fit(decoded, targets)
+    return decoded
+
+
+def decoded_sides(actual: Checkpoint, expected: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    """The two sides of a comparison. One that alone says that it is quantised is decoded."""
+    ours, theirs = _says_it_is_quantized(actual), _says_it_is_quantized(expected)
+    if ours and not (theirs or could_dequantize(expected)):
+        actual = dequantize(actual)
+    elif theirs and not (ours or could_dequantize(actual)):
+        expected = dequantize(expected)
+    if actual.graphs and expected.graphs:
+        actual = onnx_weights.turned_like(actual, expected)
+        expected = onnx_weights.turned_like(expected, actual)
+    return actual, expected
+
+
+def _says_it_is_quantized(checkpoint: Checkpoint) -> bool:
+    if onnx_weights.has_quantized_weights(checkpoint):
+        return True
+    # A file that is named alone may be a stranger to the config that it lies beside.
+    is_folder = bool(checkpoint.side_files)
+    has_codes = is_folder or any(_codes_among(_by_name(checkpoint), {}))
+    return has_codes and any(_configs(checkpoint).values())
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[str, SavedTensor]:
-    return {saved.name: saved for saved in checkpoint.tensors if saved.name is not None}
+    """Those that a scheme could claim."""
+    return {
+        saved.name: saved
+        for saved in checkpoint.tensors
+        if saved.name is not None and saved.format not in _SELF_DESCRIBED and not saved.encoding
+    }
+
+
+def _configs(checkpoint: Checkpoint) -> dict[str, Config]:
+    """For each file of weights, the quantization_config of its folder."""
+    files = {saved.file for saved in checkpoint.tensors if saved.format not in _SELF_DESCRIBED}
+    one_in = {os.path.dirname(file): file for file in sorted(files)}
+    of_folder = {folder: read_config(files_beside(file)) for folder, file in one_in.items()}
+    return {file: of_folder[os.path.dirname(file)] for file in sorted(files)}
 
 
 def _claims(tensors: Mapping[str, SavedTensor]) -> Iterator[tuple[type[Scheme], str, str]]:
@@ -94,32 +114,77 @@ def _claims(tensors: Mapping[str, SavedTensor]) -> Iterator[tuple[type[Scheme], 
                 break
 
 
-def _read_config(folder: str) -> Config:
-    """The folder's quantization_config, of a method that is known, or else nothing."""
-    model = _read_json(path := os.path.join(folder, "config.json"))
-    holders = [h for h in (model, model.get("text_config")) if isinstance(h, dict)]
-    stated = [h.get(key) for h in holders for key in ("quantization_config", "compression_config")]
-    config = next(filter(None, stated), None)
-    if config is None and (older := _read_json(os.path.join(folder, "quantize_config.json"))):
-        config = {"quant_method": "gptq", **older}
-    if config is None:
-        return {}
-    known = sorted({method for scheme in SCHEMES for method in scheme.methods})
-    method = config.get("quant_method") if isinstance(config, dict) else None
-    if method not in known:
-        cause = f"its quant_method is {method!r}, and those known are {', '.join(known)}"
-        raise cannot_dequantize(f"the model of {path}", cause)
-    # Only llm-compressor's recipe says how the weights were changed before they were rounded.
-    recipe = _read_whole(os.path.join(folder, "recipe.yaml")) or b""
-    return {**config, "calibrated": bool(_CALIBRATION.search(recipe.replace(b"\0", b"")))}
+def _with_weights(checkpoint: Checkpoint, joined: Mapping[str, Joined]) -> Checkpoint:
+    """`joined` is by the name of each weight's codes, whose place the weight takes."""
+    taken = {part for weight in joined.values() for part in weight.parts}
+    names = {saved.name for saved in checkpoint.tensors} - taken
+    tensors = []
+    for saved in checkpoint.tensors:
+        if weight := joined.get(saved.name or ""):
+            if weight.name in names:
+                raise cannot_dequantize(saved.reference, f"'{weight.name}' is there already")
+            names.add(weight.name)
+            tensors.append(
+                SavedTensor(
+                    saved.file,
+                    weight.name,
+                    weight.tensor,
+                    saved.saved_place,
+                    note=weight.note,
+                    encoding=weight.tensor.storage.encoding,
+                    format=saved.format,
+                )
+            )
+        elif saved.name not in taken:
+            tensors.append(saved)
+    # What was assumed of the parts, such as that int4 is read as int8, no longer holds.
+    gone = {saved.note for saved in checkpoint.tensors} - {saved.note for saved in tensors}
+    notes = [note for note in checkpoint.notes if note not in gone]
+    notes += [weight.note for weight in joined.values() if weight.note]
+    return checkpoint._replace(tensors=tensors, notes=list(dict.fromkeys(notes)))
 
 
-def _read_json(path: str) -> Config:
-    data = _read_whole(path)
-    if not isinstance(fields := {} if data is None else parse_json(data, path, "its text"), dict):
-        raise damaged(path, "it is not a JSON object")
-    return fields
+def _refuse_codes(left: Mapping[str, SavedTensor], configs: Mapping[str, Config]) -> None:
+    for saved in _codes_among(left, configs):
+        raise cannot_dequantize(saved.reference, "it is of no scheme that is known")
 
 
-def _read_whole(path: str) -> bytes | None:
-    return SourceFile(path).read_whole() if os.path.isfile(path) else None
+def _codes_among(
+    tensors: Mapping[str, SavedTensor], configs: Mapping[str, Config]
+) -> Iterator[SavedTensor]:
+    """Those that are parts of a quantised weight, by any scheme, known or not."""
+    narrow = {}
+    for name, saved in tensors.items():
+        if _PART.search(name):
+            yield saved
+        elif dtype_name(saved).startswith(_INTEGER_CODES + _FLOAT_CODES):
+            narrow[name] = saved
+    scaled = set[str]()
+    for name in filter(_SCALE.search, tensors) if narrow else ():
+        layer = name.rpartition(".")[0]
+        scaled.update((layer, layer.removesuffix(".weight")))
+    for name, saved in narrow.items():
+        is_weight = name.endswith(("weight", "kernel")) and len(saved.tensor.shape) > 1
+        is_bytes = saved.tensor.dtype.itemsize == 1 and len(saved.tensor.shape) > 1
+        has_scale = name.rpartition(".")[0] in scaled or name in scaled
+        # Floats with no scale anywhere are only a cast, unless a config says otherwise.
+        is_cast = saved.tensor.dtype.inexact and not configs.get(saved.file)
+        if (is_weight and not is_cast) or (is_bytes and has_scale):
+            yield saved
+
+
+def _require_configs_fit(decoded: Checkpoint, targets: Mapping[str, Targets]) -> None:
+    of_folder = {os.path.dirname(file): each for file, each in targets.items() if each.config}
+    for folder, stated in of_folder.items():
+        files = {file for file in targets if os.path.dirname(file) == folder}
+        saved = {each.name or "": each for each in decoded.tensors if each.file in files}
+        quantized = [layer_of(name) for name, each in saved.items() if each.encoding]
+        plain = [layer_of(name) for name, each in saved.items() if _is_plain_matrix(name, each)]
+        # As above: a lone file of floats may have nothing to do with the config.
+        if quantized or decoded.side_files:
+            stated.require_fit(quantized, plain)
+
+
+def _is_plain_matrix(name: str, saved: SavedTensor) -> bool:
+    is_float = "float" in dtype_name(saved) and not saved.encoding
+    return is_float and name.endswith(".weight") and len(saved.tensor.shape) == 2

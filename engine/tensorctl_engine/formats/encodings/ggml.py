@@ -1,93 +1,59 @@
-"""The block types of GGUF, and what llama.cpp's encoder promises for each."""
+"""The block types of GGUF."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import quants
 
-from tensorctl_engine.core.dtypes import UINT8
+from tensorctl_engine.core.dtypes import FLOAT16, FLOAT32, UINT8, DType
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.storage import Storage
+from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array, Workspace
+from tensorctl_engine.formats.checkpoint import SavedTensor
 from tensorctl_engine.formats.encodings import ggml_layouts as layouts
-from tensorctl_engine.formats.encodings.encoding import (
-    HALF_SMALLEST_FLOAT16,
-    Encoding,
-    FloatLevels,
-    Grid,
-    Levels,
-    Noise,
-    Patch,
-    Rounding,
-    TableLevels,
-)
+from tensorctl_engine.formats.encodings.encoding import Encoder, Encoding, Grid, Patch
+from tensorctl_engine.formats.encodings.levels import FP4_LEVELS, Levels, TableLevels
+from tensorctl_engine.formats.encodings.scaled import E4M3, E8M0
+from tensorctl_engine.formats.encodings.storage import decoded_tensor
+from tensorctl_engine.io.validation import damaged
 
 # gguf-py makes several temporary arrays, which at this size stay in cache.
 _DECODED_AT_ONCE = 1 << 16
-# A scale is stored as float16, and so may the model have been on its way to llama-quantize.
-_SLACK = 2.0**-10
 
 
 class _BlockType(NamedTuple):
-    # The largest value in units of the block's float16 scale, which says what its underflow costs.
-    reach: float
-    noise: Noise
-    weighted: Noise | None = None  # with an importance matrix, where that makes a difference
     levels: Levels | None = None  # None where several values at a time come from a codebook
     unpack: Callable[[Array], layouts.Unpacked] | None = None
-    overshoot: float | None = None
+    scale_dtype: DType = FLOAT16
 
 
-_IQ4 = TableLevels(quants.IQ4_NL.kvalues)
-_FP4 = FloatLevels(6, 1, 2)
-# The limits lie about a third above the worst that ggml's own encoders gave on the matrices of
-# four real models and on heavy-tailed noise. An importance matrix lets them give up on a block.
-# fmt: off
+_IQ4_LEVELS = TableLevels(quants.IQ4_NL.kvalues)
+_CODEBOOK_TYPES = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
 BLOCK_TYPES = {
-    "Q8_0": _BlockType(127, Noise(0.016, 0.02, 0.026), None, Levels(-127, 127),
-                       layouts.q8_0, overshoot=0),
-    "Q5_0": _BlockType(16, Noise(0.09, 0.14, 0.18), Noise(0.09, 0.2, 0.85, (0.985, 1.01), -1),
-                       Levels(-16, 15), layouts.q5_0, overshoot=1),
-    "Q5_1": _BlockType(32, Noise(0.08, 0.12, 0.19), Noise(0.08, 0.15, 0.85, (0.988, 1.009), -1),
-                       Levels(0, 31), layouts.q5_1, overshoot=0),
-    "Q4_0": _BlockType(8, Noise(0.17, 0.24, 0.36), Noise(0.17, 0.3, 0.85, (0.981, 1.017), -1),
-                       Levels(-8, 7), layouts.q4_0, overshoot=1),
-    "Q4_1": _BlockType(16, Noise(0.16, 0.23, 0.38), Noise(0.16, 0.25, 0.85, (0.985, 1.014), -1),
-                       Levels(0, 15), layouts.q4_1, overshoot=0),
-    "Q6_K": _BlockType(128 * 32, Noise(0.036, 0.05, 0.08), Noise(0.05, 0.15, 0.8),
-                       Levels(-32, 31), layouts.q6_k),
-    "Q5_K": _BlockType(63 * 32, Noise(0.065, 0.09, 0.14), Noise(0.08, 0.16, 0.8),
-                       Levels(0, 31), layouts.q5_k),
-    "Q4_K": _BlockType(63 * 16, Noise(0.125, 0.17, 0.24), Noise(0.14, 0.25, 0.8),
-                       Levels(0, 15), layouts.q4_k),
-    "Q3_K": _BlockType(32 * 4, Noise(0.25, 0.33, 0.45), Noise(0.27, 0.4, 0.85),
-                       Levels(-4, 3), layouts.q3_k),
-    "Q2_K": _BlockType(15 * 4, Noise(0.5, 0.7, 0.97), None, Levels(0, 3), layouts.q2_k),
-    "IQ4_NL": _BlockType(127, Noise(0.14, 0.19, 0.3), Noise(0.15, 0.28, 0.99),
-                         _IQ4, layouts.iq4_nl),
-    "IQ4_XS": _BlockType(32 * 127, Noise(0.14, 0.19, 0.26), Noise(0.15, 0.28, 0.85),
-                         _IQ4, layouts.iq4_xs),
-    "MXFP4": _BlockType(0, Noise(0.19, 0.3, 0.4), None, _FP4, layouts.mxfp4, overshoot=2),
-    # Its scale is a float8, which underflows 2^15 times sooner.
-    "NVFP4": _BlockType(6 << 15, Noise(0.18, 0.25, 0.4), None, _FP4, layouts.nvfp4, overshoot=0.4),
-    "TQ2_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), layouts.ternary, 0),
-    "TQ1_0": _BlockType(1, Noise(0.95, 0.98, 0.995), None, Levels(-1, 1), layouts.ternary, 0),
-    "IQ3_S": _BlockType(31 * 15, Noise(0.46, 0.62, 0.7, (1.013, 1.038), lean=0.16),
-                        Noise(0.46, 0.62, 0.9, (0.94, 1.035), lean=0.16)),
-    "IQ3_XXS": _BlockType(8 * 62, Noise(0.54, 0.72, 0.8, (0.975, 1.009), lean=0.4),
-                          Noise(0.54, 0.72, 1.2, (0.89, 1.005), lean=0.4)),
-    "IQ2_S": _BlockType(4 * 43, Noise(0.85, 0.95, 1.5, (0.99, 1.04), lean=0.18),
-                        Noise(0.85, 0.95, 1.5, (0.82, 1.04), lean=0.18)),
-    "IQ2_XS": _BlockType(4 * 43, Noise(0.6, 0.95, 1.5, (0.81, 1.02), lean=0.18)),
-    "IQ2_XXS": _BlockType(4 * 43, Noise(0.75, 1.5, 2.2, (0.75, 1.0), lean=0.18)),
-    "IQ1_M": _BlockType(17, Noise(0.75, 0.9, 2, (0.72, 1.14))),
-    "IQ1_S": _BlockType(17, Noise(0.8, 1.1, 2, (0.7, 1.02))),
+    "Q8_0": _BlockType(Levels(-127, 127), layouts.q8_0),
+    "Q5_0": _BlockType(Levels(-16, 15), layouts.q5_0),
+    "Q5_1": _BlockType(Levels(0, 31), layouts.q5_1),
+    "Q4_0": _BlockType(Levels(-8, 7), layouts.q4_0),
+    "Q4_1": _BlockType(Levels(0, 15), layouts.q4_1),
+    "Q6_K": _BlockType(Levels(-32, 31), layouts.q6_k),
+    "Q5_K": _BlockType(Levels(0, 31), layouts.q5_k),
+    "Q4_K": _BlockType(Levels(0, 15), layouts.q4_k),
+    "Q3_K": _BlockType(Levels(-4, 3), layouts.q3_k),
+    "Q2_K": _BlockType(Levels(0, 3), layouts.q2_k),
+    "IQ4_NL": _BlockType(_IQ4_LEVELS, layouts.iq4_nl),
+    "IQ4_XS": _BlockType(_IQ4_LEVELS, layouts.iq4_xs),
+    "MXFP4": _BlockType(FP4_LEVELS, layouts.mxfp4, E8M0),
+    "NVFP4": _BlockType(FP4_LEVELS, layouts.nvfp4, E4M3),
+    "TQ2_0": _BlockType(Levels(-1, 1), layouts.ternary),
+    "TQ1_0": _BlockType(Levels(-1, 1), layouts.ternary),
+    **dict.fromkeys(_CODEBOOK_TYPES, _BlockType()),
 }
-# fmt: on
 
 
 @cache
@@ -99,18 +65,12 @@ def _decoder(name: str) -> Any:
 
 class GgmlBlocks(Encoding):
     def __init__(self, name: str, blocks: Storage, shape: Shape, weighted: bool) -> None:
-        """`weighted` says that the encoder had an importance matrix."""
+        """`name` is the type's, and `weighted` says that the encoder had an importance matrix."""
         self._decoder = _decoder(name)
         self.alignment = self._decoder.block_size
         super().__init__(name, shape, (1, self.alignment), [blocks])
-        kind = BLOCK_TYPES[name]
-        self._unpack = kind.unpack
-        self.floor = kind.reach * HALF_SMALLEST_FLOAT16
-        self.noise = kind.weighted if weighted and kind.weighted else kind.noise
-        if kind.levels and not self.noise.slope:
-            self.rounding = Rounding(
-                kind.levels, kind.overshoot, _SLACK, binary_scales=name == "MXFP4"
-            )
+        self.levels, self._unpack, self.scale_dtype = BLOCK_TYPES[name]
+        self.encoder = Encoder.GGML_IMPORTANCE if weighted else Encoder.GGML
 
     def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:
         size, nbytes = self._decoder.block_size, self._decoder.type_size
@@ -135,3 +95,47 @@ class GgmlBlocks(Encoding):
                 some = slice(start, start + step)
                 values.reshape(-1, size)[some] = self._decoder.dequantize_blocks(blocks[some])
         return Patch(rows, columns, values, grid)
+
+
+class _ScaledNvfp4(GgmlBlocks):
+    def __init__(self, blocks: Storage, shape: Shape, factors: Tensor) -> None:
+        """`factors` has one number for the whole, or one for each matrix of a stack."""
+        super().__init__("NVFP4", blocks, shape, weighted=False)
+        self.parts = [blocks, factors.storage]
+        self.stored_bytes += factors.nbytes
+        self._stored_factors = factors
+
+    @cached_property
+    def _factors(self) -> Array:
+        return self._stored_factors.numpy().ravel()
+
+    @property
+    def overall_scale(self) -> float:
+        return float(np.abs(self._factors).max())
+
+    def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:
+        patch = super().decode(rows, columns, workspace)
+        assert patch.grid is not None
+        matrices = np.arange(rows.start, rows.stop) // (self.rows // self._factors.size)
+        factors = self._factors[matrices, np.newaxis]
+        np.multiply(patch.values, factors, out=patch.values)
+        scale = patch.grid.scale.reshape(len(factors), -1) * factors
+        return patch._replace(grid=patch.grid._replace(scale=scale.reshape(-1, 1)))
+
+
+def with_scale_tensors(tensors: Sequence[SavedTensor]) -> list[SavedTensor]:
+    """A GGUF's tensors, with each `X.scale` joined to the NVFP4 `X.weight` that it multiplies."""
+    by_name = {saved.name: saved for saved in tensors}
+    joined, taken = {}, set()
+    for saved in tensors:
+        is_nvfp4 = saved.encoding and saved.encoding.name == "NVFP4" and saved.tensor.size
+        scale_name = f"{(saved.name or '').removesuffix('.weight')}.scale"
+        if saved.encoding and is_nvfp4 and scale_name in by_name:
+            shape, factors = saved.tensor.shape, by_name[scale_name].tensor
+            if factors.dtype != FLOAT32 or factors.size not in (1, prod(shape[:-2])):
+                cause = f"'{scale_name}' is not one float32 for each matrix of '{saved.name}'"
+                raise damaged(saved.file, cause)
+            encoding = _ScaledNvfp4(saved.encoding.parts[0], shape, factors)
+            joined[saved.name] = saved._replace(content=decoded_tensor(encoding), encoding=encoding)
+            taken.add(scale_name)
+    return [joined.get(saved.name, saved) for saved in tensors if saved.name not in taken]

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
-from tensorctl_engine.formats.encodings.scaled import E8M0, FP4, Field, Scaled, float_rounding
+from tensorctl_engine.formats.encodings.encoding import Encoder
+from tensorctl_engine.formats.encodings.fields import FP4_TABLE, Field
+from tensorctl_engine.formats.encodings.levels import FP4_LEVELS
+from tensorctl_engine.formats.encodings.scaled import E8M0, Parts, Scaled
 from tensorctl_engine.formats.encodings.scheme import Scheme, is_bytes
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
 
@@ -28,9 +31,9 @@ class Mxfp4Blocks(Scheme):
             raise self.refusal("its scales are not a matrix of powers of two")
         blocks = self.take(self.codes_name, "uint8", shape=(*scales.shape, 16))
         rows, groups = self.matrix(scales).shape
-        codes = Field(self.reshaped(blocks, (rows, 16 * groups)), 4, dtype=FP4)
+        codes = Field(self.reshaped(blocks, (rows, 16 * groups)), FP4_TABLE)
         shape = *scales.shape[:-1], 32 * groups
-        parts = codes, Field(self.matrix(scales)), None
-        decoded = decoded_tensor(Scaled("MXFP4", shape, (1, 32), *parts, float_rounding(FP4, E8M0)))
+        parts = Parts(codes, Field(self.matrix(scales)))
+        decoded = decoded_tensor(Scaled("MXFP4", shape, (1, 32), parts, FP4_LEVELS, Encoder.RANGE))
         # A stack of experts is stored with each one turned, as transformers reads it.
         return decoded.permuted((0, 2, 1)) if len(shape) == 3 else decoded

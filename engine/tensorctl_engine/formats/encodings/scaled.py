@@ -1,154 +1,130 @@
-"""The arithmetic of every scheme but GGUF's: `(code - zero point) * scale`, for groups of codes."""
+"""The arithmetic of every scheme but GGUF's: `(code - zero) * scale + offset`, group by group."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import lcm
 from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.backends.host.numerics import float32_table, for_widening, widen
-from tensorctl_engine.core.dtypes import DTYPES, DType
+from tensorctl_engine.core.dtypes import DTYPES
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import FRESH, Array, Workspace
-from tensorctl_engine.formats.encodings.encoding import (
-    HALF_SMALLEST_FLOAT16,
-    Encoding,
-    FloatLevels,
-    Grid,
-    Levels,
-    Patch,
-    Rounding,
-)
-from tensorctl_engine.io.file_storage import unpacked
+from tensorctl_engine.formats.encodings.encoding import Encoder, Encoding, Grid, Group, Patch
+from tensorctl_engine.formats.encodings.fields import Field
+from tensorctl_engine.formats.encodings.levels import Levels
 
-FP4 = DTYPES["float4_e2m1fn"]
+E4M3 = DTYPES["float8_e4m3fn"]
 E8M0 = DTYPES["float8_e8m0fnu"]
 # A patch holds whole groups that are at most this wide.
 _WIDEST_ALIGNED = 1024
 
 
-class Field(NamedTuple):
-    """A matrix of numbers: a tensor's elements, or what is packed along its rows."""
+class Parts(NamedTuple):
+    """All but the codes have one number for each group."""
 
-    tensor: Tensor
-    bits: int = 0  # of each packed number, from the lowest bit up; 0 where nothing is packed
-    order: Sequence[int] = ()  # where in a word each of its numbers is, if not in turn
-    bias: int = 0  # added to each packed number, which wraps around if this is positive
-    dtype: DType | None = None  # of packed numbers that are floats
-    transposed: bool = False
+    codes: Field
+    scales: Field
+    zeros: Field | None = None  # taken from the codes
+    offsets: Field | None = None  # added to the values
+    # Each column's group, where the columns of one need not adjoin.
+    column_groups: Tensor | None = None
+    divisor: float | None = None  # of every scale
 
-    def read(self, rows: slice, columns: slice, workspace: Workspace) -> Array:
-        if self.transposed:
-            return self._replace(transposed=False).read(columns, rows, workspace).T
-        if not self.bits:
-            stored = for_widening(self.tensor).read((rows, columns), workspace)
-            return widen(stored, self.tensor.dtype, workspace)
-        numbers = self._unpacked(rows, columns, workspace)
-        if self.dtype:
-            values = workspace.take(numbers.shape, np.float32)
-            return float32_table(self.dtype).take(numbers, out=values, mode="wrap")
-        numbers += np.uint8(self.bias % 256)
-        return numbers.view(np.int8) if self.bias < 0 else numbers & (2**self.bits - 1)
-
-    def _unpacked(self, rows: slice, columns: slice, workspace: Workspace) -> Array:
-        # 32 numbers of any width fill whole words.
-        bits, word = self.bits, 8 * self.tensor.dtype.itemsize
-        first = columns.start - columns.start % 32
-        words = slice(first * bits // word, -(-columns.stop * bits // word))
-        stored = self.tensor.read((rows, words), workspace)
-        packed = np.ascontiguousarray(stored, stored.dtype.newbyteorder("<")).view(np.uint8)
-        if short := -packed.shape[1] % (lcm(bits, 8) // 8):  # the last word may end inside a number
-            packed = np.pad(packed, ((0, 0), (0, short)))
-        numbers = unpacked(packed, bits, workspace)
-        if self.order:
-            numbers = numbers.reshape(-1, len(self.order)).take(self.order, axis=1)
-        return numbers.reshape(len(packed), -1)[:, columns.start - first : columns.stop - first]
+    @property
+    def tensors(self) -> list[Tensor]:
+        fields = filter(None, (self.codes, self.scales, self.zeros, self.offsets))
+        return [*(field.tensor for field in fields), *filter(None, [self.column_groups])]
 
 
 class Scaled(Encoding):
-    def __init__(
-        self,
-        name: str,
-        shape: Shape,
-        group: tuple[int, int],
-        codes: Field,
-        scales: Field,
-        zeros: Field | None,
-        rounding: Rounding | None,
-        column_groups: Tensor | None = None,
-        divisor: float = 1,
-    ) -> None:
-        """`column_groups` gives each column's group, where the columns of one need not adjoin.
+    levels: Levels
 
-        Each scale is divided by `divisor`.
-        """
-        given = codes.tensor, scales.tensor, zeros and zeros.tensor, column_groups
-        tensors = [tensor for tensor in given if tensor is not None]
-        super().__init__(name, shape, group, [tensor.storage for tensor in tensors])
-        self.stored_bytes = sum(tensor.size * tensor.dtype.stored_bits // 8 for tensor in tensors)
-        self.rounding = rounding
-        self.alignment = group[1] if group[1] <= _WIDEST_ALIGNED and group[0] == 1 else 1
-        self._codes, self._scales, self._zeros = codes, scales, zeros
-        self._column_groups = column_groups
-        self._divisor = divisor
+    def __init__(
+        self, name: str, shape: Shape, group: Group, parts: Parts, levels: Levels, encoder: Encoder
+    ) -> None:
+        super().__init__(name, shape, group, [tensor.storage for tensor in parts.tensors])
+        self.stored_bytes = sum(each.size * each.dtype.stored_bits // 8 for each in parts.tensors)
+        self.levels = levels
+        self.encoder = encoder
+        self.scale_dtype = parts.scales.tensor.dtype
+        self.alignment = group[1] if group[1] <= _WIDEST_ALIGNED else 1
+        self._parts = parts
+
+    @property
+    def overall_scale(self) -> float | None:
+        divisor = self._parts.divisor
+        return 1 / divisor if divisor and self.scale_dtype == E4M3 else None
 
     def decode(self, rows: slice, columns: slice, workspace: Workspace) -> Patch:
-        height, width = self.group
+        groups = _Groups(self.group, rows, columns, self._parts.column_groups)
+        scales, errors = self._scales(groups.rows, groups.columns)
+        scale = groups.spread(scales, workspace)
+        zero, offset = (
+            field and groups.spread(field.read(groups.rows, groups.columns, FRESH), workspace)
+            for field in (self._parts.zeros, self._parts.offsets)
+        )
+        values = np.ascontiguousarray(self._parts.codes.read(rows, columns, workspace))
+        grouped = values.reshape(groups.grid_shape)
+        self._to_steps(grouped, scale, zero)
+        grouped *= scale
+        if offset is not None:
+            grouped += offset
+        elif zero is not None:
+            offset = -zero * scale
+        if errors is None:
+            return Patch(rows, columns, values, Grid(grouped.shape, scale, offset), np.abs(scales))
+        grid = Grid(grouped.shape, scale, offset, groups.spread(errors, workspace))
+        return Patch(rows, columns, values, grid, np.abs(scales) - errors)
+
+    def _scales(self, rows: slice, columns: slice) -> tuple[Array, Array | None]:
+        """Those of some groups, and how far each may be off if the scales are quantised too."""
+        scales = self._parts.scales.read(rows, columns, FRESH)
+        if self._parts.divisor is not None:
+            scales /= self._parts.divisor
+        return scales, None
+
+    def _to_steps(self, codes: Array, scale: Array, zero: Array | None) -> None:
+        """Turn what is stored, in place, into the number of steps of `scale`."""
+        if zero is not None and zero.any():
+            codes -= zero
+
+
+class RoundedOnLoad(Scaled):
+    """Stored as floats, which the runtime rounds to integer codes before it uses them."""
+
+    def _to_steps(self, codes: Array, scale: Array, zero: Array | None) -> None:
+        np.rint(np.divide(codes, scale, out=codes), out=codes)
+        shift = 0 if zero is None else zero
+        codes.clip(self.levels.low - shift, self.levels.high - shift, out=codes)
+
+
+class _Groups:
+    """The groups that a patch touches: `rows` and `columns` of the matrix of scales."""
+
+    def __init__(self, group: Group, rows: slice, columns: slice, of_column: Tensor | None) -> None:
+        height, width = group
         down = np.arange(rows.start, rows.stop) // height
         across = np.arange(columns.start, columns.stop) // width
-        if self._column_groups is not None:
-            across = self._column_groups.read((columns,), workspace)
-        values = workspace.take((down.size, across.size), np.float32)
-        with workspace:
-            np.copyto(values, self._codes.read(rows, columns, workspace), "unsafe")
-        scale = _spread(self._scales, down, across, workspace, self._divisor)
-        zero = None if self._zeros is None else _spread(self._zeros, down, across, workspace)
-        if zero is not None:
-            values -= zero
-            np.multiply(np.negative(zero, out=zero), scale, out=zero)
-        values *= scale
-        return Patch(rows, columns, values, Grid((down.size, across.size), scale, zero))
+        if of_column is not None:
+            across = of_column.read((columns,))
+        self.rows = slice(int(down[0]), int(down[-1]) + 1)
+        self.columns = slice(int(across.min()), int(across.max()) + 1)
+        self._down, self._across = down - self.rows.start, across - self.columns.start
+        whole = of_column is None and columns.start % width == across.size % width == 0
+        # With a row for each group's run of columns, a scale need not be repeated for each value.
+        self._in_runs = whole and 1 < width < across.size
+        self.grid_shape = down.size, across.size
+        if self._in_runs:
+            self.grid_shape = down.size * across.size // width, width
 
-
-def _spread(
-    field: Field, down: Array, across: Array, workspace: Workspace, divisor: float = 1
-) -> Array:
-    """One number for each group, as an array that broadcasts to the groups' elements."""
-    rows, columns = (slice(int(groups.min()), int(groups.max()) + 1) for groups in (down, across))
-    numbers = field.read(rows, columns, FRESH).astype(np.float32) / divisor
-    if numbers.shape[1] > 1:
-        spread = workspace.take((len(numbers), across.size), np.float32)
-        numbers = numbers.take(across - columns.start, 1, spread, "clip")
-    if 1 < len(numbers) < down.size:
-        spread = workspace.take((down.size, numbers.shape[1]), np.float32)
-        numbers = numbers.take(down - rows.start, 0, spread, "clip")
-    return numbers
-
-
-def integer_rounding(levels: range, scales: DType, *, searched: bool = False) -> Rounding:
-    """For a scale that spans the group's values or, if `searched`, at least 3/4 of that."""
-    half = len(levels) / 2
-    overshoot = 1 + searched * half / 3
-    return _rounding(Levels(levels[0], levels[-1]), overshoot, 0.7 * (half - 1), scales)
-
-
-def float_rounding(codes: DType, scales: DType, *, searched: bool = False) -> Rounding:
-    import ml_dtypes
-
-    limits = ml_dtypes.finfo(codes.numpy)  # type: ignore[no-untyped-call]
-    levels = FloatLevels(float(limits.max), float(limits.smallest_normal), codes.precision)
-    # The MX standard rounds its scale down to a power of two, which clips up to a quarter.
-    overshoot = levels.high / 3 if searched or scales == E8M0 else levels.high / 100
-    # A scale that is too large does floats no harm, until the largest value is nearly subnormal.
-    least_peak = min(16 * levels.smallest_normal, 0.45 * levels.high)
-    return _rounding(levels, overshoot, least_peak, scales)
-
-
-def _rounding(levels: Levels, overshoot: float, least_peak: float, scales: DType) -> Rounding:
-    # The encoder divides in its scale's dtype, and adds the zero point in it: two roundings.
-    slack = 2.0**-20 if scales == E8M0 else max(2.0 ** (1 - scales.precision), 2.0**-20)
-    scale_error = HALF_SMALLEST_FLOAT16 if scales.name == "float16" else 0.0
-    return Rounding(levels, overshoot, slack, least_peak, scale_error, scales == E8M0)
+    def spread(self, numbers: Array, workspace: Workspace) -> Array:
+        """From one number for each group to an array that broadcasts to `grid_shape`."""
+        if len(numbers) < self._down.size and (len(numbers) > 1 or self._in_runs):
+            numbers = numbers.take(self._down, axis=0)
+        if self._in_runs:
+            return numbers.reshape(-1, 1)
+        if numbers.shape[1] == 1:
+            return numbers
+        spread = workspace.take((len(numbers), self._across.size), np.float32)
+        return numbers.take(self._across, axis=1, out=spread, mode="clip")

@@ -5,18 +5,26 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.formats.checkpoint import SavedTensor
-from tensorctl_engine.formats.encodings.encoding import matrix_shape
-from tensorctl_engine.formats.encodings.scaled import E8M0
+from tensorctl_engine.formats.checkpoint import MetadataValue, SavedTensor
+from tensorctl_engine.formats.encodings.config import cannot_dequantize, config_misfit
+from tensorctl_engine.formats.encodings.encoding import Group, matrix_shape
+from tensorctl_engine.formats.encodings.scaled import E4M3, E8M0
+from tensorctl_engine.formats.encodings.targets import Targets
 
-Config = Mapping[str, Any]
-Group = tuple[int, int]  # the rows and the columns that share a scale
+
+class Joined(NamedTuple):
+    """A weight that was stored as several tensors."""
+
+    name: str
+    tensor: Tensor
+    parts: Sequence[str]  # their names
+    note: str | None = None  # something that had to be assumed
 
 
 class Scheme(ABC):
@@ -24,9 +32,19 @@ class Scheme(ABC):
 
     methods: Sequence[str]  # as config.json's quant_method spells it
 
-    def __init__(self, codes: str, tensors: Mapping[str, SavedTensor], config: Config) -> None:
+    def __init__(
+        self,
+        codes: str,
+        tensors: Mapping[str, SavedTensor],
+        targets: Targets,
+        metadata: Mapping[str, MetadataValue],
+    ) -> None:
+        """`codes` is the name that `weight_name` claimed. The rest is of the whole checkpoint."""
+        self.metadata = metadata
         self.codes_name = codes
-        self.config = config
+        self.file = tensors[codes].file
+        self.targets = targets
+        self.config = targets.config
         self.taken: list[str] = []
         self.note: str | None = None
         self._tensors = tensors
@@ -124,23 +142,19 @@ class Scheme(ABC):
 
     def count(self, value: object, what: str) -> int:
         if type(value) is not int or value < 1:
-            raise self.refusal(f"the {what} in config.json is {value!r}")
+            raise self.refusal(f"its {what} is stated as {value!r}")
         return value
 
     def block(self, value: object, what: str) -> Group:
         if not isinstance(value, list) or len(value) != 2:
-            raise self.refusal(f"the {what} in config.json is {value!r}")
+            raise self.refusal(f"its {what} is stated as {value!r}")
         return self.count(value[0], what), self.count(value[1], what)
+
+    def misfit(self, cause: str) -> FileError:
+        return config_misfit(self.file, cause)
 
     def refusal(self, cause: str) -> FileError:
         return cannot_dequantize(self._tensors[self.codes_name].reference, cause)
-
-
-def cannot_dequantize(what: str, cause: str) -> FileError:
-    return FileError(
-        f"cannot dequantize {what}: {cause}; dequantize it with the library that wrote it, "
-        "or read its parts as they are"
-    )
 
 
 def _counts(shape: Shape, group: Group) -> Group:
@@ -151,11 +165,22 @@ def is_bytes(saved: SavedTensor) -> bool:
     return isinstance(saved.content, Tensor) and saved.content.dtype.itemsize == 1
 
 
+def dtype_name(saved: SavedTensor) -> str:
+    return saved.content.dtype.name if isinstance(saved.content, Tensor) else ""
+
+
+def layer_of(weight: str) -> str:
+    """The name that a config has for the layer of this weight, without the folder that it is in."""
+    return weight.rpartition("/")[2].removesuffix(".weight")
+
+
 def encoding_name(codes: str, scales: DType, group: Group, shape: Shape) -> str:
     """Such as `int4 group 64`, `fp8 block 128x128` or `MXFP4`."""
     rows, columns = matrix_shape(shape)
     if scales == E8M0 and group == (1, 32) and codes.startswith("fp"):
         return f"MX{codes.upper()}"
+    if scales == E4M3 and group == (1, 16) and codes == "fp4":
+        return "NVFP4"
     if whole := {(1, columns): "row", (rows, 1): "column", (rows, columns): "tensor"}.get(group):
         return f"{codes} per {whole}"
     return f"{codes} group {group[1]}" if group[0] == 1 else f"{codes} block {group[0]}x{group[1]}"

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorctl_engine.core.blocks import BLOCK_ELEMENTS, memory_boxes
 from tensorctl_engine.core.dtypes import FLOAT32, DType
-from tensorctl_engine.core.layout import Box, Layout
+from tensorctl_engine.core.layout import Box, Layout, Shape
 from tensorctl_engine.core.place import CPU
 from tensorctl_engine.core.storage import Storage, view_of
 from tensorctl_engine.core.tensor import Tensor
@@ -20,17 +20,16 @@ from tensorctl_engine.io.tiles import enclosing_box
 _LARGEST_PATCH = 2 * BLOCK_ELEMENTS
 
 
-def decoded_tensor(encoding: Encoding) -> Tensor:
-    return Tensor(DecodingStorage(encoding), Layout.dense(encoding.shape), FLOAT32)
-
-
-def encoding_of(tensor: Tensor) -> Encoding | None:
-    return tensor.storage.encoding if isinstance(tensor.storage, DecodingStorage) else None
+def decoded_tensor(encoding: Encoding, shape: Shape | None = None) -> Tensor:
+    """`shape` is the weight's, where the encoding groups its elements in another of that size."""
+    layout = Layout.dense(encoding.shape if shape is None else shape)
+    return Tensor(DecodingStorage(encoding), layout, FLOAT32)
 
 
 class DecodingStorage(Storage):
     """Its cells are the encoding's matrix in C order."""
 
+    encoding: Encoding
     place = CPU
     run_weight = FileStorage.run_weight
 
@@ -42,40 +41,15 @@ class DecodingStorage(Storage):
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
         if not layout.size:
             return np.empty(layout.shape, dtype.numpy)
-        if self._fits_a_patch(layout):
-            patch, inside = self.patch(layout, workspace)
+        if _fits_a_patch(self.encoding, layout):
+            patch, inside = patch_around(self.encoding, layout, workspace)
             return view_of(patch.values, inside, dtype.numpy)
         values = workspace.take(layout.shape, dtype.numpy)
-        for box in self.patch_boxes(layout, tuple([slice(0, length) for length in layout.shape])):
+        whole = tuple([slice(0, length) for length in layout.shape])
+        for box in patch_boxes(self.encoding, layout, whole):
             with workspace:
                 values[box] = self.read(layout.window(box), dtype, workspace)
         return values
-
-    def patch_boxes(self, layout: Layout, box: Box) -> Iterator[Box]:
-        """Cut a box of a view into boxes of which each lies in one patch of a bounded size."""
-        if self._fits_a_patch(window := layout.window(box)):
-            yield box
-            return
-        for inner in memory_boxes(window, min(BLOCK_ELEMENTS, window.size // 2)):
-            cuts = zip(box, inner, strict=True)
-            part = tuple([slice(a.start + b.start, a.start + b.stop) for a, b in cuts])
-            yield from self.patch_boxes(layout, part)
-
-    def patch(self, layout: Layout, workspace: Workspace) -> tuple[Patch, Layout]:
-        """The patch around a view, and the view's layout in the patch's values."""
-        (rows, columns), inside = self._rectangle(layout)
-        with np.errstate(all="ignore"):  # a damaged scale gives NaN, which is a finding
-            return self.encoding.decode(rows, columns, workspace), inside
-
-    def _fits_a_patch(self, layout: Layout) -> bool:
-        if len(layout.span) + 2 * self.encoding.columns <= _LARGEST_PATCH:  # so do its whole rows
-            return True
-        (rows, columns), _ = self._rectangle(layout)
-        return bool((rows.stop - rows.start) * (columns.stop - columns.start) <= _LARGEST_PATCH)
-
-    def _rectangle(self, layout: Layout) -> tuple[Box, Layout]:
-        encoding = self.encoding
-        return enclosing_box(layout, (encoding.rows, encoding.columns), encoding.alignment)
 
     def in_pieces(self, whole: DType) -> Storage:
         return Pieces(self, whole)
@@ -88,3 +62,32 @@ class DecodingStorage(Storage):
     def release(self) -> None:
         for part in self.encoding.parts:
             part.release()
+
+
+def patch_boxes(encoding: Encoding, layout: Layout, box: Box) -> Iterator[Box]:
+    """Cut a box of a view of the encoding's cells, so that each part lies in a bounded patch."""
+    if _fits_a_patch(encoding, window := layout.window(box)):
+        yield box
+        return
+    for inner in memory_boxes(window, min(BLOCK_ELEMENTS, window.size // 2)):
+        cuts = zip(box, inner, strict=True)
+        part = tuple([slice(a.start + b.start, a.start + b.stop) for a, b in cuts])
+        yield from patch_boxes(encoding, layout, part)
+
+
+def patch_around(encoding: Encoding, layout: Layout, workspace: Workspace) -> tuple[Patch, Layout]:
+    """The decoded patch around a view of the encoding's cells, and the view's layout in it."""
+    (rows, columns), inside = _rectangle(encoding, layout)
+    with np.errstate(all="ignore"):  # a damaged scale gives NaN, which is a finding
+        return encoding.decode(rows, columns, workspace), inside
+
+
+def _fits_a_patch(encoding: Encoding, layout: Layout) -> bool:
+    if len(layout.span) + 2 * encoding.columns <= _LARGEST_PATCH:  # so do its whole rows
+        return True
+    (rows, columns), _ = _rectangle(encoding, layout)
+    return bool((rows.stop - rows.start) * (columns.stop - columns.start) <= _LARGEST_PATCH)
+
+
+def _rectangle(encoding: Encoding, layout: Layout) -> tuple[Box, Layout]:
+    return enclosing_box(layout, (encoding.rows, encoding.columns), encoding.alignment)
