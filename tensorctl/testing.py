@@ -8,11 +8,9 @@ from typing import Any
 
 from tensorctl.commands import diff as diff_command
 from tensorctl.commands.diff.options import Comparing
-from tensorctl.commands.diff.view import Listing, diff_report
+from tensorctl.commands.diff.view import Listing
 from tensorctl.options.declare import OUTPUT, Argument, call_with, declared
 from tensorctl.output.render import as_text
-from tensorctl_engine.analysis.diff.checkpoints import diff
-from tensorctl_engine.analysis.rules.file import load_rules
 from tensorctl_engine.core.errors import UsageError, suggestion
 from tensorctl_engine.formats import open_checkpoint
 from tensorctl_engine.record.agent.listeners.record import Choices
@@ -37,23 +35,19 @@ def assert_matches(actual: Any, expected: Any, **options: Any) -> None:
     # Between two nests nothing is incidental, so text beside the tensors has to match too.
     values = _as_typed({"metadata": not has_file, **options})
     comparing = call_with(Comparing, {**values, "actual": "", "expected": ""})
-    rules = values["rules"] and load_rules(values["rules"])
-    lora = values["lora"] and open_checkpoint(values["lora"])
-    parsed = comparing.parsed()._replace(
-        rules=rules,
-        lora=lora,
-        first=values["first"],
-        distances=values["first"] or values["all"] or values["sort"] is not None,
-    )
+    listing = call_with(Listing, values)
+    parsed = diff_command.with_files(comparing.parsed(), values["rules"], values["lora"])
+    parsed = parsed._replace(distances=listing.all or listing.sort is not None)
     ours, theirs = (
         open_checkpoint(os.fspath(side), comparing.reading.parsed())
         if isinstance(side, _PATH)
         else checkpoint_of(side, label, like_a_file=has_file, dequantized=parsed.dequantize)
         for label, side in sides.items()
     )
-    result = diff(ours, theirs, parsed)
-    if not result.passed:
-        report = diff_report(result, parsed, call_with(Listing, values))
+    report = diff_command.compared(ours, theirs, parsed, listing, first=values["first"])
+    if report.no_verdict:
+        raise UsageError(report.no_verdict)
+    if not all(report.verdicts.values()):
         raise AssertionError("ACTUAL does not match EXPECTED\n\n" + as_text(report.sections()))
 
 

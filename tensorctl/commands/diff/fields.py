@@ -1,6 +1,8 @@
 """The fields of `diff`, and their types."""
 
-from tensorctl.commands.diff.divergence import DIVERGENCE_TYPES, divergence_fields
+from collections.abc import Sequence
+
+from tensorctl.commands.diff.divergence_types import DIVERGENCE_TYPES
 from tensorctl.commands.shared.checkpoint_view import CAVEAT_TYPES, caveat_fields, metadata_field
 from tensorctl.commands.shared.comparison_view import (
     COMPARISON_TYPES,
@@ -9,7 +11,7 @@ from tensorctl.commands.shared.comparison_view import (
 )
 from tensorctl.output.fields import Caseless, Indices, Sometimes
 from tensorctl.output.report import Fields
-from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffRow
+from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffRow, MetadataDifference
 from tensorctl_engine.analysis.inspection import stored_bytes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.place import Place
@@ -78,14 +80,17 @@ def row_fields(row: DiffRow) -> Fields:
     }
 
 
+def metadata_fields(differences: Sequence[MetadataDifference]) -> list[Fields]:
+    return [
+        {"name": name, "actual": metadata_field(actual), "expected": metadata_field(expected)}
+        for name, actual, expected in differences
+    ]
+
+
 def whole_fields(result: Diff) -> Fields:
     """All but the rows."""
     return {
-        **({"divergence": divergence_fields(result.course)} if result.course else {}),
         "suggested_rename": result.suggested_rename,
-        "metadata": [
-            {"name": name, "actual": metadata_field(actual), "expected": metadata_field(expected)}
-            for name, actual, expected in result.metadata
-        ],
+        "metadata": metadata_fields(result.metadata),
         **caveat_fields(result.notes, result.unread),
     }

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 from tensorctl.commands.diff.advice import advice_lines
-from tensorctl.commands.diff.divergence import divergence_sections
 from tensorctl.commands.diff.fields import REPORT_TYPES, ROW_TYPES, row_fields, whole_fields
 from tensorctl.commands.shared.checkpoint_view import caveat_lines, csv_rows, metadata_text
 from tensorctl.commands.shared.comparison_view import detail_lines
@@ -93,11 +92,6 @@ def _sections(
     rows, sort_field = result.rows, listing.field(ROW_TYPES)
     listed = [at for at in order if listing.all or sort_field or not rows[at].passed][: listing.top]
     plain = listing == Listing(map=listing.map)
-    if course := result.course:
-        yield from divergence_sections(course)
-        if plain:  # hundreds of rows would scroll the answer away
-            parting = course.divergence and course.steps[course.divergence.at].pair
-            listed = [at for at in listed if rows[at].pair is parting]
     unpaired = [rows[at] for at in listed if not _has_details(rows[at])]
     if plain and len(unpaired) > _MOST_UNPAIRED_ROWS:
         listed = [at for at in listed if _has_details(rows[at])]

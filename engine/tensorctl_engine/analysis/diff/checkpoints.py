@@ -8,7 +8,6 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
-from tensorctl_engine.analysis.diff.divergence import Course, course_of
 from tensorctl_engine.analysis.diff.pairing import (
     Named,
     Pair,
@@ -45,7 +44,6 @@ class DiffOptions(NamedTuple):
     max_rel_l2: float | None = None
     rules: Rules | None = None
     metadata: bool = False  # whether metadata that differs is a failure
-    first: bool = False
     dequantize: bool = False  # whether the sides were opened so
     lora: Checkpoint | None = None  # an adapter that ACTUAL should have merged into EXPECTED
     distances: bool = True  # whether pairs that pass need them; a verdict alone is faster
@@ -76,7 +74,6 @@ class Diff(NamedTuple):
     metadata_passed: bool
     notes: list[str]
     unread: list[Unread]
-    course: Course | None  # with `first`
     suggested_rename: Rename | None
     suggest_match: bool
     suggest_dequantize: bool
@@ -120,7 +117,7 @@ def diff(
         DiffRow(pair, comparison, excused.get(comparison.verdict, comparison.passed))
         for pair, comparison in zip(pairs, comparisons, strict=True)
     ]
-    metadata = list(_metadata_differences(actual.metadata, expected.metadata, options.skip))
+    metadata = list(metadata_differences(actual.metadata, expected.metadata, options.skip))
     notes = [*actual.notes, *expected.notes, *rule_notes(rules, pairs, left_out)]
     failed = not all(row.passed for row in rows)
     result = Diff(
@@ -129,7 +126,6 @@ def diff(
         metadata_passed=not (options.metadata and metadata),
         notes=list(dict.fromkeys(notes)),
         unread=list(dict.fromkeys([*actual.unread, *expected.unread])),
-        course=course_of(pairs, comparisons, expected) if options.first else None,
         suggested_rename=rename,
         suggest_match=failed and _needs_rules(rows, rename),
         suggest_dequantize=failed and quantized,
@@ -295,9 +291,10 @@ def _partly_covered(pair: Pair) -> Why | None:
     return Why(WhyKind.PART, f"the rules' slices cover only part of it, and not [{where}]")
 
 
-def _metadata_differences(
+def metadata_differences(
     actual: Mapping[str, MetadataValue], expected: Mapping[str, MetadataValue], skip: Sequence[str]
 ) -> Iterator[MetadataDifference]:
+    """The entries that differ, but for those whose names a glob in `skip` matches."""
     for name in {**actual, **expected}:
         ours, theirs = actual.get(name), expected.get(name)
         # NaN is the same as NaN, and True is not the same as 1.

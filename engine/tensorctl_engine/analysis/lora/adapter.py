@@ -97,7 +97,9 @@ def read_adapter(checkpoint: Checkpoint) -> Adapter:
         raise UsageError(f"{config.file} is not that of a LoRA adapter: it has no lora_A or lora_B")
     changes = {w: _low_rank(w, ups[w], downs[w], config) for w in downs}
     _require_saved_modules(config, replacements)
-    return Adapter(changes, replacements, config.flag("fan_in_fan_out"), config.flag("ensure_weight_tying"))
+    return Adapter(
+        changes, replacements, config.flag("fan_in_fan_out"), config.flag("ensure_weight_tying")
+    )
 
 
 def alphas_for_gguf(checkpoint: Checkpoint) -> list[float]:

@@ -105,7 +105,14 @@ class _Sample(NamedTuple):
         finite = np.isfinite(stored) & np.isfinite(far)
         base = base[finite]
         change = (far[finite] - base) / 2**20
-        return cls(stored[finite], base, change, pair.stored.dtype, whole.working_dtypes(), _QUANTIZED_BIAS if whole.is_quantized else 0.0)
+        return cls(
+            stored[finite],
+            base,
+            change,
+            pair.stored.dtype,
+            whole.working_dtypes(),
+            _QUANTIZED_BIAS if whole.is_quantized else 0.0,
+        )
 
     def best_fit(self) -> Fit | None:
         if not self.change @ self.change:
@@ -135,7 +142,9 @@ class _Sample(NamedTuple):
             merged = self._merged(self.base, scale, working)
             left = self.stored - _rounded(merged, self.stored_dtype)
         error = np.linalg.norm(left * self.change) / energy
-        return Fit(float(scale), float(error) + self.least_error, float(np.sqrt(left @ left / left.size)))
+        return Fit(
+            float(scale), float(error) + self.least_error, float(np.sqrt(left @ left / left.size))
+        )
 
     def _merged(self, base: Array, scale: float, working: DType) -> Array:
         return _rounded(_rounded(base, working) + scale * self.change, working)

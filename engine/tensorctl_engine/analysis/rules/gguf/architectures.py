@@ -175,11 +175,7 @@ ARCHITECTURES = {
     "olmo2": Architecture(),
     "gpt2": Architecture(
         # An adapter's factors are already the way round that llama.cpp needs.
-        (
-            Convention(
-                r"\.c_(attn|proj|fc)\.weight$", rearrange="a b -> b a", lora_factor=None
-            ),
-        )
+        (Convention(r"\.c_(attn|proj|fc)\.weight$", rearrange="a b -> b a", lora_factor=None),)
     ),
     "deepseek2": _DEEPSEEK2,
     "gpt-oss": _GPT_OSS,
