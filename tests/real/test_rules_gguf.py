@@ -74,6 +74,7 @@ def regroup(*lengths):
     )
 
 
+EMBEDDING = "model.embed_tokens.weight"
 NORM_AS_IT_WAS = each("1.input_layernorm.weight", lambda weight: weight - 1)
 EXPERTS_EXCHANGED = exchange("1.mlp.experts.0.up_proj.weight", "1.mlp.experts.1.up_proj.weight")
 MLP_EXCHANGED = exchange("0.mlp.gate_proj.weight", "0.mlp.up_proj.weight")
@@ -194,3 +195,69 @@ def test_an_architecture_that_is_not_known_has_no_verdict(cli):
     assert outcome.code == 2
     assert "stablelm" in outcome.err
     assert "tensorctl match" in outcome.err
+
+
+def rewritten(folder, change):
+    tensors = safetensors.load_file(folder / "model.safetensors")
+    safetensors.save_file(change(tensors), folder / "model.safetensors")
+
+
+def test_gpt_oss_passes_against_an_original_in_mxfp4(cli, tmp_path):
+    def in_mxfp4(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            groups = experts, outputs, inputs // 32
+            tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(118, 124, groups, dtype=torch.uint8)
+        return tensors
+
+    torch.manual_seed(0)
+    for name in ("model", "other"):
+        folder = shutil.copytree(model("gpt-oss"), tmp_path / name)
+        rewritten(folder, in_mxfp4)
+        config = json.loads((folder / "config.json").read_text())
+        config["quantization_config"] = {"quant_method": "mxfp4"}
+        (folder / "config.json").write_text(json.dumps(config))
+    convert("model", "model.gguf", "bf16", splitting="gpt-2")
+    outcome = cli("diff", "model.gguf", "model")
+    assert outcome.code == 0, outcome.out + outcome.err
+    assert len(failures(cli("diff", "model.gguf", "other", "--json"))) == 6
+
+
+@pytest.mark.parametrize("options", [(), ("--no-mtp",)])
+def test_qwen35_passes_as_it_is_published_with_vision_and_a_prediction_block(
+    options, cli, tmp_path
+):
+    def as_published(tensors):
+        block = {k.replace("model.layers.1", "mtp.layers.0"): 2 * v for k, v in tensors.items()}
+        more = {name: block[name] for name in block if name.startswith("mtp.")}
+        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        more |= {f"mtp.{norm}.weight": torch.randn(64) for norm in norms}
+        more |= {"mtp.fc.weight": torch.randn(64, 128), "model.visual.merger.weight": torch.ones(2)}
+        return more | {k.replace("model.", "model.language_model."): v for k, v in tensors.items()}
+
+    folder = shutil.copytree(model("qwen35"), tmp_path / "model")
+    rewritten(folder, as_published)
+    text = json.loads((folder / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
+    del text["architectures"]
+    config = {"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"}
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": text}))
+    outcome = cli(
+        "diff", convert(folder, "model.gguf", "f16", *options, splitting="qwen35"), folder
+    )
+    assert outcome.code == 0, outcome.out + outcome.err
+
+
+def test_gemma3_may_lose_only_the_rows_that_have_no_token(cli, tmp_path):
+    import transformers
+
+    folder = save_model("gemma3", tmp_path / "model")
+    rewritten(folder, lambda t: t | {EMBEDDING: torch.cat([t[EMBEDDING], t[EMBEDDING][:8] * 2])})
+    outcome = cli("diff", convert(folder, "model.gguf"), folder)
+    assert outcome.code == 0, outcome.out + outcome.err
+    assert "padding" in outcome.out + outcome.err
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(folder)
+    rows = cli("diff", "model.gguf", folder, "--json").json["tensors"]
+    assert [row["name"] for row in rows if row["verdict"] == "shape"] == ["token_embd.weight"]

@@ -8,8 +8,8 @@ from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
 from tensorctl_engine.analysis.rules.file import load_rules, rules_as_toml
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
 from tensorctl_engine.core.errors import TensorctlError, UsageError
-from tensorctl_engine.formats import Checkpoint, open_checkpoint
-from tests.analysis.ports import as_in_gguf, checkpoint, failures, interleaved, llama, normal
+from tensorctl_engine.formats import open_checkpoint
+from tests.analysis.ports import checkpoint, failures, interleaved, normal
 
 SAMPLE = Path(__file__).with_name("version_1.toml")
 TURN = "a b -> b a"
@@ -159,42 +159,6 @@ def test_only_and_skip_take_the_name_on_either_side():
         assert [(row.pair.name, row.passed) for row in result.rows] == [("a.0", True)]
 
 
-def gguf(arrays, **counts):
-    metadata = {f"llama.attention.{key}": count for key, count in counts.items()}
-    tensors = [entry._replace(format="gguf") for entry in checkpoint(arrays).tensors]
-    return Checkpoint(tensors, {"general.architecture": "llama", **metadata})
-
-
-def test_a_llama_gguf_needs_no_rules_on_either_side():
-    model = llama()
-    port = gguf(
-        {k: v.astype("f2") for k, v in as_in_gguf(model).items()}, head_count=4, head_count_kv=2
-    )
-    for result in (diff(port, checkpoint(model)), diff(checkpoint(model), port)):
-        assert [row.comparison.verdict for row in result.rows] == ["rounded"] * len(model)
-        assert "built-in rules for llama" in result.notes[0]
-    assert diff(port, port).passed
-    assert not diff(port, port).notes
-
-
-def test_the_built_in_rules_pair_biases_and_stacked_experts():
-    model = llama(layers=2)
-    model |= {k.replace("weight", "bias"): w[:, 0] + 1 for k, w in model.items() if "_proj" in k}
-    port = as_in_gguf(model)
-    for n in range(2):
-        moe = f"model.layers.{n}.block_sparse_moe"
-        model[f"{moe}.gate.weight"] = port[f"blk.{n}.ffn_gate_inp.weight"] = normal(3, 32, seed=n)
-        for w, name in enumerate(("gate", "down", "up"), 1):
-            stack = port[f"blk.{n}.ffn_{name}_exps.weight"] = normal(3, 8, 32, seed=3 * n + w)
-            model |= {f"{moe}.experts.{e}.w{w}.weight": stack[e] for e in range(3)}
-    port["blk.1.attn_k.bias"] = model["model.layers.1.self_attn.k_proj.bias"]
-    port["blk.1.ffn_up_exps.weight"] = port["blk.1.ffn_up_exps.weight"][[0, 2, 1]]
-    sides = gguf(port, head_count=4, head_count_kv=2), checkpoint(model)
-    wrong = ["blk.1.attn_k.bias", "blk.1.ffn_up_exps.weight[1]", "blk.1.ffn_up_exps.weight[2]"]
-    assert failures(diff(*sides)) == dict.fromkeys(wrong, "different")
-    assert len(failures(diff(*sides[::-1]))) == 3
-
-
 def test_swapped_slices_of_a_quantised_stack_are_named(tmp_path):
     stack, kind = normal(3, 8, 32), GGMLQuantizationType.Q8_0
     writer = GGUFWriter(tmp_path / "m.gguf", "other")
@@ -209,23 +173,3 @@ def test_swapped_slices_of_a_quantised_stack_are_named(tmp_path):
     assert [row.comparison.why.detail for row in rows if not row.passed] == [
         f"ACTUAL equals EXPECTED's e.{n}" for n in (2, 1)
     ]
-
-
-def test_k_has_its_own_count_of_heads_or_else_that_of_q():
-    model = llama(layers=1)
-    assert diff(gguf(as_in_gguf(model, 4, 4), head_count=4), checkpoint(model)).passed
-    result = diff(gguf(as_in_gguf(model, 4, 4), head_count=4, head_count_kv=2), checkpoint(model))
-    assert failures(result) == {"blk.0.attn_k.weight": "different"}
-    with pytest.raises(UsageError, match=r"llama\.attention\.head_count in the GGUF"):
-        diff(gguf(as_in_gguf(model)), checkpoint(model))
-
-
-@pytest.mark.parametrize("holder", ["gguf", "original"])
-@pytest.mark.parametrize("tied", [True, False])
-def test_a_side_with_no_output_matrix_is_held_to_its_embedding(holder, tied):
-    model = llama(layers=1)
-    full = {**model, "lm_head.weight": model["model.embed_tokens.weight"] * (1 if tied else 2)}
-    port, original = (full, model) if holder == "gguf" else (model, full)
-    result = diff(gguf(as_in_gguf(port), head_count=4, head_count_kv=2), checkpoint(original))
-    assert (len(result.rows), result.passed) == (len(full), tied)
-    assert "compared as tied weights" in result.notes[1]

@@ -21,8 +21,8 @@ from tensorctl_engine.analysis.rules.computed import (
     with_operation,
 )
 from tensorctl_engine.analysis.rules.operations import Operation
-from tensorctl_engine.analysis.rules.views import BoxStorage
-from tensorctl_engine.backends.host.numerics import for_widening, widen
+from tensorctl_engine.analysis.rules.views import BoxStorage, prefetch_share
+from tensorctl_engine.backends.host.numerics import for_widening, is_rounding, widen
 from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.layout import Box, Layout
@@ -81,8 +81,10 @@ class ComputedPair(NamedTuple):
     def nearest(self, working: DType) -> Tensor:
         """Of all that a tool working in that dtype could compute, the nearest to what is stored."""
         order = self.stored.layout.memory_order
-        bounds = [as_worked_in(self.computed, working, margin) for margin in (-1, 1)]
-        storage = _ClippedStorage(*(tensor.permuted(order) for tensor in (self.stored, *bounds)))
+        least, usual, greatest = (
+            as_worked_in(self.computed, working, margin).permuted(order) for margin in (-1, 0, 1)
+        )
+        storage = _NearestStorage(self.stored.permuted(order), least, usual, greatest)
         return Tensor(storage, Layout.dense(self.stored.shape, order), self.computed.dtype)
 
     def passes(self, compare: Compare) -> bool:
@@ -90,23 +92,26 @@ class ComputedPair(NamedTuple):
         return any(self.judged(self.nearest(working), compare).passed for working in dtypes)
 
 
-class _ClippedStorage(BoxStorage):
+class _NearestStorage(BoxStorage):
     """Each element of `inner`, brought within its two bounds."""
 
-    def __init__(self, inner: Tensor, least: Tensor, greatest: Tensor) -> None:
-        super().__init__(inner, least.dtype)
-        self.least, self.greatest = least, greatest
-        self.sequential = self.sequential or least.storage.sequential
+    def __init__(self, inner: Tensor, least: Tensor, usual: Tensor, greatest: Tensor) -> None:
+        super().__init__(inner, usual.dtype)
+        self.least, self.usual, self.greatest = least, usual, greatest
+        self.sequential = self.sequential or usual.storage.sequential
 
-    def release(self) -> None:
-        self.least.storage.release()
+    def prefetch(self, start: int, stop: int) -> None:
+        prefetch_share(self.usual, start, stop, self.nbytes)
 
     def read_box(self, box: Box, dtype: DType, workspace: Workspace) -> Array:
-        clipped = workspace.take(self.inner.layout.window(box).shape, self.dtype.numpy)
-        with workspace, np.errstate(all="ignore"):
-            stored = for_widening(self.inner).read(box, workspace)
-            least = self.least.read(box, workspace)
+        stored = widen(for_widening(self.inner).read(box, workspace), self.inner.dtype, workspace)
+        with np.errstate(all="ignore"):
+            # Most blocks of a narrow dtype are the plain rounding, and need no bounds.
+            if self.inner.dtype.itemsize == 2:
+                usual = self.usual.read(box, workspace)
+                if is_rounding(stored, usual, self.inner.dtype, workspace):
+                    return np.asarray(usual, order="C")
+            nearest = workspace.take(stored.shape, self.dtype.numpy)
             # A stored NaN takes the bound, and a bound that is NaN stays so.
-            np.fmax(widen(stored, self.inner.dtype, workspace), least, out=clipped)
-            np.minimum(clipped, self.greatest.read(box, workspace), out=clipped)
-        return clipped
+            np.fmax(stored, self.least.read(box, workspace), out=nearest)
+            return np.minimum(nearest, self.greatest.read(box, workspace), out=nearest)

@@ -87,12 +87,6 @@ class ComputedStorage(BoxStorage):
         for tensor in (self.source, *self.operands.values()):
             tensor.storage.release()
 
-    def prefetch(self, start: int, stop: int) -> None:
-        """That share of the source's bytes."""
-        span, itemsize = self.source.layout.span, self.source.dtype.itemsize
-        first, last = (span.start + at * len(span) // self.nbytes for at in (start, stop))
-        self.source.storage.prefetch(first * itemsize, last * itemsize)
-
     def read_box(self, box: Box, dtype: DType, workspace: Workspace) -> Array:
         box = tuple(box[self.order.index(axis)] for axis in range(len(box)))
         with np.errstate(all="ignore"):  # a NaN that comes of it is a finding
@@ -110,8 +104,10 @@ class ComputedStorage(BoxStorage):
         slack = np.abs(exact, out=block.workspace.take(exact.shape, exact.dtype))
         slack *= _LAST_ROUNDINGS * roundoff
         slack += self.operation.slack(block, self.working)
+        # An infinite result stays so, where an infinite slack would make it NaN.
+        np.minimum(slack, np.finfo(slack.dtype).max, out=slack)
         move = np.add if self.margin > 0 else np.subtract
-        moved: Array = move(exact, slack, out=exact, where=np.isfinite(slack))
+        moved: Array = move(exact, slack, out=exact)
         return moved
 
     def _rounded(self, values: Array, workspace: Workspace) -> Array:

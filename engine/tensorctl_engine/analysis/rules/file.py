@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -15,6 +16,7 @@ from tensorctl_engine.analysis.rules.rule import Rule, Rules, fields_of
 from tensorctl_engine.core.errors import FileError, LimitError, UsageError, suggestion
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.slice_text import parse_slice
+from tensorctl_engine.io.stores import open_location
 
 VERSION = 2
 MAX_FILE_BYTES = 32 << 20
@@ -28,14 +30,13 @@ _KEYS = (*_KEYS_OF_VERSION_1, "padded", *_SHAPE_KEYS, *OPERATIONS, "computed_sid
 
 def load_rules(path: str | Path, metadata: Mapping[str, object] | None = None) -> Rules:
     """With `metadata`, a size may be a list of its keys, of which the first present counts."""
+    source = open_location(os.fspath(path))
+    path = source.name
+    if source.size > MAX_FILE_BYTES:
+        raise LimitError(f"{path} is past the limit of 32 MiB for a file of rules")
+    data = source.read(0, source.size)
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise LimitError(f"{path} is past the limit of 32 MiB for a file of rules")
         return _rules(tomllib.loads(data.decode("utf-8-sig")), metadata)
-    except OSError as error:
-        raise FileError(f"cannot read the rules in {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text, as a TOML file of rules must be") from None
     except UsageError as error:

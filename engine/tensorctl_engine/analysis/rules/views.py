@@ -89,6 +89,13 @@ def grouped(runs: Sequence[Run], shape: Sequence[int]) -> list[list[Run]] | None
     return groups
 
 
+def prefetch_share(tensor: Tensor, start: int, stop: int, total: int) -> None:
+    """Fetch the part of `tensor`'s bytes that `start` to `stop` is of `total`."""
+    span, itemsize = tensor.layout.span, tensor.dtype.itemsize
+    first, last = (span.start + at * len(span) // max(total, 1) for at in (start, stop))
+    tensor.storage.prefetch(first * itemsize, last * itemsize)
+
+
 class BoxStorage(Storage):
     """Its cells, of `dtype`, come from the elements of `inner` in C order, a box at a time."""
 
@@ -105,6 +112,9 @@ class BoxStorage(Storage):
 
     def in_pieces(self, whole: DType) -> Storage:
         return Pieces(self, whole)
+
+    def prefetch(self, start: int, stop: int) -> None:
+        prefetch_share(self.inner, start, stop, self.nbytes)
 
     def read(self, layout: Layout, dtype: DType, workspace: Workspace) -> Array:
         if not layout.size:
