@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator
 
 from tensorctl.output.report import Line
-from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffOptions
+from tensorctl_engine.analysis.diff.checkpoints import Diff
 from tensorctl_engine.analysis.diff.leeway import Loosening, loosenings
 from tensorctl_engine.analysis.diff.verdict import Verdict
 
 
-def advice_lines(result: Diff, options: DiffOptions) -> Iterator[Line]:
+def advice_lines(result: Diff) -> Iterator[Line]:
     if result.passed:
         return
     if result.suggested_rename:
@@ -22,7 +22,7 @@ def advice_lines(result: Diff, options: DiffOptions) -> Iterator[Line]:
     verdicts = {row.comparison.verdict for row in result.rows}
     if Verdict.DTYPE in verdicts and not result.suggest_dequantize:  # that implies --cast
         yield Line("--cast compares across dtypes", "warn")
-    if choices := " or ".join(map(_as_typed, loosenings(result, options))):
+    if choices := " or ".join(map(_as_typed, loosenings(result))):
         yield Line(f"would pass with {choices}", "warn", promises_exit=True)
 
 

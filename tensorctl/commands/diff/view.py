@@ -122,7 +122,7 @@ def _sections(
     yield from _failure_details(groups, rows, fields, options, listing)
     yield from _metadata_lines(result, in_full=listing.all or not result.metadata_passed)
     yield from caveat_lines(result.notes, result.unread)
-    yield from advice_lines(result, options)
+    yield from advice_lines(result)
     yield Line(_summary(result), "good" if result.passed else "bad")
 
 

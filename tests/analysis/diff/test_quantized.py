@@ -2,9 +2,9 @@ import gguf
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff.quantized import survey
 from tensorctl_engine.analysis.diff.compare import compare
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
+from tensorctl_engine.analysis.diff.quantized import survey
 from tensorctl_engine.analysis.rules.views import rearranged
 from tensorctl_engine.core.storage import HostStorage
 from tensorctl_engine.core.tensor import share_array

@@ -28,7 +28,7 @@ from tensorctl_engine.core.errors import UsageError, option
 from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, Unread
-from tensorctl_engine.formats.encodings.dequantize import could_dequantize
+from tensorctl_engine.formats.encodings.dequantize import could_dequantize, decoded_sides
 
 
 class DiffOptions(NamedTuple):
@@ -69,6 +69,7 @@ class MetadataDifference(NamedTuple):
 
 
 class Diff(NamedTuple):
+    options: DiffOptions  # with what the two sides imply
     rows: list[DiffRow]
     metadata: list[MetadataDifference]
     metadata_passed: bool
@@ -97,6 +98,7 @@ def diff(
 
     judged: the comparisons that the caller has already made under these options
     """
+    actual, expected = decoded_sides(actual, expected)
     if options and options.lora:
         from tensorctl_engine.analysis.lora.merge import with_adapter
 
@@ -121,6 +123,7 @@ def diff(
     notes = [*actual.notes, *expected.notes, *rule_notes(rules, pairs, left_out)]
     failed = not all(row.passed for row in rows)
     result = Diff(
+        options=options,
         rows=rows,
         metadata=metadata,
         metadata_passed=not (options.metadata and metadata),
@@ -154,8 +157,9 @@ def checked_options(actual: Checkpoint, expected: Checkpoint, options: DiffOptio
     if options.exact and lenient:
         raise UsageError(f"{option('exact')} allows no tolerance; give one or the other")
     Checkpoint((), unread=[*actual.unread, *expected.unread]).require_all_read(options.skip)
-    gguf = _is_gguf(actual) or _is_gguf(expected)
-    return options._replace(cast=options.cast or options.dequantize or gguf)
+    entries = (*actual.tensors, *expected.tensors)
+    converted = any(entry.format == "gguf" or entry.encoding for entry in entries)
+    return options._replace(cast=options.cast or options.dequantize or converted)
 
 
 def _is_gguf(side: Checkpoint) -> bool:

@@ -79,7 +79,7 @@ def compare_pairs(
         provable = not distances and _is_plain(actual, expected, criteria)
         if provable and (proof := proved(actual, expected, criteria)):
             return proof
-        return _compare(actual, expected, criteria, explain)
+        return _compare(actual, expected, criteria, explain, distances)
 
     def compare_one(at: int) -> Comparison:
         if any(map(computation_of, jobs[at])):
@@ -113,11 +113,13 @@ def _unpairable(actual: Tensor, expected: Tensor, criteria: Criteria) -> Verdict
     return Verdict.DTYPE if actual.dtype != expected.dtype and not criteria.cast else None
 
 
-def _compare(actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool) -> Comparison:
+def _compare(
+    actual: Tensor, expected: Tensor, criteria: Criteria, explain: bool, distances: bool = True
+) -> Comparison:
     dtypes = actual.dtype, expected.dtype
     quantized = _by_encoding(actual, expected, criteria)
     if quantized and actual.shape == expected.shape:
-        return _compare_by_encoding(actual, expected, explain)
+        return _compare_by_encoding(actual, expected, explain, distances)
     if verdict := _unpairable(actual, expected, criteria):
         why = None
         if explain and verdict == Verdict.SHAPE and actual.size and expected.size:
@@ -142,11 +144,12 @@ def _by_encoding(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
     return is_quantized(actual, expected) and criteria._replace(cast=False) == Criteria()
 
 
-def _compare_by_encoding(actual: Tensor, expected: Tensor, explain: bool) -> Comparison:
-    result = compare_quantized(actual, expected)
-    assert result.judge is not None
-    judge = result.judge._replace(by_encoding=True)
-    result = result._replace(judge=judge)
+def _compare_by_encoding(
+    actual: Tensor, expected: Tensor, explain: bool, distances: bool
+) -> Comparison:
+    result = compare_quantized(actual, expected, distances=distances)
+    judge = result.judge
+    assert judge is not None
     vague = not result.why or result.why.kind == WhyKind.ENCODING
     if explain and vague and not result.passed and result.tally:
         why = explain_values(actual, expected, judge, result.tally)

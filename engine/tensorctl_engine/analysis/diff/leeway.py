@@ -39,8 +39,9 @@ class Loosening(NamedTuple):
         return options._replace(named_tolerances=[*options.named_tolerances, *named])
 
 
-def loosenings(result: Diff, options: DiffOptions) -> list[Loosening]:
-    """Each makes all of `result` pass when it is added to `options`, under which it was made."""
+def loosenings(result: Diff) -> list[Loosening]:
+    """Each makes all of `result` pass when it is added to its options."""
+    options = result.options
     failing = [row for row in result.rows if not row.passed]
     if options.exact or not result.passed_beside_tensors or not all(map(_is_noise, failing)):
         return []
