@@ -27,6 +27,7 @@ x = Tensor(np.arange(-3, 3, dtype=np.float32).reshape(2, 3))
 relu = Apply(lambda a: np.maximum(a, 0, out=a))
 model = Chain(double=Apply(lambda a: a * 2), block=Chain(relu=relu, turn=Apply(np.transpose)))
 """
+OLD = (Path(__file__).parents[1] / "fixtures/recording/version1.safetensors").read_bytes()
 NAMES = ["input", "double", "block.relu", "block.turn", "block", "output"]
 
 
@@ -251,9 +252,9 @@ def test_what_ran_before_a_death_is_written(record, end, said):
     ],
 )
 def test_no_answer_leaves_the_old_file(record, body, options, said):
-    Path("run.safetensors").write_text("old")
+    Path("run.safetensors").write_bytes(OLD)
     done = record(body, *options)
-    assert (done.code, Path("run.safetensors").read_text()) == (2, "old")
+    assert (done.code, Path("run.safetensors").read_bytes()) == (2, OLD)
     assert said in done.err
     assert sorted(os.listdir()) == ["program.py", "run.safetensors"]
 
@@ -274,7 +275,7 @@ WAITS = "model(x); print('ready', flush=True); input()"
 
 @pytest.mark.parametrize("kill", ["SIGTERM", "SIGKILL"])
 def test_a_kill_leaves_the_old_file(kill):
-    Path("run.safetensors").write_text("old")
+    Path("run.safetensors").write_bytes(OLD)
     with as_a_process(WAITS) as process:
         assert process.stdout.readline() == "ready\n"
         # Python sleeps through a signal that comes just as it enters a blocking call.
@@ -282,7 +283,7 @@ def test_a_kill_leaves_the_old_file(kill):
             time.sleep(0.01)
         process.send_signal(getattr(signal, kill))
         process.wait()
-    assert Path("run.safetensors").read_text() == "old"
+    assert Path("run.safetensors").read_bytes() == OLD
     assert kill == "SIGKILL" or len(os.listdir()) == 2
 
 

@@ -116,6 +116,17 @@ def _compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
+def is_recording(path: str) -> bool:
+    """Whether the local file at `path` is a recording, of any version."""
+    with open(path, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = file.read(length) if length <= MAX_JSON_BYTES else b""
+    try:
+        return KEY in parse_json(header, path, "its header")["__metadata__"]
+    except (FileError, KeyError, TypeError):
+        return False
+
+
 def as_recorded(checkpoint: Checkpoint, file: str) -> Checkpoint:
     """The tensors of the safetensors `file` as they were in their program, if it is a recording."""
     metadata = dict(checkpoint.metadata)

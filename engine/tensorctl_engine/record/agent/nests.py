@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -35,3 +36,12 @@ def _children(nest: Any) -> Iterable[tuple[Any, Any]] | None:
 
 def dotted(*parts: str) -> str:
     return ".".join(filter(None, parts))
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Those that can be given by position. A function written in C may not tell."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
