@@ -160,6 +160,9 @@ class Listener:
     def backward_ended(self) -> None:
         pass
 
+    def optimizer_made(self, optimizer: Any) -> None:
+        """It may not have its parameters yet. Sent again when one is unpickled or restored."""
+
     def optimizer_entered(self, optimizer: Any) -> None:
         """Also sent for a step that a gradient scaler will skip."""
 

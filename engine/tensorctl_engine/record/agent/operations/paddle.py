@@ -49,6 +49,8 @@ _METHODS = {
     "__ne__": "not_equal",
 }
 _WRITES_FIRST = ((0, "x"),)
+# Those whose names do not say what they write.
+_WRITES = dict.fromkeys(("batch_norm", "sync_batch_norm_"), ((1, "mean"), (2, "variance")))
 
 
 def install(hooks: Hooks) -> None:
@@ -56,7 +58,7 @@ def install(hooks: Hooks) -> None:
     for module in (paddle._C_ops, paddle._legacy_C_ops):
         for name, function in list(vars(module).items()):
             if isinstance(function, BuiltinFunctionType) and not name.startswith("_get_"):
-                writes = _WRITES_FIRST if name.endswith("_") else ()
+                writes = _WRITES.get(name, _WRITES_FIRST if name.endswith("_") else ())
                 operator = Operator(name.strip("_"), name, function, writes)
                 hooks.replace(module, name, _heard(hooks, training, operator))
     for method, name in _METHODS.items():
@@ -136,9 +138,10 @@ def _hook_optimizers(hooks: Hooks, training: Training) -> None:
             for name in {"step", "minimize"} & set(vars(kind)):
                 training.wrap(kind, name, training.step)
 
-    def initialise(original: Call, /, *args: Any, **kwargs: Any) -> None:
+    def initialise(original: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         hooks.safely(hook_classes)  # the program may have defined its own
-        original(*args, **kwargs)
+        original(optimizer, *args, **kwargs)
+        hooks.emit("optimizer_made", optimizer)
 
     hook_classes()
     training.wrap(paddle.optimizer.Optimizer, "__init__", initialise)
@@ -146,7 +149,7 @@ def _hook_optimizers(hooks: Hooks, training: Training) -> None:
 
 def _hook_scaler(hooks: Hooks, training: Training) -> None:
     def update(original: Call, scaler: Any) -> None:
-        state = hooks.safely(lambda: (float(scaler._scale), bool(scaler._cache_founf_inf)))
+        state = hooks.safely(lambda: (scaler._scale.item(), bool(scaler._found_inf)))
         original(scaler)
         if state:
             hooks.emit("scaler_updated", *state)

@@ -215,6 +215,7 @@ def _hook_optimizers(hooks: Hooks, training: Training) -> None:
     def patch_step(original: Call, optimizer: Any) -> None:
         original(optimizer)
         hooks.safely(hook, type(optimizer))
+        hooks.emit("optimizer_made", optimizer)
 
     for kind in subclasses(torch.optim.Optimizer):
         hook(kind)

@@ -1,0 +1,346 @@
+"""Following each NaN and infinity from the operation that made it.
+
+Every output is checked as it is made, and its memory is noted as finite or as holding a `Birth`.
+An output that is not finite inherits the birth of such an input, or is a birth itself. Notes only
+name an origin: whether a tensor is finite is always judged by its values.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...events import BACKWARD, FORWARD, Operation, Operator
+from ...sources import Source, running_line
+from . import causes
+from .causes import ARRIVAL, INTENDED, MASK, NAN, OVERFLOW, Case, Cause
+from .tensors import Tensors
+
+_FINITE = "finite"
+OUT_OF_SIGHT = (
+    "no operation that was seen made it: it came in with data, as from NumPy, or from compiled "
+    "code or a custom kernel"
+)
+_UNWRITTEN = (
+    "this memory was never written, or only out of sight, by compiled code or a custom kernel"
+)
+FROM_ANOTHER_RANK = "it came from another rank"
+_DROPPED_IN_VAIN = "that value was dropped, as by `where`, but its gradient is still computed"
+
+
+class Site(NamedTuple):
+    operation: str
+    module: str | None
+    source: Source | None
+    phase: str
+
+
+@dataclass
+class Birth:
+    value: str
+    site: Site
+    cause: Cause
+    step: int
+    parent: Birth | None = None
+    # Whether it does harm where it arrives. A mask, or the logarithm of 0, does none.
+    is_fault: bool = True
+    # Where an infinity that was a fault first gave a NaN.
+    became_nan: Site | None = None
+    inputs: list[Any] = field(default_factory=list)  # kept for a recording
+
+    def chain(self) -> list[Birth]:
+        return [*self.parent.chain(), self] if self.parent else [self]
+
+
+class _Traits(NamedTuple):
+    """What an operator's name says of it."""
+
+    name: str
+    allocates: bool  # its output holds whatever the memory held
+    imports: bool  # it wraps values that were made elsewhere
+    communicates: bool  # its outputs are written later, by other ranks
+    overwrites: bool  # it does not read what it writes
+    clamps: bool
+    is_loss: bool
+    mixes: bool  # it sums products, so that an infinity means nothing any more
+    is_ignored: bool
+
+
+@cache
+def _traits(operator: Operator) -> _Traits:
+    name = operator.name.removeprefix("foreach_")
+    imports = name in ("lift_fresh", "lift_fresh_copy", "set", "assign_value")
+    return _Traits(
+        name=_plain_name(name),
+        allocates=bool(re.match(r"(new_)?empty|resize", name)),
+        imports=imports,
+        communicates=operator.full_name.startswith(("c10d.", "_c10d_functional.")),
+        overwrites=name in ("copy", "fill", "zero", "full", "normal", "uniform", "bernoulli")
+        or any(key != "self" and key.startswith("out") for _, key in operator.writes),
+        clamps=bool(re.match(r"clamp|clip|nan_to_num|hardtanh|minimum|maximum", name)),
+        is_loss=bool(re.search(r"loss|cross_entropy|kl_div", name)) and "backward" not in name,
+        mixes=bool(re.match(r"(add|badd)?b?m[mv]$|matmul|linear|conv|dot", name)),
+        is_ignored=(operator.is_view and not imports) or operator.full_name.startswith("profiler"),
+    )
+
+
+def _plain_name(name: str) -> str:
+    name = name.removeprefix("native_").removesuffix("_forward")
+    return {"lift_fresh": "tensor", "set": "load", "to_copy": "to"}.get(name, name)
+
+
+def _flat(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            yield from _flat(value)
+        else:
+            yield value
+
+
+class _Input(NamedTuple):
+    """One that is not finite."""
+
+    tensor: Any
+    value: str
+    birth: Birth
+
+
+class Origins:
+    def __init__(
+        self, tensors: Tensors, is_parallel: Callable[[], bool], on_birth: Callable[..., None]
+    ) -> None:
+        """`on_birth` is given each birth at an operation, and that operation's arguments."""
+        self._tensors, self._is_parallel, self._on_birth = tensors, is_parallel, on_birth
+        self._notes = tensors.new_table()
+        self.step = 0
+        self.faults_written = 0  # how many outputs have held one
+        self.latest_gradient: Birth | None = None
+        self._forward_births: dict[tuple[str, Source | None], Birth] = {}
+        self.counts: Counter[tuple[str, str, Site]] = Counter()  # by kind, value and site
+        self.reasons: dict[tuple[str, str, Site], str] = {}  # the first of each
+        self.clamped: dict[tuple[Site, Site], str] = {}  # why, by the overflow and the clamp
+
+    def value_in(self, tensor: Any) -> str | None:
+        if self._tensors.is_finite(tensor):
+            return None
+        return causes.value_of(*self._tensors.extremes(tensor))
+
+    def noted(self, tensor: Any) -> Birth | None:
+        """The latest birth in this tensor's memory, which may no longer be there."""
+        note = self._notes.get(self._tensors.memory(tensor))
+        return None if note is _FINITE else note
+
+    def birth_of(self, tensor: Any, value: str, site: Site) -> Birth:
+        """Of a tensor that holds `value`. If it was not seen, it has arrived at `site`."""
+        birth = self.noted(tensor)
+        if birth is not None and birth.cause.kind == ARRIVAL and birth.value != value:
+            is_fault = birth.is_fault or value == NAN or site.phase != FORWARD
+            return replace(birth, value=value, is_fault=is_fault)
+        if birth is not None and (birth.is_fault or value != NAN):
+            return birth
+        return self.unseen(value, site)
+
+    def unseen(self, value: str, site: Site) -> Birth:
+        """Of a `value` that has turned up at `site`, and that no operation was seen to write."""
+        latest = self.latest_gradient
+        if site.phase != FORWARD and latest is not None and latest.step == self.step:
+            return latest  # gradients are summed, and moved, out of sight
+        is_shared = site.phase != FORWARD and self._is_parallel()
+        cause = Cause(ARRIVAL, FROM_ANOTHER_RANK if is_shared else OUT_OF_SIGHT)
+        return Birth(value, site, cause, self.step, is_fault=value == NAN or site.phase != FORWARD)
+
+    def note(self, tensor: Any, birth: Birth) -> None:
+        self._notes[self._tensors.memory(tensor)] = birth
+        self.faults_written += birth.is_fault
+
+    def before(self, operation: Operation) -> None:
+        """Keep the state of what the operation is about to read and overwrite."""
+        traits = _traits(operation.operator)
+        if traits.overwrites or traits.allocates or traits.imports or traits.communicates:
+            return
+        tensors = self._tensors
+        for tensor in self._floats(operation.written):
+            is_known = self._notes.get(tensors.memory(tensor)) is _FINITE
+            if not is_known and not tensors.is_finite(tensor):
+                with tensors.quietly():
+                    found = self._input(tensor, _site(operation))
+                operation.state = [*(operation.state or ()), *found]
+
+    def after(self, operation: Operation) -> tuple[str, Birth] | None:
+        """Note the outputs. If one is a loss that is not finite, return its value and birth."""
+        traits, tensors = _traits(operation.operator), self._tensors
+        if traits.is_ignored:
+            return None
+        written = operation.written if operation.operator.writes else []
+        if traits.allocates or traits.communicates:
+            self._note_unread(operation, traits)
+            return None
+        outputs = self._floats([operation.result, written])
+        loss = None
+        for at, output in enumerate(outputs):
+            if tensors.is_finite(output):
+                if tensors.fills_memory(output):
+                    self._notes[tensors.memory(output)] = _FINITE
+                if traits.clamps and self.faults_written:
+                    self._note_clamp(operation)
+                continue
+            with tensors.quietly():
+                value = causes.value_of(*tensors.extremes(output)) or NAN
+                birth = self._trace(operation, traits, output, value)
+            self.note(output, birth)
+            if traits.is_loss and at == 0 and not output.shape and operation.phase == FORWARD:
+                loss = value, birth
+        return loss
+
+    def _floats(self, values: Iterable[Any]) -> list[Any]:
+        distinct = {id(value): value for value in _flat(values)}.values()
+        return [each for each in map(self._tensors.floats, distinct) if each is not None]
+
+    def _note_unread(self, operation: Operation, traits: _Traits) -> None:
+        """For memory that is written later, and out of sight."""
+        why = FROM_ANOTHER_RANK if traits.communicates else _UNWRITTEN
+        touched = [operation.result, operation.args if traits.communicates else ()]
+        for tensor in self._floats(touched):
+            own = self.noted(tensor)
+            if not (traits.communicates and own and own.is_fault and own.step == self.step):
+                birth = Birth("", _site(operation), Cause(ARRIVAL, why), self.step, is_fault=False)
+                self.note(tensor, birth)
+
+    def _note_clamp(self, operation: Operation) -> None:
+        overwritten = [each.birth for each in operation.state or ()]
+        noted = [self.noted(each) for each in self._floats(operation.args[:1])]
+        for birth in (*overwritten, *noted):
+            if birth and birth.cause.kind == OVERFLOW and birth.site.phase == FORWARD:
+                self.clamped.setdefault((birth.site, _site(operation)), birth.cause.why)
+
+    def _input(self, tensor: Any, site: Site) -> list[_Input]:
+        value = self.value_in(tensor)
+        return [_Input(tensor, value, self.birth_of(tensor, value, site))] if value else []
+
+    def _trace(self, operation: Operation, traits: _Traits, output: Any, value: str) -> Birth:
+        site, memory = _site(operation), self._tensors.memory
+        if traits.imports:
+            why = "it came in with the data that this tensor was made from"
+            kind = ARRIVAL if len(output.shape) or value == NAN else MASK
+            return self._born(operation, Birth(value, site, Cause(kind, why), self.step))
+        arguments = _arguments_for(operation, output)
+        # A step of Paddle's backward pass may write its result over the gradient that it was given.
+        is_opaque = operation.operator.function is None
+        written = [output] if is_opaque else self._floats(operation.written)
+        overwritten = set(map(memory, written))
+        given = self._floats(arguments)
+        inputs = [each for each in given if memory(each) not in overwritten]
+        own = [each for each in operation.state or () if memory(each.tensor) in map(memory, given)]
+        spoilt = [*own, *(found for each in inputs for found in self._input(each, site))]
+        case = Case(traits.name, inputs, list(_flat(arguments)), output, value)
+        if is_opaque and len(inputs) < len(given) and self.latest_gradient is not None:
+            spoilt.append(_Input(output, value, self.latest_gradient))
+        if operation.phase == BACKWARD:
+            return self._trace_gradient(operation, case, site, spoilt)
+        if not spoilt:
+            cause = causes.from_finite(case, self._tensors)
+            return self._born(operation, Birth(value, site, cause, self.step))
+        source = self._likeliest(spoilt, output)
+        if source.birth.is_fault:
+            return _inherited(source, value, site)
+        if value == NAN:
+            cause = causes.from_infinity(case, source.tensor, self._tensors)
+            return self._born(operation, Birth(value, site, cause, self.step, source.birth))
+        # The first argument of `addmm` and its like is only added, and may be a mask.
+        is_added = "add" in traits.name and source.tensor is given[0]
+        if traits.mixes and not is_added:
+            return replace(source.birth, is_fault=True)
+        # A number is first made into a tensor, which the program's line does not show.
+        is_number = source.birth.cause.kind == MASK and source.birth.site.source == site.source
+        if is_number and traits.name in ("masked_fill", "where"):
+            return replace(source.birth, site=site)
+        return source.birth
+
+    def _trace_gradient(
+        self, operation: Operation, case: Case, site: Site, spoilt: list[_Input]
+    ) -> Birth:
+        gradients = [each for each in spoilt if each.birth.site.phase != FORWARD]
+        gradients = [each for each in gradients if each.birth.is_fault]
+        if gradients:
+            return _inherited(self._likeliest(gradients, case.output), case.value, site)
+        # The forward pass's values are here only if the derivative needs them.
+        parent = self._likeliest(spoilt, case.output).birth if spoilt else None
+        earlier = self._forward_births.get((site.operation, site.source))
+        if parent is None and earlier is not None and earlier.step == self.step:
+            parent = earlier
+        if parent is not None and parent.cause.kind == MASK:
+            cause = Cause(causes.INVALID, "its gradient is computed from an infinity")
+        elif parent is not None:
+            cause = Cause(causes.INVALID, _DROPPED_IN_VAIN if parent.site.phase == FORWARD else "")
+        elif operation.operator.function is None:
+            cause = causes.of_gradient(site.operation, case.output, None)
+        else:
+            cause = causes.from_finite(case, self._tensors)
+            if operation.forward is not None and running_line(within_backward=True) is None:
+                cause = causes.of_gradient(site.operation, case.output, cause)
+        if parent is not None and not cause.why:
+            return replace(parent, is_fault=True)  # it arrived during this backward pass
+        birth = self._born(operation, Birth(case.value, site, cause, self.step, parent))
+        self.latest_gradient = birth
+        return birth
+
+    def _likeliest(self, spoilt: Sequence[_Input], output: Any) -> _Input:
+        """The input that the output's values came from. `where` may have dropped another's."""
+        if len({id(each.birth) for each in spoilt}) == 1:
+            return spoilt[0]
+        widened = self._tensors.widened
+        bad = ~widened(output).isfinite()
+
+        def weight(each: _Input) -> tuple[bool, bool, bool]:
+            aligned = each.tensor.shape == output.shape
+            overlaps = not aligned or bool((bad & ~widened(each.tensor).isfinite()).any())
+            return overlaps, each.birth.is_fault, each.value == NAN
+
+        return max(spoilt, key=weight)
+
+    def _born(self, operation: Operation, birth: Birth) -> Birth:
+        site, kind = birth.site, birth.cause.kind
+        is_intended = kind in INTENDED and birth.value != NAN
+        birth.is_fault = not is_intended or site.phase == BACKWARD
+        self.counts[kind, birth.value, site] += 1
+        self.reasons.setdefault((kind, birth.value, site), birth.cause.why)
+        if site.phase == FORWARD and kind != MASK:
+            self._forward_births[site.operation, site.source] = birth
+        if kind != MASK:
+            self._on_birth(birth, operation)
+        return birth
+
+
+def _inherited(source: _Input, value: str, site: Site) -> Birth:
+    """An infinity that is a fault stays the origin: a NaN is only what must come of it."""
+    birth = source.birth
+    if value == NAN and birth.value != NAN and birth.became_nan is None:
+        birth.became_nan = site
+    return birth
+
+
+def _site(operation: Operation) -> Site:
+    """In the backward pass it is the forward call's, unless the program's own code is running."""
+    forward, name = operation.forward, _traits(operation.operator).name
+    if forward is not None and running_line(within_backward=True) is None:
+        name = _plain_name(forward.name)
+    return Site(name, operation.module, operation.source, operation.phase)
+
+
+def _arguments_for(operation: Operation, output: Any) -> list[Any]:
+    """Those of an operation on many tensors at once are cut down to the ones for this output."""
+    arguments = [*operation.args, *operation.kwargs.values()]
+    if not operation.operator.name.startswith(("foreach_", "fused_", "amp_foreach")):
+        return arguments
+    lists = [each for each in (operation.result, *arguments) if isinstance(each, (list, tuple))]
+    places = [at for each in lists for at, item in enumerate(each) if item is output]
+    if not places:
+        return arguments
+    return [
+        each[places[0] : places[0] + 1] if isinstance(each, (list, tuple)) else each
+        for each in arguments
+    ]
