@@ -1,4 +1,4 @@
-"""`diff` and `record` for a test suite. See docs/runs.md."""
+"""`diff`, `record` and `watch` for a test suite."""
 
 import os
 import warnings
@@ -13,8 +13,7 @@ from tensorctl.options.declare import OUTPUT, Argument, call_with, declared
 from tensorctl.output.render import as_text
 from tensorctl_engine.core.errors import UsageError, suggestion
 from tensorctl_engine.formats import open_checkpoint
-from tensorctl_engine.record.agent.listeners.record import Choices
-from tensorctl_engine.record.capture import record_model
+from tensorctl_engine.record.capture import choices_of, record_model
 from tensorctl_engine.record.live import checkpoint_of
 
 __all__ = ["assert_matches", "record"]
@@ -86,16 +85,18 @@ def record(
     model: Any,
     path: str | os.PathLike[str],
     *,
-    steps: int = 1,
+    steps: int | str = 1,
     only: str | Sequence[str] = (),
     skip: str | Sequence[str] = (),
     gradients: bool = False,
+    ops: str | Sequence[str] = (),
 ) -> Iterator[None]:
-    """Save each layer's output while the block calls a PyTorch or Paddle model.
+    """Save each layer's output while the block calls a model, or an ONNX Runtime session.
 
+    The keywords are the options of `tensorctl record`; `steps` is a count, or as in "295:305".
     The file is written when the block ends, also by an exception. What it lacks is a warning.
     """
-    choices = Choices(steps, _words(only), _words(skip), gradients)
+    choices = choices_of(str(steps), _words(only), _words(skip), gradients, _words(ops))
     with record_model(model, os.fspath(path), choices) as done:
         yield
     for note in done[0].notes:

@@ -283,8 +283,7 @@ def test_a_long_table_is_cut_but_keeps_each_cause_and_scripts_get_every_row(run)
 
 
 def test_completion_offers_the_names_that_dequantize_gives(run):
-    parts = {"quantized": np.ones((2, 2), "i1"), "scale": np.ones((), "f4")}
-    parts["zero_point"] = np.zeros((), "i1")
-    save_file({f"w_{name}": each for name, each in parts.items()}, "q.safetensors")
+    parts = {"fc.weight": np.ones((2, 2), "i1"), "fc.weight_scale": np.ones((2, 1), "f4")}
+    save_file(parts, "q.safetensors")
     offered = run("__complete reduce --dequantize q.safetensors::").out
-    assert offered.split() == ["words", "q.safetensors::w"]
+    assert offered.split() == ["words", "q.safetensors::fc.weight"]
