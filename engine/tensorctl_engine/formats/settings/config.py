@@ -60,7 +60,7 @@ _COMMON_DEFAULTS = {
     "partial_rotary_factor": 1.0,
     "is_decoder": False,
     "is_encoder_decoder": False,
-    "is_causal": True,
+    "position_embedding_type": "absolute",
     "add_cross_attention": False,
     "tie_encoder_decoder": False,
     "id2label": {"0": "LABEL_0", "1": "LABEL_1"},
@@ -104,7 +104,9 @@ def model_config(checkpoint: Checkpoint) -> Config | None:
 def text_model(config: Config) -> Config:
     """With the settings of a multimodal model's language part at the top."""
     text = config.get("text_config")
-    return {**config, **text} if isinstance(text, dict) else config
+    if not isinstance(text, dict):
+        return config
+    return config | {key: text[key] for key in text if text[key] is not None or key not in config}
 
 
 def with_defaults(config: Config) -> Config:
@@ -115,6 +117,18 @@ def with_defaults(config: Config) -> Config:
     filled = {**_COMMON_DEFAULTS, **known, **config}
     implied = _implied(filled)
     return filled | {key: implied[key] for key in implied if filled.get(key) in (None, "auto")}
+
+
+def is_part(key: str, value: object) -> bool:
+    """Whether this is the config of one part of the model, such as its vision tower."""
+    return isinstance(value, dict) and ("model_type" in value or key.endswith("_config"))
+
+
+def stop_tokens(side_files: Files, config: Config) -> list[Any]:
+    """The ids that end a generation. A generation config replaces those of `config`."""
+    generation = read_config(side_files, "generation_config.json")
+    stating = with_defaults(text_model(config)) if generation is None else generation
+    return stops if isinstance(stops := stating.get("eos_token_id"), list) else []
 
 
 @cache
@@ -137,6 +151,8 @@ def _implied(config: Config) -> Config:
         implied["head_dim"] = count("qk_rope_head_dim") or width // heads
     if model_type == "gpt2":
         implied["intermediate_size"] = 4 * width
+    if model_type in ("deepseek_v2", "deepseek_v3"):
+        implied["scoring_func"] = "softmax" if model_type == "deepseek_v2" else "sigmoid"
     if model_type in ("mamba", "falcon_mamba"):
         implied["intermediate_size"] = count("expand") * width
         implied["time_step_rank"] = -(-width // 16)
@@ -161,10 +177,10 @@ def _settings_in(fields: Mapping[str, Any], file: str, depth: int) -> Config:
             continue
         if key in ("rope_parameters", "rope_scaling"):
             _add_rope(config, value, file)
-        elif isinstance(value, dict) and "model_type" in value:
+        elif is_part(key, value):
             config[key] = _settings_in(value, file, depth + 1)
         elif key in _SETS and value is not None and not isinstance(value, str):
-            config[key] = sorted(value if isinstance(value, list) else [value], key=repr)
+            config[key] = _as_set(value if isinstance(value, list) else [value])
         else:
             _state(config, _usual_key(key, fields), None if value in ({}, []) else value)
     if config.get("use_sliding_window") is False:
@@ -173,6 +189,11 @@ def _settings_in(fields: Mapping[str, Any], file: str, depth: int) -> Config:
         tied = config.pop("tie_word_embeddings", True)
         config.setdefault("scale_decoder_outputs", tied)
     return config
+
+
+def _as_set(items: list[Any]) -> list[Any]:
+    by_text = {repr(item): item for item in items}
+    return [by_text[text] for text in sorted(by_text, key=lambda text: (len(text), text))]
 
 
 def _usual_key(key: str, fields: Mapping[str, Any]) -> str:

@@ -25,6 +25,6 @@ def as_numbers(value: object) -> Array | None:
     return None
 
 
-def plain_number(number: np.generic) -> Any:
-    """Python's own number. A float32 or float16 gives the shortest decimal that rounds to it."""
+def plain_number(number: Any) -> Any:
+    """Python's number for NumPy's. A float32 gives the shortest decimal that rounds to it."""
     return float(str(number)) if isinstance(number, np.floating) else number.item()

@@ -1,0 +1,263 @@
+"""A folder's tokenizer, from whichever files hold it.
+
+A folder often states one thing in several files, and loaders differ in which they believe. So such
+a thing is kept as the set of all that is stated.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from tensorctl_engine.core.errors import LimitError, TensorctlError
+from tensorctl_engine.formats.checkpoint import Checkpoint
+from tensorctl_engine.formats.settings.files import Files, read_object, read_text
+from tensorctl_engine.formats.settings.pipeline import Pipeline, pipeline_of
+from tensorctl_engine.formats.settings.sentencepiece import Pieces, read_pieces
+from tensorctl_engine.io.validation import damaged
+
+MAX_TOKEN_ID = 5_000_000
+ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+PIECE_FILES = ("tokenizer.model", "spiece.model", "spm.model")
+# The files that hold a whole vocabulary, in the order in which loaders prefer them.
+VOCABULARY_FILES = ("tokenizer.json", *PIECE_FILES, "vocab.json", "vocab.txt")
+# Those that are known only by their bytes.
+OPAQUE_FILES = (
+    *("sentencepiece.bpe.model", "source.spm", "target.spm"),
+    *("tekken.json", "qwen.tiktoken", "tiktoken.model"),
+)
+_FLAGS = (
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case", "strip_accents"),
+    *("tokenize_chinese_chars", "split_special_tokens", "legacy"),
+)
+_MATCHING = ("special", "lstrip", "rstrip", "single_word", "normalized")
+_ANGLED = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+# What a tokenizer's class assumes, by the first word of the class or of the model's type.
+_DEFAULT_ROLES = {
+    "gpt2": dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>"),
+    "qwen2": dict.fromkeys(("eos", "unk", "pad"), "<|endoftext|>"),
+    "llama": _ANGLED,
+    "gemma": {"bos": "<bos>", "eos": "<eos>", "unk": "<unk>", "pad": "<pad>"},
+    "t5": {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"},
+    **{
+        family: {role: f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+        for family in ("bert", "distilbert", "electra")
+    },
+    **{
+        family: _ANGLED | {"cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
+        for family in ("roberta", "xlmroberta", "bart")
+    },
+}
+
+
+class Vocabulary(NamedTuple):
+    """What one file of `VOCABULARY_FILES` holds."""
+
+    kind: str  # BPE, Unigram, WordPiece or WordLevel
+    tokens: list[str | None]  # by id
+    merges: list[str] | None = None  # each is two tokens with a space between them
+    scores: list[float] | None = None
+    pipeline: Pipeline | None = None
+    pieces: Pieces | None = None
+    added: tuple[dict[str, Any], ...] = ()
+
+
+class Tokenizer(NamedTuple):
+    vocabulary: Vocabulary  # whose tokens include the added ones
+    # By id, the tokens that are matched whole before text is split. Each statement about one is
+    # the names of those of its options that are on, such as "special".
+    added: dict[int, set[tuple[str, ...]]]
+    roles: dict[str, set[str | None]]  # such as "eos"; with the defaults of its class
+    flags: dict[str, set[bool]]  # those of tokenizer_config.json, and what the vocabulary implies
+    stated: frozenset[str]  # the roles and flags that tokenizer_config.json itself states
+
+
+def vocabulary_files(files: Files) -> list[str]:
+    """Those that can be read. Llama 3 has tiktoken's text under SentencePiece's name."""
+    present = [name for name in VOCABULARY_FILES if name in files]
+    return [name for name in present if files[name].head(5) != b"IQ== "]
+
+
+def is_tokenizer_file(name: str) -> bool:
+    starts = ("tokenizer", "special_tokens", "added_tokens", "merges", "chat_t", "additional_chat")
+    return name in (*VOCABULARY_FILES, *OPAQUE_FILES) or name.startswith(starts)
+
+
+def read_tokenizer(files: Files, name: str) -> Tokenizer:
+    """The tokenizer whose vocabulary is in the file `name` among a folder's `files`."""
+    vocabulary = read_vocabulary(files, name)
+    config = read_object(files, "tokenizer_config.json") or {}
+    family = _family(config, files)
+    older = (
+        {} if "added_tokens_decoder" in config else read_object(files, "special_tokens_map.json")
+    )
+    with _of_the_right_form(files, "tokenizer_config.json", "special_tokens_map.json", name):
+        roles = _roles(config, older or {})
+        stated = frozenset([*roles, *(flag for flag in _FLAGS if config.get(flag) is not None)])
+        decoder = config.get("added_tokens_decoder") or {}
+        entries = [*vocabulary.added, *({**decoder[key], "id": int(key)} for key in decoder)]
+        if family == "t5" and vocabulary.pieces and not entries:
+            count, end = config.get("extra_ids", 100), len(vocabulary.tokens)
+            ids = range(end + min(count, MAX_TOKEN_ID) - 1, end - 1, -1)
+            entries = [{"id": at, "content": f"<extra_id_{n}>"} for n, at in enumerate(ids)]
+    with _of_the_right_form(files, "added_tokens.json", "tokenizer_config.json", name):
+        listed = read_object(files, "added_tokens.json") or {}
+        entries += [{"id": at, "content": text} for text, at in listed.items()]
+        added = _add_tokens(vocabulary.tokens, entries, files[name].name)
+    for role, default in _DEFAULT_ROLES.get(family, {}).items():
+        roles.setdefault(role, {default})
+    for text in {text for texts in roles.values() for text in texts if text}:
+        if text in vocabulary.tokens:
+            added.setdefault(vocabulary.tokens.index(text), set())
+    return Tokenizer(vocabulary, added, roles, _flags(config, vocabulary, family), stated)
+
+
+def token_count(checkpoint: Checkpoint) -> int | None:
+    """The highest id of the tokenizer in the checkpoint's folder, plus one. None without one."""
+    for files in (checkpoint.side_files, checkpoint.beside):
+        if names := vocabulary_files(files):
+            return len(read_tokenizer(files, names[0]).vocabulary.tokens)
+    return None
+
+
+def read_vocabulary(files: Files, name: str) -> Vocabulary:
+    source = files[name]
+    if name in PIECE_FILES:
+        pieces = read_pieces(source)
+        return Vocabulary(pieces.kind, list(pieces.texts), scores=pieces.scores, pieces=pieces)
+    if name == "vocab.txt":
+        return Vocabulary("WordPiece", list(read_text(source).removesuffix("\n").split("\n")))
+    fields = read_object(files, name) or {}
+    with _of_the_right_form(files, name):
+        if name == "tokenizer.json":
+            return _whole_tokenizer(fields, source.name)
+        if any(isinstance(value, dict) for value in fields.values()):  # one for each language
+            fields = {f"{key}: {text}": 0 for key in fields for text in fields[key].items()}
+            return Vocabulary("WordLevel", list(fields))
+        tokens = _by_id(fields, source.name)
+    if "merges.txt" not in files:
+        return Vocabulary("WordLevel", tokens)
+    lines = read_text(files["merges.txt"]).split("\n")
+    return Vocabulary("BPE", tokens, [m for m in lines if m and not m.startswith("#version")])
+
+
+def chat_templates(files: Files) -> dict[str, str]:
+    """By name, of which the usual one is "default"."""
+    config = read_object(files, "tokenizer_config.json") or {}
+    for_processor = read_object(files, "chat_template.json") or {}
+    stated = for_processor.get("chat_template") or config.get("chat_template")
+    if "chat_template.jinja" in files:
+        stated = read_text(files["chat_template.jinja"])
+    with _of_the_right_form(files, "chat_template.json", "tokenizer_config.json"):
+        if isinstance(stated, list):
+            stated = {entry["name"]: entry["template"] for entry in stated}
+        named = {"default": stated} if isinstance(stated, str) else dict(stated or {})
+        for path in files:
+            if found := re.fullmatch(r"additional_chat_templates/(.*)\.jinja", path):
+                named[found[1]] = read_text(files[path])
+        return {name: as_jinja_reads(text) for name, text in named.items()}
+
+
+def as_jinja_reads(template: str) -> str:
+    return template.replace("\r\n", "\n").removesuffix("\n")
+
+
+@contextmanager
+def _of_the_right_form(files: Files, *names: str) -> Iterator[None]:
+    """JSON of another form than a tokenizer's shows as one of Python's errors on the way."""
+    try:
+        yield
+    except TensorctlError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        file = next(files[name].name for name in names if name in files)
+        cause = (
+            f"it lacks {error}" if isinstance(error, KeyError) else "a field is of the wrong type"
+        )
+        raise damaged(file, f"it is no sound tokenizer, as {cause}") from None
+
+
+def _whole_tokenizer(fields: dict[str, Any], file: str) -> Vocabulary:
+    model, pipeline = fields["model"], pipeline_of(fields)
+    vocab, added = model["vocab"], tuple(fields.get("added_tokens") or ())
+    if isinstance(vocab, list):
+        tokens, scores = [text for text, _ in vocab], [float(score) for _, score in vocab]
+        "".join(tokens)  # raises unless all are text
+        return Vocabulary("Unigram", tokens, None, scores, pipeline, added=added)
+    merges = None
+    if "merges" in model or model.get("type") == "BPE":
+        merges = [each if type(each) is str else " ".join(each) for each in model["merges"]]
+    usual = "BPE" if merges is not None else "WordPiece"  # the oldest files state no type
+    return Vocabulary(
+        model.get("type", usual), _by_id(vocab, file), merges, None, pipeline, None, added
+    )
+
+
+def _by_id(ids: Mapping[str, int], file: str) -> list[str | None]:
+    tokens: list[str | None] = []
+    _place(tokens, ids.items(), file)
+    return tokens
+
+
+def _place(tokens: list[str | None], entries: Iterable[tuple[str, int]], file: str) -> None:
+    """Two texts that claim one id are both kept."""
+    for text, at in entries:
+        if at < 0 or type(text) is not str:
+            raise TypeError
+        if at >= len(tokens):
+            if at > MAX_TOKEN_ID:
+                raise LimitError(f"{file} has a token's id past the limit of {MAX_TOKEN_ID:,}")
+            tokens += [None] * (at + 1 - len(tokens))
+        earlier = tokens[at]
+        tokens[at] = text if earlier is None or earlier == text else f"{earlier} or {text}"
+
+
+def _add_tokens(
+    tokens: list[str | None], entries: list[dict[str, Any]], file: str
+) -> dict[int, set[tuple[str, ...]]]:
+    added: dict[int, set[tuple[str, ...]]] = {}
+    for entry in entries:
+        statements = added.setdefault(entry["id"], set())
+        if "special" in entry:
+            statements.add(tuple(option for option in _MATCHING if entry.get(option)))
+    texts = dict.fromkeys((entry["content"], entry["id"]) for entry in entries)
+    for _, at in texts:
+        if 0 <= at < len(tokens):  # an added token may take the place of a reserved one
+            tokens[at] = None
+    _place(tokens, texts, file)
+    return added
+
+
+def _family(config: Mapping[str, Any], files: Files) -> str:
+    name = config.get("tokenizer_class") or (read_object(files, "config.json") or {}).get(
+        "model_type"
+    )
+    return re.sub(r"tokenizer(fast)?$|-", "", str(name).lower())
+
+
+def _roles(*statements: Mapping[str, Any]) -> dict[str, set[str | None]]:
+    roles: dict[str, set[str | None]] = {}
+    for stating in statements:
+        for role in ROLES:
+            if (key := f"{role}_token") in stating:
+                text = stating[key]["content"] if isinstance(stating[key], dict) else stating[key]
+                if not isinstance(text, str | None):
+                    raise TypeError
+                roles.setdefault(role, set()).add(text)
+    return roles
+
+
+def _flags(config: Mapping[str, Any], vocabulary: Vocabulary, family: str) -> dict[str, set[bool]]:
+    flags = {flag: {bool(config[flag])} for flag in _FLAGS if config.get(flag) is not None}
+    for flag, value in vocabulary.pipeline.flags().items() if vocabulary.pipeline else ():
+        flags.setdefault(flag, set()).add(value)
+    if vocabulary.kind == "WordPiece":
+        flags.setdefault("strip_accents", flags.setdefault("do_lower_case", {True}))
+        flags.setdefault("tokenize_chinese_chars", {True})
+    if family in ("llama", "gemma", "t5"):
+        flags.setdefault("add_bos_token", {family != "t5"})
+        flags.setdefault("add_eos_token", {family == "t5"})
+    flags.setdefault("split_special_tokens", {False})
+    return flags
