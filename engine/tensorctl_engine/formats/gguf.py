@@ -25,7 +25,7 @@ from tensorctl_engine.formats.checkpoint import (
     Undecodable,
 )
 from tensorctl_engine.formats.companions import path_beside
-from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES, GgmlBlocks
+from tensorctl_engine.formats.encodings.ggml import BLOCK_TYPES, GgmlBlocks, with_scale_tensors
 from tensorctl_engine.formats.encodings.storage import decoded_tensor
 from tensorctl_engine.formats.settings.numbers import plain_number
 from tensorctl_engine.formats.shards import (
@@ -69,6 +69,11 @@ class _Entry(NamedTuple):
 
 def read(source: ByteSource) -> Checkpoint:
     """The first part of a split file stands for the whole, as it does for llama.cpp."""
+    whole = _read_parts(source)
+    return whole._replace(tensors=with_scale_tensors(whole.tensors))
+
+
+def _read_parts(source: ByteSource) -> Checkpoint:
     first = _read_part(source, {})
     number, count = first.metadata.get("split.no", 0), first.metadata.get("split.count", 1)
     if type(number) is not int or type(count) is not int or not 0 <= number < max(count, 1):

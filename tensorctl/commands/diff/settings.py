@@ -6,7 +6,7 @@ from shlex import quote
 
 from tensorctl.output.report import Fields, Line, Rows
 from tensorctl.output.text import counted
-from tensorctl_engine.analysis.diff.settings import Setting, SettingsDiff
+from tensorctl_engine.analysis.diff.settings import Setting, SettingsDiff, Words
 
 SETTINGS_TYPES = {
     "settings": [
@@ -82,5 +82,5 @@ def _text(value: object) -> str:
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
-    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = value if isinstance(value, Words) else json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

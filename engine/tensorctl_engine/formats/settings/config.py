@@ -157,7 +157,11 @@ def _implied(config: Config) -> Config:
         implied["intermediate_size"] = count("expand") * width
         implied["time_step_rank"] = -(-width // 16)
     if model_type in ("t5", "mt5", "umt5"):
-        implied["num_decoder_layers"] = layers
+        gated, _, activation = str(config.get("feed_forward_proj")).rpartition("-")
+        implied["dense_act_fn"] = "gelu_new" if gated and activation == "gelu" else activation
+        implied |= {"is_gated_act": bool(gated), "num_decoder_layers": layers}
+    if isinstance(backbone := config.get("backbone_config"), dict) and "backbone" in backbone:
+        implied["backbone"] = backbone["backbone"]
     if pattern := _LAYER_PATTERNS.get(str(model_type)):
         period = count("sliding_window_pattern") or count("full_attention_interval") or pattern[0]
         implied["layer_types"] = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorctl_engine.io.sources import ByteSource
@@ -36,9 +36,25 @@ def read_text(source: ByteSource) -> str:
         raise damaged(source.name, f"it is not UTF-8 at byte {error.start:,}") from None
 
 
-def within(files: Files, folder: str) -> Files:
+class Within(Mapping[str, ByteSource]):
     """The files under `folder`, which is empty or ends in a slash, by their paths from there."""
-    return {name.removeprefix(folder): files[name] for name in files if name.startswith(folder)}
+
+    def __init__(self, files: Files, folder: str) -> None:
+        self._files = files
+        self._folder = folder
+
+    def __getitem__(self, name: str) -> ByteSource:
+        return self._files[self._folder + name]
+
+    def __contains__(self, name: object) -> bool:
+        return f"{self._folder}{name}" in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        inside = (path for path in self._files if path.startswith(self._folder))
+        return (path.removeprefix(self._folder) for path in inside)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def same_bytes(one: ByteSource, other: ByteSource) -> bool:

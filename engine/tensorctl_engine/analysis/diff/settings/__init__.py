@@ -16,13 +16,14 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     Setting,
     SettingsOptions,
     TensorNames,
+    Words,
 )
 from tensorctl_engine.analysis.selection import matches
 from tensorctl_engine.core.errors import FileError, LimitError, TensorctlError, UsageError, option
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.settings.numbers import CLASS_LABEL
 
-__all__ = ["Setting", "SettingsDiff", "SettingsOptions", "compare_settings"]
+__all__ = ["Setting", "SettingsDiff", "SettingsOptions", "Words", "compare_settings"]
 
 
 class SettingsDiff(NamedTuple):

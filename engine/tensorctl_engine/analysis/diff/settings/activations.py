@@ -12,6 +12,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     Setting,
     SettingsOptions,
     TensorNames,
+    Words,
 )
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.formats.checkpoint import Checkpoint
@@ -35,7 +36,7 @@ def _unverified(actual: Checkpoint, names: set[str]) -> Iterator[Finding]:
         if saved.name in names and saved.tensor.dtype.inexact and "zero" not in saved.name:
             scales = saved.tensor.numpy().astype(np.float64).reshape(-1)
             if (unsound := scales[~((scales > 0) & (scales < np.inf))]).size:
-                yield Setting(saved.name, float(unsound[0]), "a positive number", False)
+                yield Setting(saved.name, float(unsound[0]), Words("a positive number"), False)
     if names:
         text = "the scales of ACTUAL's activations have no original; only runs show if they suit"
         yield Note("activations", text)

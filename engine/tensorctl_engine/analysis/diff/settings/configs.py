@@ -21,7 +21,7 @@ from tensorctl_engine.formats.settings.config import (
     stop_tokens,
     with_defaults,
 )
-from tensorctl_engine.formats.settings.files import Files, read_json, within
+from tensorctl_engine.formats.settings.files import Files, Within, read_json
 
 # Those of transformers, peft, diffusers, sentence-transformers, timm, and Meta's and Mistral's own.
 _CONFIGS = (
@@ -43,7 +43,7 @@ def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
             yield compared(path, read_json(actual[path]), read_json(expected[path]))
         elif file == "config.json":
             folder += "/" if folder else ""
-            yield from _models(within(actual, folder), within(expected, folder), folder)
+            yield from _models(Within(actual, folder), Within(expected, folder), folder)
         else:
             ours, theirs = read_config(actual, path), read_config(expected, path)
             prefix = "" if path == "adapter_config.json" else f"{path.removesuffix('.json')}/"

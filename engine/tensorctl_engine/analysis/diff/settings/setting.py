@@ -50,6 +50,10 @@ class SettingsOptions(NamedTuple):
         return name
 
 
+class Words(str):
+    """Stands for a value that is too long to give, or that is only described."""
+
+
 class Setting(NamedTuple):
     name: str
     # Values that JSON can hold. Of a long one, they are the first part that differs.
@@ -139,7 +143,7 @@ def by_parts(
 ) -> Setting:
     """A setting of `count` parts. `differing` gives each one's position and both its values."""
     if not differing:
-        return Setting(name, f"{count:,} items", f"{count:,} items", True, keys)
+        return Setting(name, Words(f"{count:,} items"), Words(f"{count:,} items"), True, keys)
     position, actual, expected = differing[0]
     more = len(differing) - 1
     return Setting(name, _brief(actual), _brief(expected), False, keys, position, part, more)
@@ -171,7 +175,7 @@ def _is_long(value: Any) -> bool:
 
 
 def _brief(value: Any) -> Any:
-    return f"{len(value):,} items" if _is_long(value) else value
+    return Words(f"{len(value):,} items") if _is_long(value) else value
 
 
 def _differing_items(actual: list[Any], expected: list[Any]) -> list[tuple[int, Any, Any]]:

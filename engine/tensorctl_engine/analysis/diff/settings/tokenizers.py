@@ -11,11 +11,12 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     Finding,
     Note,
     Setting,
+    Words,
     by_parts,
     compared,
 )
 from tensorctl_engine.core.side import Side
-from tensorctl_engine.formats.settings.files import Files, same_bytes, within
+from tensorctl_engine.formats.settings.files import Files, Within, same_bytes
 from tensorctl_engine.formats.settings.pipeline import Pipeline, Slot, Step
 from tensorctl_engine.formats.settings.tokenizer import (
     OPAQUE_FILES,
@@ -36,7 +37,7 @@ def compare_tokenizers(actual: Files, expected: Files) -> Iterator[Finding]:
     paths = (posixpath.split(path) for path in expected)
     for folder in sorted({folder for folder, file in paths if file in _ANY_VOCABULARY}):
         folder += "/" if folder else ""
-        ours, theirs = within(actual, folder), within(expected, folder)
+        ours, theirs = Within(actual, folder), Within(expected, folder)
         if has_tokenizer(ours):
             yield from _named_after(folder, _tokenizers(ours, theirs))
         elif not folder:
@@ -54,7 +55,7 @@ def compare_templates(actual: Mapping[str, str], expected: Mapping[str, str]) ->
         ours, theirs = actual.get(which), expected.get(which)
         row = compared(name, ours, theirs, "chat_template", part="line")
         if row.position is None:
-            lengths = [text and f"{len(text):,} characters" for text in (ours, theirs)]
+            lengths = [text and Words(f"{len(text):,} characters") for text in (ours, theirs)]
             row = row._replace(actual=lengths[0], expected=lengths[1])
         yield row
 
@@ -80,7 +81,7 @@ def _tokenizers(actual: Files, expected: Files) -> Iterator[Finding]:
     opaque = [n for n in _ANY_VOCABULARY if n in actual and n in expected and n not in shared]
     for name in opaque:
         if same_bytes(actual[name], expected[name]):
-            yield Setting(name, "the same bytes", "the same bytes", True)
+            yield Setting(name, Words("the same bytes"), Words("the same bytes"), True)
         else:
             yield Doubt(name, f"{name} differs, and tensorctl does not read such a file")
     if our_files and their_files:
@@ -130,7 +131,7 @@ def _vocabularies(actual: Vocabulary, expected: Vocabulary) -> Iterator[Finding]
 
 def _pipelines(actual: Pipeline, expected: Pipeline, tokens: list[str | None]) -> Iterator[Setting]:
     def steps(name: str, ours: list[Step], theirs: list[Step], key: str) -> Setting:
-        texts = (", then ".join(map(str, side)) or None for side in (ours, theirs))
+        texts = (Words(" + ".join(map(str, side))) or None for side in (ours, theirs))
         return Setting(name, next(texts), next(texts), ours == theirs, (key,))
 
     def word(slot: Slot) -> str:
@@ -170,5 +171,5 @@ def _special_tokens(actual: Tokenizer, expected: Tokenizer, alike: bool) -> Iter
         ours, theirs = actual.added.get(at), expected.added.get(at)
         is_one_sided = alike and (ours is None) != (theirs is None)
         if is_one_sided or (ours and theirs and not ours <= theirs):
-            differing.append((at, matching(ours), matching(theirs)))
+            differing.append((at, Words(matching(ours)), Words(matching(theirs))))
     yield by_parts("added tokens", differing, len(expected.added), part="id")

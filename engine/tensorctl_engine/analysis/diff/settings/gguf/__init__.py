@@ -14,6 +14,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     Note,
     Setting,
     TensorNames,
+    Words,
     compare_stated,
     compared,
 )
@@ -82,7 +83,11 @@ def _two_ggufs(actual: Keys, expected: Keys, of_tokenizer: bool) -> Iterator[Fin
     def judge(key: str, ours: Any, theirs: Any) -> Setting:
         name, part = _LONG.get(key, (key, None))
         row = compared(name, ours, theirs, key, part=part)
-        return row._replace(actual="the same", expected="the same") if part and row.agrees else row
+        return (
+            row._replace(actual=Words("the same"), expected=Words("the same"))
+            if part and row.agrees
+            else row
+        )
 
     ours, theirs = settings(actual), settings(expected)
     if ("tokenizer.ggml.tokens" in ours) != ("tokenizer.ggml.tokens" in theirs):

@@ -18,6 +18,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     Finding,
     Note,
     Setting,
+    Words,
     by_parts,
     compared,
     name_of,
@@ -119,7 +120,7 @@ def _known(
             yield _not_carried(source, accepted[0], needed)
         else:
             yield compared(source, accepted[0], needed)._replace(unstated_in=Side.ACTUAL)
-    window = filled.get("sliding_window")
+    window = filled.get("use_sliding_window", True) and filled.get("sliding_window")
     if architecture.ignores_window and window and window < filled.get("max_position_embeddings", 0):
         text = f"llama.cpp runs {name} with no sliding window, so it differs past {window:,} tokens"
         yield Note("sliding window", text)
@@ -166,7 +167,7 @@ def _tables(tables: dict[str, Tensor], config: Config) -> Iterator[Setting]:
             yield by_parts(name, differing, len(ours), "rope_scaling")
         elif factors is not None and set(factors) != {1}:
             lost = Setting(
-                name, None, f"the factors of {kind} rope scaling", False, ("rope_scaling",)
+                name, None, Words(f"the factors of {kind} rope scaling"), False, ("rope_scaling",)
             )
             yield lost._replace(unstated_in=Side.ACTUAL)
 
@@ -193,7 +194,9 @@ def _unverified(tables: dict[str, Tensor]) -> Iterator[Finding]:
     for name, table in tables.items():
         factors = _factors(table)
         unsound = [
-            (at, f, "a positive number") for at, f in enumerate(factors) if not 0 < f < np.inf
+            (at, f, Words("a positive number"))
+            for at, f in enumerate(factors)
+            if not 0 < f < np.inf
         ]
         if unsound:
             yield by_parts(name, unsound, len(factors))

@@ -20,6 +20,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     Finding,
     Note,
     Setting,
+    Words,
     by_parts,
     compared,
 )
@@ -69,7 +70,12 @@ _ROLE_KEYS = {
     "mask_token_id": ("mask",),
 }
 # Without the others, llama.cpp still makes the same ids of a text and stops at the same place.
-_NEEDED_ROLES = {"gpt2": ("bos", "eos"), "bert": ("unk", "sep")}
+_NEEDED_ROLES = {
+    "gpt2": ("bos", "eos"),
+    "llama": ("bos", "eos"),
+    "t5": ("eos", "unk"),
+    "bert": ("unk", "sep"),
+}
 _KINDS = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "t5": "Unigram", "bert": "WordPiece"}
 
 
@@ -213,7 +219,7 @@ def _token_types(keys: Keys, tokenizer: Tokenizer, pieces: Pieces | None) -> Set
 
 def _type_name(number: int) -> str:
     known = {member.value: member.name.lower().replace("_", "-") for member in PieceType}
-    return known.get(number, str(number))
+    return Words(known.get(number, number))
 
 
 def _special_tokens(
@@ -233,7 +239,7 @@ def _special_tokens(
 
     def shown(at: Any) -> str | None:
         text = tokens[at] if type(at) is int and 0 <= at < len(tokens) else None
-        return None if at is None else f"{at} {text or ''}".rstrip()
+        return None if at is None else Words(f"{at} ({text})" if text else at)
 
     for key, (role, *others) in _ROLE_KEYS.items():
         own = of_tokenizer(role) | of_config(config, role)
@@ -243,7 +249,7 @@ def _special_tokens(
         if pipeline and role in ("bos", "eos"):
             edge = pipeline.single[0 if role == "bos" else -1].content
             allowed |= {edge} if isinstance(edge, int) else set()
-        is_needed = role in _NEEDED_ROLES.get(keys["model"], ("bos", "eos", "unk"))
+        is_needed = role in _NEEDED_ROLES[keys["model"]]
         is_written = role in tokenizer.stated or of_config(config, role)
         if allowed and (key in stated or (own and is_needed and is_written)):
             names = {shown(at) for at in allowed}
@@ -256,7 +262,7 @@ def _further_stops(keys: Keys, tokenizer: Tokenizer) -> Iterator[Setting]:
     for role in ("eot", "eom"):
         if (at := keys.get(key := f"{role}_token_id")) is not None:
             is_added = at in tokenizer.added
-            needed = at if is_added else "one of the added tokens"
+            needed = at if is_added else Words("one of the added tokens")
             yield Setting(f"{role} token", at, needed, is_added, (_START + key,))
 
 
@@ -303,7 +309,13 @@ def _splitting(name: str, pipeline: Pipeline) -> Finding:
         return Doubt("splitting", f"tensorctl does not know how llama.cpp's '{name}' splits text")
     if theirs is None and name != "default":
         return Doubt("splitting", f"the tokenizer.json may split text otherwise than '{name}' does")
-    needed = name if ours is theirs else theirs.names[0] if theirs else "that of the tokenizer.json"
+    needed = (
+        name
+        if ours is theirs
+        else theirs.names[0]
+        if theirs
+        else Words("that of the tokenizer.json")
+    )
     return Setting("splitting", name, needed, ours is theirs, (f"{_START}pre", "pre_tokenizer"))
 
 
@@ -346,8 +358,10 @@ def _sentencepiece(
         yield by_parts("token scores", differing, count, f"{_START}scores", part="id")
     elif len(set(ours)) == 1:
         # The scores are the order of the merges. The converter takes them from tokenizer.model.
-        needed = "those of a tokenizer.model, which the folder lacks"
-        yield Setting("token scores", f"all {ours[0]:g}", needed, False, (f"{_START}scores",))
+        needed = Words("those of a tokenizer.model, which the folder lacks")
+        yield Setting(
+            "token scores", Words(f"all {ours[0]:g}"), needed, False, (f"{_START}scores",)
+        )
     else:
         yield Doubt("token scores", "the folder lacks the tokenizer.model that has the scores")
     if pieces and keys["model"] == "t5":

@@ -17,6 +17,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     Setting,
     SettingsOptions,
     TensorNames,
+    Words,
     compared,
 )
 from tensorctl_engine.core.errors import option
@@ -92,7 +93,7 @@ def _models(actual: Graph, expected: Graph, *, options: SettingsOptions) -> Iter
     differing = {row.name for row in rows}
     for operation in theirs.operations:
         if (name := f"node {operation.name}") not in differing:
-            yield Setting(name, operation.type, operation.type, True)
+            yield Setting(name, Words(operation.type), Words(operation.type), True)
 
 
 def _plain_web(graph: Graph, cast: bool) -> tuple[Web, list[Setting]]:
@@ -169,7 +170,8 @@ def _shapes_agree(ours: Port, theirs: Port, binds: bool) -> bool:
     )
 
 
-def _port_text(port: Port) -> str:
+def _port_text(port: Port) -> Words:
     if port.shape is None:
-        return port.type
-    return f"{port.type} [{','.join('?' if axis is None else str(axis) for axis in port.shape)}]"
+        return Words(port.type)
+    axes = ",".join("?" if axis is None else str(axis) for axis in port.shape)
+    return Words(f"{port.type} [{axes}]")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorctl_engine.analysis.diff.compare import compare
+from tensorctl_engine.analysis.diff.settings.setting import Words
 from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import default_tolerance
@@ -65,7 +66,7 @@ def agree(actual: Tensor, expected: Tensor, cast: bool) -> bool:
 
 def shown(tensor: Tensor) -> Any:
     if tensor.size > _MOST_SHOWN or tensor.dtype.kind == "complex":
-        return f"{tensor.dtype} {list(tensor.shape)}"
+        return Words(f"{tensor.dtype} {list(tensor.shape)}")
     values = tensor.numpy()
     if tensor.dtype.inexact and values.dtype.kind != "f":
         values = values.astype(np.float32)

@@ -18,7 +18,7 @@ from tensorctl_engine.analysis.diff.settings.onnx.conversions import (
     unequal_grids,
 )
 from tensorctl_engine.analysis.diff.settings.onnx.flow import Operation, Value, Web
-from tensorctl_engine.analysis.diff.settings.setting import Setting, SettingsOptions, same
+from tensorctl_engine.analysis.diff.settings.setting import Setting, SettingsOptions, Words, same
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
 
@@ -101,7 +101,7 @@ class NodeComparer:
     ) -> Iterator[Difference]:
         name = f"node {theirs.name}"
         if (ours.type, ours.domain) != (theirs.type, theirs.domain):
-            kinds = (f"{each.domain}.{each.type}".lstrip(".") for each in (ours, theirs))
+            kinds = (Words(f"{each.domain}.{each.type}".lstrip(".")) for each in (ours, theirs))
             yield Difference(Setting(name, next(kinds), next(kinds), False, part="type"), True)
         else:
             yield from self._of_attributes(name, ours, theirs)
@@ -149,10 +149,12 @@ class NodeComparer:
             are_inputs = not (ours.maker or ours.constant or theirs.maker or theirs.constant)
             agrees = are_inputs and ours.name == theirs.name
         if not agrees:
-            shown = _described(ours), _described(theirs)
+            shown = tuple(map(_described, (ours, theirs)))
             if shown[0] == shown[1] and ours and theirs and ours.constant and theirs.constant:
-                shown = _first_difference(ours.constant.tensor, theirs.constant.tensor)
-            yield Setting(name, *shown, False, part=part)
+                shown = tuple(
+                    map(Words, _first_difference(ours.constant.tensor, theirs.constant.tensor))
+                )
+            yield Setting(name, shown[0], shown[1], False, part=part)
         elif ours and theirs and ours.quantizer and theirs.quantizer:
             yield from unequal_grids(ours.quantizer, theirs.quantizer)
 
