@@ -58,7 +58,8 @@ def test_positions_are_in_actuals_own_shape():
         if not row.passed
     } == {"blk.1.attn_q.weight": (5, 2), "values[1]": (1, 3, 6)}
     [why] = [row.comparison.why for row in result.rows if row.pair.label == "values[1]"]
-    assert why.detail.startswith("within the slice [1], every mismatch is in [3, 6]")
+    assert why.within_slice == "1"
+    assert why.detail.startswith("every mismatch is in [3, 6]")
 
 
 def test_a_bias_alone_does_not_make_a_rule_match():

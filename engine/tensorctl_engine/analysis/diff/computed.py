@@ -33,8 +33,14 @@ def compare_computed(
             quantized = found.verdict == Verdict.QUANTIZED
             return found._replace(verdict=Verdict.QUANTIZED if quantized else Verdict.ROUNDED)
         failures.append(found)
-    found = min(failures, key=lambda each: each.tally.mismatches if each.tally else 0)
+    # The finest dtype gives the truest distances, unless a coarser one explains most elements.
+    fewest = min(map(_mismatches, failures))
+    found = next(each for each in failures if _mismatches(each) <= 2 * fewest)
     return found._replace(why=_cause(pair, compare) or found.why) if explain else found
+
+
+def _mismatches(found: Comparison) -> int:
+    return found.tally.mismatches if found.tally else 0
 
 
 def _likely_dtypes(pair: ComputedPair, compare: Compare) -> Sequence[DType]:

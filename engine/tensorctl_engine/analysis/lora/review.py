@@ -28,7 +28,7 @@ from tensorctl_engine.runtime.sweep import Blocks, sweep
 SLOPE_MARGIN = 0.05
 STANDARD_ERRORS = 5
 # There is no verdict unless a merge at half its scale would fail.
-_WIDEST_LIMIT = 0.4
+WIDEST_LIMIT = 0.4
 
 
 class Sums(NamedTuple):
@@ -70,6 +70,10 @@ class Sums(NamedTuple):
     def passes(self) -> bool:
         return abs(self.slope) <= self.limit
 
+    @property
+    def is_vague(self) -> bool:
+        return self.limit > WIDEST_LIMIT
+
 
 def reviewed(
     pairs: Sequence[Pair], comparisons: Sequence[Comparison], criteria: Sequence[Criteria]
@@ -99,7 +103,7 @@ def reviewed(
     for at in unsettled:
         if not any(sums.passes for sums in pooled):
             found[at] = _failed(found[at], _cause_by_slope(best))
-        elif best.limit > _WIDEST_LIMIT:
+        elif best.is_vague:
             found[at] = found[at]._replace(
                 doubt="the adapter changes the weights too little to be seen through their "
                 "quantisation; check the merge before it is quantised, and this against that"

@@ -6,6 +6,7 @@ roundings on the way can move it, for a tool that works in a given dtype.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -243,12 +244,12 @@ class AddLowRank(Operation):
     def slack(self, block: Block, working: DType) -> Array | float:
         left, right = self._factors(block)
         # No element of the product, and no partial sum, is larger than this.
-        largest = float(
-            np.sqrt(np.square(left).sum(axis=1).max() * np.square(right).sum(axis=0).max())
-        )
-        in_sums = largest * (4 + np.sqrt(len(right))) * float(np.finfo(left.dtype).eps)
+        largest = np.linalg.norm(left, axis=1).max() * np.linalg.norm(right, axis=0).max()
+        in_sums = float(largest * (4 + len(right) ** 0.5) * np.finfo(left.dtype).eps)
+        if not math.isfinite(in_sums):
+            return 0.0
         if working.itemsize >= left.itemsize:
-            return float(in_sums) if np.isfinite(in_sums) else 0.0
+            return in_sums
         # Both factors may have been rounded. Those errors add up like noise, of which this is
         # eight standard deviations. Then the product is rounded, scaled and rounded again.
         slack: Array = 5 * np.sqrt(np.square(left) @ np.square(right)) + 2 * np.abs(left @ right)
