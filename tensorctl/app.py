@@ -23,6 +23,7 @@ JOBS = {
     },
     "Debug a run": {
         "record": "Save each layer's output while a program runs, for diff --first.",
+        "watch": "Stop a program at its first harmful NaN, and name the operation.",
     },
     "Find a framework's bugs": {
         "check": "Search a framework, or your own kernels, for tensor bugs.",

@@ -9,6 +9,7 @@ from typing import Any
 from tensorctl.commands import diff as diff_command
 from tensorctl.commands.diff.options import Comparing
 from tensorctl.commands.diff.view import Listing
+from tensorctl.commands.watch.block import watch
 from tensorctl.options.declare import OUTPUT, Argument, call_with, declared
 from tensorctl.output.render import as_text
 from tensorctl_engine.core.errors import UsageError, suggestion
@@ -16,7 +17,7 @@ from tensorctl_engine.formats import open_checkpoint
 from tensorctl_engine.record.capture import choices_of, record_model
 from tensorctl_engine.record.live import checkpoint_of
 
-__all__ = ["assert_matches", "record"]
+__all__ = ["assert_matches", "record", "watch"]
 
 _PATH = (str, os.PathLike)
 

@@ -77,7 +77,8 @@ def compared(
 
     report = first_report(actual, expected, options._replace(distances=True), listing)
     differences = list(metadata_differences(actual.metadata, expected.metadata, options.skip))
-    runs = report._replace(fields={**report.fields, "metadata": metadata_fields(differences)})
+    beside = {"metadata": metadata_fields(differences), "settings": []}
+    runs = report._replace(fields={**report.fields, **beside})
     if not (options.metadata and differences):
         return runs
     line = Line(f"the metadata differs: {some([each.name for each in differences], 3)}", "bad")

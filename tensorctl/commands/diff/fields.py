@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tensorctl.commands.diff.divergence_types import DIVERGENCE_TYPES
+from tensorctl.commands.diff.settings import SETTINGS_TYPES, settings_fields
 from tensorctl.commands.shared.checkpoint_view import CAVEAT_TYPES, caveat_fields, metadata_field
 from tensorctl.commands.shared.comparison_view import (
     COMPARISON_TYPES,
@@ -51,6 +52,7 @@ REPORT_TYPES = {
     "suggested_rename": str,
     "metadata": [{"name": str, "actual": object, "expected": object}],
     **CAVEAT_TYPES,
+    **SETTINGS_TYPES,
 }
 
 
@@ -93,4 +95,5 @@ def whole_fields(result: Diff) -> Fields:
         "suggested_rename": result.suggested_rename,
         "metadata": metadata_fields(result.metadata),
         **caveat_fields(result.notes, result.unread),
+        **settings_fields(result.settings),
     }

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 
 from tensorctl.commands.diff.advice import advice_lines
 from tensorctl.commands.diff.fields import REPORT_TYPES, ROW_TYPES, row_fields, whole_fields
+from tensorctl.commands.diff.settings import settings_lines, settings_summary
 from tensorctl.commands.shared.checkpoint_view import caveat_lines, csv_rows, metadata_text
 from tensorctl.commands.shared.comparison_view import detail_lines
 from tensorctl.commands.shared.listing import Order
@@ -69,10 +70,11 @@ def diff_report(
         REPORT_TYPES,
         lambda: _sections(result, options, rows, order, listing),
         "tensors",
-        # The second is no field, so that no --expect can replace it.
+        # The others are no fields, so that no --expect can replace them.
         {
             "verdict": all(row.passed for row in result.rows),
             "same metadata": result.metadata_passed,
+            "same settings": result.settings.passed,
         },
         all_rows=rows,
         csv_rows=lambda: csv_rows(whole),
@@ -120,6 +122,7 @@ def _sections(
     if listed and (unpaired or len(tabled) < len(listed)):
         yield Line("")
     yield from _failure_details(groups, rows, fields, options, listing)
+    yield from settings_lines(result.settings, in_full=listing.all)
     yield from _metadata_lines(result, in_full=listing.all or not result.metadata_passed)
     yield from caveat_lines(result.notes, result.unread)
     yield from advice_lines(result)
@@ -274,7 +277,7 @@ def _map_drawing(grid: Fields) -> Drawing:
 
 
 def _metadata_lines(result: Diff, *, in_full: bool) -> Iterator[Line]:
-    """Two formats share few names, so what only one side has is listed by name alone."""
+    """What only one side has is listed by name alone, and not at all between two formats."""
     tone = None if result.metadata_passed else "bad"
     alone: dict[str, list[str]] = {"ACTUAL": [], "EXPECTED": []}
     both = []
@@ -288,7 +291,7 @@ def _metadata_lines(result: Diff, *, in_full: bool) -> Iterator[Line]:
     if len(shown) < len(both):
         yield Line(f"metadata: --all lists {len(both) - len(shown):,} more that differ")
     for side, names in alone.items():
-        if names:
+        if names and result.one_format:
             yield Line(f"metadata only in {side}: {some(names, 2)}")
 
 
@@ -297,6 +300,8 @@ def _summary(result: Diff) -> str:
         row.comparison.verdict + (" (allowed)" if row.passed and not row.comparison.passed else "")
         for row in result.rows
     )
+    if not result.rows:
+        return f"no tensors were compared; {settings_summary(result.settings)}"
     text = f"{counted(len(result.rows), 'tensor')}: "
     text += ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.most_common())
     tallies = [row.comparison.tally for row in result.rows if row.comparison.tally]
@@ -304,4 +309,5 @@ def _summary(result: Diff) -> str:
         text += f"; {counted(matched, 'NaN or infinite element')} matched"
     if flushed := sum(found.rounded_to_zero for found in tallies):
         text += f"; {counted(flushed, 'value')} rounded to zero"
+    text += f"; {settings_summary(result.settings)}"
     return text if result.metadata_passed else f"{text}; the metadata differs"

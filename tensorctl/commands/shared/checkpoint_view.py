@@ -42,8 +42,9 @@ def csv_rows(fields: Fields) -> Sequence[Fields]:
     With no tensor to list, a row stands alone only for a note or something unread.
     """
     rest = {key: value for key, value in fields.items() if key != "tensors"}
-    rest["metadata"] = bare(rest["metadata"])  # one column, whatever its keys
-    if not (fields["tensors"] or fields["notes"] or fields["unread"]):
+    for key in rest.keys() & {"metadata", "settings"}:
+        rest[key] = bare(rest[key])  # one column, whatever it holds
+    if not (fields["tensors"] or fields["notes"] or fields["unread"] or fields.get("settings")):
         return []
     rows = fields["tensors"] or [{"name": None}]
     return Rows(lambda at: rows[at] if at else rows[0] | rest, range(len(rows)))

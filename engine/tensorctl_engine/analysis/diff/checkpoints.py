@@ -7,9 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
+from tensorctl_engine.analysis.diff.choosing import chosen_pairs, require_something_compared
 from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import (
-    Named,
     Pair,
     Rename,
     applied,
@@ -17,43 +18,20 @@ from tensorctl_engine.analysis.diff.pairing import (
     pair_up,
     suggested_rename,
 )
+from tensorctl_engine.analysis.diff.settings import SettingsDiff
+from tensorctl_engine.analysis.diff.sides import Sides, prepared
+from tensorctl_engine.analysis.diff.sides import checked_options as checked_options
 from tensorctl_engine.analysis.diff.twins import twin_causes
-from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria, Verdict, Why, WhyKind
+from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.choice import rule_notes, rules_for
-from tensorctl_engine.analysis.rules.file import builtin_rules
-from tensorctl_engine.analysis.rules.rule import Rule, Rules
-from tensorctl_engine.analysis.selection import matches, require_match
+from tensorctl_engine.analysis.rules.gguf import builtin_rules as builtin_rules_between  # noqa
+from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.analysis.selection import matches
 from tensorctl_engine.analysis.statistics import statistics_of_each
 from tensorctl_engine.core.errors import UsageError, option
-from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, MetadataValue, Unread
-from tensorctl_engine.formats.encodings.dequantize import could_dequantize, decoded_sides
-
-
-class DiffOptions(NamedTuple):
-    tolerance: Tolerance | None = None  # for floats
-    named_tolerances: Sequence[tuple[str, Tolerance]] = ()  # by glob; the last match wins
-    exact: bool = False
-    cast: bool = False
-    renames: Sequence[Rename] = ()
-    only: Sequence[str] = ()
-    skip: Sequence[str] = ()  # tensors, unread files and metadata
-    allow_missing: bool = False
-    allow_extra: bool = False
-    max_rel_l2: float | None = None
-    rules: Rules | None = None
-    metadata: bool = False  # whether metadata that differs is a failure
-    dequantize: bool = False  # whether the sides were opened so
-    lora: Checkpoint | None = None  # an adapter that ACTUAL should have merged into EXPECTED
-    distances: bool = True  # whether pairs that pass need them; a verdict alone is faster
-
-    def criteria(self, pair: Pair) -> Criteria:
-        for glob, tolerance in reversed(self.named_tolerances):
-            if _named_by(pair, [glob]):
-                return Criteria(tolerance, self.exact, self.cast, self.max_rel_l2)
-        inexact = any(side.tensor.dtype.inexact for side in (pair.actual, pair.expected) if side)
-        return Criteria(self.tolerance if inexact else None, self.exact, self.cast, self.max_rel_l2)
+from tensorctl_engine.formats.encodings.dequantize import could_dequantize
 
 
 class DiffRow(NamedTuple):
@@ -71,6 +49,8 @@ class MetadataDifference(NamedTuple):
 class Diff(NamedTuple):
     options: DiffOptions  # with what the two sides imply
     rows: list[DiffRow]
+    settings: SettingsDiff
+    one_format: bool  # whether the sides are of one format, and so should have like metadata
     metadata: list[MetadataDifference]
     metadata_passed: bool
     notes: list[str]
@@ -85,7 +65,7 @@ class Diff(NamedTuple):
 
     @property
     def passed_beside_tensors(self) -> bool:
-        return self.metadata_passed
+        return self.metadata_passed and self.settings.passed
 
 
 def diff(
@@ -94,37 +74,37 @@ def diff(
     options: DiffOptions | None = None,
     judged: Mapping[Rule, Comparison] = MappingProxyType({}),
 ) -> Diff:
-    """Compare two opened files or folders. Where there can be no verdict, this raises.
+    """Compare two opened files or folders. Where there can be no verdict, this raises."""
+    return diff_sides(prepared(actual, expected, options or DiffOptions()), judged)
 
-    judged: the comparisons that the caller has already made under these options
-    """
-    actual, expected = decoded_sides(actual, expected)
-    if options and options.lora:
-        from tensorctl_engine.analysis.lora.merge import with_adapter
 
-        expected = with_adapter(expected, options.lora, actual)
-    options = checked_options(actual, expected, options or DiffOptions())
+def diff_sides(sides: Sides, judged: Mapping[Rule, Comparison] = MappingProxyType({})) -> Diff:
+    """`judged` holds the comparisons that the caller has already made under these options."""
+    actual, expected, options, settings = sides
     ours, theirs = by_name(actual.tensors, options.renames), by_name(expected.tensors)
     rules = rules_for(actual, expected, ours, theirs, options.rules)
     every_pair = pair_up(ours, theirs, applied(rules, ours, theirs))
-    pairs, left_out = chosen_pairs(every_pair, rules, options)
+    pairs, left_out = chosen_pairs(every_pair, rules, options, settings)
     unpaired = [pair for pair in pairs if not (pair.actual and pair.expected)]
     rename = suggested_rename(every_pair) if unpaired else None
     quantized = not options.dequantize and any(map(could_dequantize, (actual, expected)))
     hint = _hint(rename, quantized, options)
-    _require_something_compared(pairs, len(pairs) < len(every_pair), hint, options)
+    require_something_compared(pairs, len(pairs) < len(every_pair), hint, options, settings)
     comparisons = _compare(pairs, options, judged)
     excused = {Verdict.MISSING: options.allow_missing, Verdict.EXTRA: options.allow_extra}
     rows = [
         DiffRow(pair, comparison, excused.get(comparison.verdict, comparison.passed))
         for pair, comparison in zip(pairs, comparisons, strict=True)
     ]
-    metadata = list(metadata_differences(actual.metadata, expected.metadata, options.skip))
-    notes = [*actual.notes, *expected.notes, *rule_notes(rules, pairs, left_out)]
+    differences = metadata_differences(actual.metadata, expected.metadata, options.skip)
+    metadata = [each for each in differences if each.name not in settings.metadata]
+    notes = [*actual.notes, *expected.notes, *settings.notes, *rule_notes(rules, pairs, left_out)]
     failed = not all(row.passed for row in rows)
     result = Diff(
         options=options,
         rows=rows,
+        settings=settings,
+        one_format=_formats(actual) == _formats(expected),
         metadata=metadata,
         metadata_passed=not (options.metadata and metadata),
         notes=list(dict.fromkeys(notes)),
@@ -133,7 +113,12 @@ def diff(
         suggest_match=failed and _needs_rules(rows, rename),
         suggest_dequantize=failed and quantized,
     )
-    return _unless_in_doubt(result, _doubts(rows))
+    refusals = [str(settings.refusal)] if settings.refusal else []
+    return _unless_in_doubt(result, [*_doubts(rows), *refusals])
+
+
+def _formats(side: Checkpoint) -> set[str | None]:
+    return {saved.format for saved in side.tensors}
 
 
 def _doubts(rows: Sequence[DiffRow]) -> list[str]:
@@ -151,86 +136,12 @@ def _unless_in_doubt(result: Diff, doubts: Sequence[str]) -> Diff:
     return result._replace(notes=[*result.notes, *doubts])
 
 
-def checked_options(actual: Checkpoint, expected: Checkpoint, options: DiffOptions) -> DiffOptions:
-    """The options with what the two sides imply, once it is known that there can be a verdict."""
-    lenient = options.tolerance or options.named_tolerances or options.max_rel_l2 is not None
-    if options.exact and lenient:
-        raise UsageError(f"{option('exact')} allows no tolerance; give one or the other")
-    Checkpoint((), unread=[*actual.unread, *expected.unread]).require_all_read(options.skip)
-    entries = (*actual.tensors, *expected.tensors)
-    converted = any(entry.format == "gguf" or entry.encoding for entry in entries)
-    return options._replace(cast=options.cast or options.dequantize or converted)
-
-
-def _is_gguf(side: Checkpoint) -> bool:
-    return any(entry.format == "gguf" for entry in side.tensors)
-
-
-def builtin_rules_between(
-    actual: Checkpoint, expected: Checkpoint, ours: Named, theirs: Named
-) -> Rules:
-    """Those for the one side that is a GGUF, if they join any two tensors."""
-    ggufs = [side for side in (actual, expected) if _is_gguf(side)]
-    if len(ggufs) == 1 and (rules := builtin_rules(ggufs[0].metadata)):
-        if ggufs[0] is expected:
-            rules = rules._replace(rules=[rule.reversed() for rule in rules.rules])
-        if any(rule.joins(ours, theirs) for rule in applied(rules, ours, theirs)):
-            return rules
-    return Rules(())
-
-
-def _named_by(pair: Pair, globs: Sequence[str]) -> bool:
-    return any(matches(name, glob) for glob in globs for name in _names(pair))
-
-
-def _names(pair: Pair) -> tuple[str | None, ...]:
-    return (pair.name, pair.rule.expected) if pair.rule else (pair.name,)
-
-
-def chosen_pairs(
-    pairs: Sequence[Pair], rules: Rules, options: DiffOptions
-) -> tuple[list[Pair], list[Pair]]:
-    """The pairs to judge, with their views, and those that the rules leave out."""
-    names = [name for pair in pairs for name in _names(pair)]
-    for glob in options.only:
-        require_match(names, glob, option("only"))
-    for glob in () if rules.builtin else rules.leave_out:
-        require_match(names, glob, "leave_out")
-    chosen, left_out = [], []
-    for pair in pairs:
-        if _named_by(pair, options.skip) or (options.only and not _named_by(pair, options.only)):
-            continue
-        if _named_by(pair, rules.leave_out):
-            left_out.append(pair)
-        else:
-            chosen.append(pair.viewed())
-    if not chosen:
-        cause = "leave_out" if left_out else option("skip")
-        raise UsageError(f"{cause} leaves no tensor to look at" if pairs else "there is no tensor")
-    return chosen, left_out
-
-
 def _hint(rename: Rename | None, quantized: bool, options: DiffOptions) -> str:
     if quantized:
         return f"try {option('dequantize')}"
     if rename:
         return f"try {option('rename')} '{rename}'"
     return "see the names with tensorctl inspect" if options.rules else "try tensorctl match"
-
-
-def _require_something_compared(
-    pairs: Sequence[Pair], narrowed: bool, hint: str, options: DiffOptions
-) -> None:
-    both = [(pair, pair.actual.tensor) for pair in pairs if pair.actual and pair.expected]
-    excusing = len(both) < len(pairs) and (options.allow_missing or options.allow_extra)
-    if not both and (excusing or options.renames or options.only):
-        raise UsageError(f"no name is on both sides, so there is nothing to compare; {hint}")
-    if both and (excusing or narrowed) and not any(tensor.size for _, tensor in both):
-        raise UsageError(
-            "the tensors on both sides have no elements, so there is nothing to compare"
-        )
-    for glob, _ in options.named_tolerances:
-        require_match([name for pair, _ in both for name in _names(pair)], glob, option("tol"))
 
 
 def _compare(
