@@ -9,7 +9,6 @@ from itertools import combinations
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorctl_engine.core.dtypes import DType
 from tensorctl_engine.core.errors import FileError, option
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.place import CPU, Place
@@ -57,8 +56,6 @@ class SavedTensor(NamedTuple):
     format: str | None = None  # the module that read it, such as "gguf"
     # Where its dtype and shape share a checksum with its values, as in a member of an .npz.
     header_source: ByteSource | None = None
-    # The coarsest float that its program had computed in by then, where a recording shows it.
-    coarsest_so_far: DType | None = None
 
     def verify_header(self) -> None:
         """For a verdict that rests on the header alone. It is free once the values are read."""
