@@ -32,6 +32,8 @@ _END_SIGNATURE = b"PK\5\6"
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _BLOCK_BYTES = 1 << 20
 _HEADERS_AT_ONCE = 256
+# Read with each header, since a reader looks at the start of the data next.
+_DATA_HEAD_BYTES = 1200
 # How far from the end of the file its directory is looked for.
 _MAX_SEARCH_BYTES = 1 << 30
 
@@ -52,6 +54,7 @@ class Archive:
                 raise damaged(source.name, f"its member '{info.filename}' overlaps another")
             self._starts[info.filename] = start = _data_start(source, info, header)
             end = start + info.compress_size
+            source.mark_tensor(start, end)
             # Folders, and what macOS adds, when someone has zipped the files up again.
             is_folder = info.filename.endswith("/") and not info.file_size
             if not is_folder and not info.filename.startswith("__MACOSX/"):
@@ -68,7 +71,6 @@ class Archive:
         checksum = info.CRC if verify else None
         if info.compress_type == zipfile.ZIP_DEFLATED:
             packed = ByteRange(self.source, start, info.compress_size, name)
-            packed.mark_tensor(0, packed.size)
             inflate = partial(_inflate, packed, checksum)
             return StreamedSource(name, info.file_size, inflate, sequential=sequential)
         if info.compress_type != zipfile.ZIP_STORED:
@@ -85,7 +87,7 @@ def _with_local_headers(
     for batch in batched(members, _HEADERS_AT_ONCE):
         longest = _LOCAL_HEADER.size + max(len(_stored_name(info)) for info in batch)
         offsets = [min(info.header_offset, source.size) for info in batch]
-        length = min(longest, source.size - offsets[-1])
+        length = min(longest + _DATA_HEAD_BYTES, source.size - offsets[-1])
         headers = memoryview(bytearray(length * len(batch)))
         source.read_runs(offsets, length, headers)
         for at, info in enumerate(batch):
@@ -187,10 +189,12 @@ class _StoredMember(ByteRange):
         super().__init__(source, start, size, name)
         self._unverified = checksum
         self._runs: dict[int, tuple[int, int]] = {}  # by offset: the length and the checksum
+        self._head = b""  # kept, so that the checksum need not go back for it
         self._lock = threading.Lock()
 
     def head(self, count: int) -> bytes:
-        return self.source.read(self.start, min(count, self.size))
+        self._head = self.source.read(self.start, min(count, self.size))
+        return self._head
 
     def read_runs(self, offsets: Sequence[int], length: int, target: memoryview) -> None:
         super().read_runs(offsets, length, target)
@@ -224,7 +228,10 @@ class _StoredMember(ByteRange):
             self._runs.clear()
 
     def _checksum(self, gap: tuple[int, int]) -> int:
+        start, length = gap
+        if start + length <= len(self._head):
+            return zlib_ng.crc32(self._head[start : start + length])
         with borrowed_workspace() as workspace:
-            block = workspace.take((gap[1],), np.uint8).data
-            super().read_runs([gap[0]], gap[1], block)
+            block = workspace.take((length,), np.uint8).data
+            super().read_runs([start], length, block)
             return zlib_ng.crc32(block)

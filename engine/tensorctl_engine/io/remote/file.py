@@ -24,6 +24,7 @@ HEAD_BYTES = 128 << 10
 PIECE_BYTES = 4 << 20
 _HEADER_BLOCK_BYTES = 16 << 10
 _AHEAD_BYTES = 8 << 20
+_HEADER_AHEAD_BYTES = 2 << 20
 # Fetching a gap this small is cheaper than another request.
 _CHEAP_GAP_BYTES = 32 << 10
 _SMALL_TENSOR_BYTES = 256 << 10
@@ -118,7 +119,7 @@ class RemoteFile(ByteSource):
         elif pieces[-1].is_announced:
             self._request_announced(wanted.stop)
         elif is_alone:
-            self._request_ahead(wanted, tensor.stop if tensor else self.size)
+            self._request_ahead(wanted, tensor)
         return pieces
 
     def _worth_fetching(self, wanted: range, tensor: range | None, is_alone: bool) -> range:
@@ -155,8 +156,8 @@ class RemoteFile(ByteSource):
                 BUDGET.request(piece)
             position = piece.span.stop
 
-    def _request_ahead(self, wanted: range, limit: int) -> None:
-        """Up to `limit`, and the further the longer the reader has gone on in order."""
+    def _request_ahead(self, wanted: range, tensor: range | None) -> None:
+        """The further the longer the reader has gone on in order, but not past its `tensor`."""
         length = 0
         for stream in self._streams:
             if stream.last.start <= wanted.start <= stream.last.stop < wanted.stop:
@@ -164,7 +165,8 @@ class RemoteFile(ByteSource):
                 length = stream.length
                 break
         self._streams.append(_Stream(wanted, length + len(wanted)))
-        ahead = min(4 * length, _AHEAD_BYTES) if length >= HEAD_BYTES else 0
+        limit, most = (tensor.stop, _AHEAD_BYTES) if tensor else (self.size, _HEADER_AHEAD_BYTES)
+        ahead = min(4 * length, most) if length >= HEAD_BYTES else 0
         position, step = wanted.stop, min(ahead, PIECE_BYTES)
         while position < min(wanted.stop + ahead, limit) and BUDGET.has_room_for(step):
             piece = self._piece_at(position) or self._add(range(position, limit)[:step])
@@ -191,6 +193,7 @@ class RemoteFile(ByteSource):
                     small = range(groups.pop().start, small.stop)
                 groups.append(small)
                 total += len(small)
+        BUDGET.make_room_for(total)
         for group in groups:
             if BUDGET.has_room_for(len(group)):
                 for piece in self._covering(group):

@@ -58,8 +58,9 @@ class HubStore(HttpStore):
 
     def __init__(self, root: str, name: str, repository_type: str | None, revision: str) -> None:
         stall = stall_seconds(constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        super().__init__(root, URL(constants.ENDPOINT), build_hf_headers(), stall)
-        self._api = HfApi()
+        # The library reads the variable only as it is imported.
+        self._api = HfApi(os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/"))
+        super().__init__(root, URL(self._api.endpoint), build_hf_headers(), stall)
         self._name = name
         self._type = repository_type
 
@@ -93,7 +94,11 @@ class HubStore(HttpStore):
 
     async def request_range(self, path: str, wanted: range, headway: Headway) -> Reply:
         url = hf_hub_url(
-            self._name, self._within(path), repo_type=self._type, revision=self._commit
+            self._name,
+            self._within(path),
+            repo_type=self._type,
+            revision=self._commit,
+            endpoint=self._api.endpoint,
         )
         chunks, version = await self.range_of(URL(url, encoded=True), wanted, headway)
         # The commit pins the bytes, and each of the hub's caches has an ETag of its own.
@@ -127,4 +132,4 @@ def _translated(error: Exception) -> Exception:
         headers = response.headers
         detail = headers.get("X-Error-Code", "")
         return StatusError(response.status_code, headers.get("Retry-After"), detail)
-    return TransferError(f"no answer from {constants.ENDPOINT} ({type(error).__name__})")
+    return TransferError(f"no answer from the hub ({type(error).__name__})")

@@ -16,9 +16,9 @@ from itertools import accumulate
 # Wanted pieces are requested while less than the first is unread, and those just ahead of a reader
 # up to the second.
 _WANTED_BYTES = 24 << 20
-_NEAR_BYTES = 36 << 20
-_TOTAL_BYTES = 44 << 20
-# A piece is given up when this much else was read since it was last of use.
+_NEAR_BYTES = 32 << 20
+_TOTAL_BYTES = 36 << 20
+# A piece counts as read when this much else was read since it was last of use.
 _STALE_BYTES = 192 << 20
 # A reader that has to wait could have read about this much in the time.
 _WAIT_BYTES = 1 << 20
@@ -80,6 +80,13 @@ class Budget:
     def has_room_for(self, nbytes: int) -> bool:
         return self._unread_bytes + nbytes <= _NEAR_BYTES
 
+    def make_room_for(self, nbytes: int) -> None:
+        """A new guess is worth more than the oldest ones that were never borne out."""
+        for piece in [piece for piece in self._unread if not piece.is_announced]:
+            if self.has_room_for(nbytes):
+                break
+            self._retire(piece)
+
     def request(self, piece: Piece) -> None:
         if not piece.chunks:
             self.hold(piece, piece.fetch(piece.span))
@@ -132,7 +139,7 @@ class Budget:
             piece, last_use = next(iter(self._unread.items()))
             if self._time - last_use < _STALE_BYTES and self._unread_bytes <= _TOTAL_BYTES:
                 break
-            self.drop(piece)
+            self._retire(piece)
         while self._wanted and self._unread_bytes < _WANTED_BYTES:
             self.request(next(iter(self._wanted)))
 
