@@ -9,11 +9,13 @@ from typing import Annotated
 from tensorctl.commands.diff.fields import ROW_TYPES
 from tensorctl.commands.diff.options import Comparing
 from tensorctl.commands.diff.view import Listing, diff_report
+from tensorctl.commands.shared.comparison_view import MEASURED_FIELDS
 from tensorctl.options.declare import Option
+from tensorctl.options.output import OutputOptions
 from tensorctl.output.report import Fields, Line, Report, Section, Table
 from tensorctl.output.text import counted
-from tensorctl_engine.analysis.match.run import Match, match
-from tensorctl_engine.analysis.rules.file import TEXT_KEYS, rules_as_toml
+from tensorctl_engine.analysis.match.matching import Match, match
+from tensorctl_engine.analysis.rules.file import TEXT_KEYS, rule_as_table, rules_as_toml
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.formats.opening.references import files_behind
 from tensorctl_engine.io.atomic import atomic_write, refuse_overwriting
@@ -35,8 +37,9 @@ def run(
         Option("-o", "--output", metavar="FILE", help="Write the rules, for diff --rules."),
     ] = None,
     listing: Listing,
+    printing: OutputOptions,
 ) -> Report:
-    """Find from the values which tensor is which, and how it was rearranged.
+    """Find from the values which tensor is which, and how it was rearranged or computed.
 
     Every pair is verified as diff --cast would. One that breaks the pattern is an exception.
 
@@ -45,7 +48,9 @@ def run(
       tensorctl match port.pdparams original.pt -o port.toml
     """
     listing.field(ROW_TYPES)
-    options = comparing.parsed()._replace(cast=True)
+    shown = printing.prints(MEASURED_FIELDS, in_the_table=listing.all)
+    distances = shown or printing.expects(MEASURED_FIELDS) or listing.sort is not None
+    options = comparing.parsed()._replace(cast=True, distances=distances)
     if output not in (None, "-"):
         inputs = [*files_behind(comparing.actual), *files_behind(comparing.expected)]
         refuse_overwriting(str(output), inputs)
@@ -68,12 +73,25 @@ def run(
         verdicts={**report.verdicts, "exception": not any(result.exceptions)},
         finish=write,
         report_to_stderr=output == "-",
+        no_verdict=_no_verdict(result, output),
     )
 
 
 def _rule_fields(rule: Rule) -> Fields:
-    texts = {key: getattr(rule, key) for key in TEXT_KEYS}
-    return {**texts, "sizes": dict(rule.sizes), "with_bias": rule.with_bias}
+    return {**dict.fromkeys(TEXT_KEYS), "sizes": {}, "with_bias": False, **rule_as_table(rule)}
+
+
+def _no_verdict(result: Match, output: str | None) -> str | None:
+    if result.unknown_architecture is None:
+        return None
+    if output in (None, "-"):
+        way_forward = "write the rules with -o FILE, check them against its converter"
+    else:
+        way_forward = f"check the rules in {output} against its converter"
+    return (
+        f"there is no verdict, since the conventions of {result.unknown_architecture} GGUFs are "
+        f"not known; {way_forward}, and then run diff --rules"
+    )
 
 
 def _sections(
@@ -104,8 +122,15 @@ def _sections(
     yield Line(f"{summary.text}; {counts}", "good" if result.passed else "bad")
 
 
+def _sides(rule: Rule) -> tuple[str, str]:
+    sides = [rule.label, rule.source]
+    if rule.operation:
+        sides[rule.computed_side] += f" {rule.operation}"
+    return sides[0], sides[1]
+
+
 def _rule_table(rules: Sequence[Rule]) -> Table:
-    rows = [(rule.label, rule.source, rule.rearrangement) for rule in rules]
+    rows = [(*_sides(rule), rule.rearrangement) for rule in rules]
 
     def stacked() -> Iterator[Line]:
         for actual, expected, rearrangement in rows:

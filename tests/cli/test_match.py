@@ -111,8 +111,7 @@ def test_a_real_port_from_pytorch_to_paddle(cli):
 def test_an_onnx_export_with_int8_weights_pairs_with_its_original(cli):
     [export] = (FIXTURES / "quantized" / "onnx_column").glob("*.onnx")
     arguments = "match", export, FIXTURES / "quantized" / "original.safetensors", "--allow-missing"
-    assert "try --dequantize" in cli(*arguments).err
-    report = cli(*arguments, "--dequantize", "--json").json
+    report = cli(*arguments, "--json").json
     assert report["ok"]
     assert "quantized" in {row["verdict"] for row in report["tensors"]}
     joined = open_checkpoint(str(export), ReadOptions(dequantize=True)).tensors

@@ -1,23 +1,21 @@
-"""What the names of tensors say: their numbers, their words, and which belong together."""
+"""The parts of a tensor's name: its numbers, its words and its module."""
 
 from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
-
-from tensorctl_engine.analysis.rules.rule import Rule
+from typing import TypeVar
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
 
-MOST_NUMBERS = 4  # that are looked at in one name
 DIGITS = re.compile(r"[0-9]+")
 # A number that counts layers most often stands apart, as in `layers.3` or `h_3` but not `fc1`.
-COUNTER = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])")
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
+_COUNTER = re.compile(r"(?<![A-Za-z0-9])[0-9]+(?![A-Za-z0-9])")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+|#")
+_RANK = re.compile(r"(?<![^/.])(?:consolidated\.|mp_rank_)([0-9]+(?:_[0-9]+)*)(?:\.pth)?[./]")
 
 
 def indexed(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -29,7 +27,7 @@ def indexed(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 
 def last_axis(key: str | None) -> str:
-    """A weight and its bias are cut at the same indices, though along different axes."""
+    """What the slice `key` takes of its last axis, which a weight and its bias have in common."""
     return (key or "").rpartition(" ")[2]
 
 
@@ -38,15 +36,36 @@ def is_index(key: str | None) -> bool:
     return key is not None and ":" not in last_axis(key)
 
 
+def slice_start(key: str | None) -> int:
+    """The first index that a slice which `match` wrote takes."""
+    return int(last_axis(key).partition(":")[0] or 0)
+
+
 def module_of(name: str) -> str:
+    """All of the name before its last dot or slash."""
     return name[: max(name.rfind("."), name.rfind("/"), 0)]
 
 
+def rank_of(name: str) -> tuple[int, ...]:
+    """The numbers of the tensor-parallel rank that holds the tensor, or none."""
+    found = _RANK.search(name)
+    return tuple(map(int, found[1].split("_"))) if found else ()
+
+
+def without_rank(name: str) -> str:
+    """The name that the tensor has within its rank."""
+    return _RANK.sub("", name, count=1)
+
+
 def layer_number(name: str) -> re.Match[str] | None:
-    return COUNTER.search(name) or DIGITS.search(name)
+    """The number in the name that is likeliest to count its layers."""
+    rank = _RANK.search(name)
+    start = rank.end() if rank else 0
+    return _COUNTER.search(name, start) or DIGITS.search(name, start)
 
 
 def replaced(name: str, number: re.Match[str], text: str = "#") -> str:
+    """`name` with `text` in place of a `number` that was found in it."""
     return name[: number.start()] + text + name[number.end() :]
 
 
@@ -56,92 +75,11 @@ def layer_of(name: str) -> str | None:
 
 
 def in_any_layer(name: str) -> str:
+    """The name with `#` for the number of its layer."""
     return replaced(name, number) if (number := layer_number(name)) else name
-
-
-def counted_from_0(names: Collection[str]) -> dict[str, str]:
-    """Each name with `dense_0/` for `dense/` where there is a `dense_1/`, as Keras counts."""
-    groups = {group for name in names for group in name.split("/")[:-1]}
-    return {
-        name: "/".join(part + "_0" * (f"{part}_1" in groups) for part in name.split("/"))
-        for name in names
-    }
 
 
 @lru_cache(1 << 14)
 def words_of(name: str) -> tuple[str, ...]:
+    """Its words in lower case, its numbers, and each `#` that stands for a number."""
     return tuple(word.lower() for word in _WORD.findall(name))
-
-
-def _without_numbers(rule: Rule) -> Rule:
-    """What a rule has in common with its like in the other layers."""
-    return Rule(in_any_layer(rule.actual), in_any_layer(rule.expected), *rule[2:])
-
-
-class Evidence(NamedTuple):
-    """Reasons to think that two equal tensors belong together, the weightiest first."""
-
-    same_name: bool
-    has_room: bool  # the one that is offered is in no other pair
-    as_in_other_layers: bool
-    as_its_neighbour: bool  # as a bias goes with its weight
-    same_module_words: bool  # but for the words that the port renames
-    same_layer: bool
-    same_last_word: bool
-    whole: bool
-
-    @property
-    def strong(self) -> bool:
-        by_pattern = self.as_in_other_layers or self.as_its_neighbour or self.same_module_words
-        return self.same_name or (self.has_room and by_pattern)
-
-
-class Conventions:
-    """How the names of the certain pairs correspond, by which equal tensors are told apart."""
-
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self._likes: set[Rule] = set()
-        # For two modules with a pair between them, the last axis of each of their slices.
-        self._modules: dict[tuple[str, str], set[tuple[str, ...]]] = defaultdict(set)
-        self.partner_modules: tuple[dict[str, set[str]], ...] = defaultdict(set), defaultdict(set)
-        seen: set[str] = set()
-        kept: set[str] = set()
-        agreement = 0
-        for rule in rules:
-            ours, theirs = module_of(rule.actual), module_of(rule.expected)
-            if ours and theirs:
-                self._modules[ours, theirs].add(_bounds(rule))
-                self.partner_modules[0][ours].add(theirs)
-                self.partner_modules[1][theirs].add(ours)
-            self._likes.add(_without_numbers(rule))
-            agreement += 1 if layer_of(rule.actual) == layer_of(rule.expected) else -1
-            seen.update(words_of(rule.actual), words_of(rule.expected))
-            kept |= set(words_of(rule.actual)).intersection(words_of(rule.expected))
-        self._shares_layer_numbers = agreement >= 0
-        self._renamed = {word for word in seen - kept if not word.isdigit()}
-
-    def evidence(self, rule: Rule, has_room: bool) -> Evidence:
-        modules = module_of(rule.actual), module_of(rule.expected)
-        ours, theirs = ([w for w in words_of(m) if w not in self._renamed] for m in modules)
-        same_layer = layer_of(rule.actual) == layer_of(rule.expected)
-        whole = not (rule.actual_slice or rule.expected_slice)
-        return Evidence(
-            rule.actual == rule.expected and whole,
-            has_room,
-            same_layer and _without_numbers(rule) in self._likes,
-            _bounds(rule) in self._modules.get(modules, ()),
-            whole and bool(ours) and ours == theirs,
-            same_layer and self._shares_layer_numbers,
-            words_of(rule.actual[len(modules[0]) :]) == words_of(rule.expected[len(modules[1]) :]),
-            whole,
-        )
-
-
-def likeness(rule: Rule) -> float:
-    """The share of their words that the two names have in common, for where nothing else tells."""
-    ours, theirs = set(words_of(rule.actual)), set(words_of(rule.expected))
-    return len(ours & theirs) / max(1, len(ours | theirs))
-
-
-def _bounds(rule: Rule) -> tuple[str, ...]:
-    return last_axis(rule.actual_slice), last_axis(rule.expected_slice)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorctl_engine.analysis.match.derivations import Derivation
 from tensorctl_engine.analysis.match.names import indexed, layer_of
-from tensorctl_engine.analysis.match.ways import Way
 from tensorctl_engine.analysis.sampling import (
     SAMPLE_SIZE,
     gather_each,
@@ -28,20 +28,30 @@ from tensorctl_engine.runtime.parallel import batched
 _NEAR = 0.6
 _STRIKING = 0.25
 _ROUNDING = 2.0**-8  # of the squared length: what a cast to 8 bits can do to a constant tensor
-_RIVAL = 4  # a lead this many times as far as the nearest cannot be told from it
+_RIVAL = 4  # a candidate this many times as far as the nearest cannot be told from it
 _SAMPLES_AT_ONCE = 1 << 13
 _SHAPE_PAIRS = 1 << 11  # that one search tries, unless that leaves a part with too few
 _FEWEST_WHOLES = 4
+_WEIGHT_OF_A_LAYER = 4  # beside that of one axis, in choosing the likeliest
 
-WaysBetween = Callable[[Shape, Shape], Sequence[Way]]  # from a whole's shape to a part's
+Deriver = Callable[[Shape, Shape], Sequence[Derivation]]  # from a whole's shape to a part's
 
 
-class Leads(NamedTuple):
-    """The wholes and ways that fit a part's sample about equally well. Equal parts share theirs."""
+class Candidates(NamedTuple):
+    """What fits a part's sample about equally well. Equal parts share theirs."""
 
-    ways: Mapping[str, Sequence[Way]]  # by the whole's name
+    derivations: Mapping[str, Sequence[Derivation]]  # by the whole's name
     constant: bool  # whether the sample is, so that its likeness says little
     striking: bool  # whether the likeness could not be chance
+
+
+class _Near(NamedTuple):
+    """Samples that were near a part's. `columns` count through wholes, then derivations."""
+
+    distances: Array
+    columns: Array
+    wholes: Sequence[str]
+    derivations: Sequence[Derivation]
 
 
 class _Samples:
@@ -55,11 +65,12 @@ class _Samples:
         self.limits = np.maximum(_NEAR * self.spreads, _ROUNDING * lengths)
         self.noise = 1e-13 * lengths  # of the distances' own arithmetic
         self.nearest = np.full(len(self.names), np.inf)
-        self.found: list[list[tuple[Array, Array, Sequence[str], Sequence[Way]]]]
-        self.found = [[] for _ in self.names]
+        self.found: list[list[_Near]] = [[] for _ in self.names]
 
-    def measure(self, others: Array, wholes: Sequence[str], ways: Sequence[Way]) -> None:
-        """`others` has a sample for each whole and each way."""
+    def measure(
+        self, others: Array, wholes: Sequence[str], derivations: Sequence[Derivation]
+    ) -> None:
+        """`others` has a sample for each whole and each derivation."""
         for start, distances in squared_distances(self.values, others.reshape(-1, SAMPLE_SIZE)):
             rows = slice(start, start + len(distances))
             least = distances.min(axis=1).clip(min=0)
@@ -67,34 +78,43 @@ class _Samples:
             reach = self._reach()[rows]
             for row in np.flatnonzero(least <= reach).tolist():
                 [columns] = (distances[row] <= reach[row]).nonzero()
-                self.found[start + row].append((distances[row, columns], columns, wholes, ways))
+                near = _Near(distances[row, columns], columns, wholes, derivations)
+                self.found[start + row].append(near)
 
     def _reach(self) -> Array:
         reach: Array = np.minimum(self.limits, _RIVAL * self.nearest + self.noise)
         return reach
 
-    def leads(self) -> Iterator[tuple[str, Leads]]:
+    def candidates(self) -> Iterator[tuple[str, Candidates]]:
         striking = (self.nearest < _STRIKING * self.spreads).tolist()
         constant = (self.spreads <= self.noise).tolist()
         for row, reach in enumerate(self._reach().tolist()):
-            by_whole: dict[str, list[Way]] = defaultdict(list)
-            for distances, columns, wholes, ways in self.found[row]:
+            by_whole: dict[str, list[Derivation]] = defaultdict(list)
+            for distances, columns, wholes, derivations in self.found[row]:
                 for column in columns[distances <= reach].tolist():
-                    by_whole[wholes[column // len(ways)]].append(ways[column % len(ways)])
+                    whole, derivation = divmod(column, len(derivations))
+                    by_whole[wholes[whole]].append(derivations[derivation])
             if by_whole:
-                leads = Leads(dict(by_whole), constant[row], striking[row])
-                yield from ((name, leads) for name in self.names[row])
+                candidates = Candidates(dict(by_whole), constant[row], striking[row])
+                yield from ((name, candidates) for name in self.names[row])
 
 
 def search(
     parts: Mapping[str, Tensor],
     wholes: Mapping[str, Tensor],
-    ways_between: WaysBetween,
+    derive: Deriver,
     known_samples: dict[str, Array],
     *,
     sliced: bool,
-) -> dict[str, Leads]:
-    """For the parts that have any. `known_samples` keeps the parts' samples for the next search."""
+    correlation: int = 0,
+) -> dict[str, Candidates]:
+    """The candidates among `wholes` for those of `parts` that have any.
+
+    derive: the derivations to try between two shapes
+    known_samples: keeps the parts' samples for the next search
+    sliced: whether the parts are smaller than their wholes
+    correlation: 1 or -1 to look past a constant that is added, or a factor of that sign
+    """
     part_names = indexed(parts, lambda name: parts[name].shape)
     whole_names = indexed(wholes, lambda name: wholes[name].shape)
     samples: dict[Shape, _Samples] = {}
@@ -105,21 +125,33 @@ def search(
             positions = sample_positions(parts[part_names[shape][0]].size)
             taken = gather_each([parts[name] for name in new], positions)
             known_samples.update(zip(new, taken, strict=True))
-            samples[shape] = _Samples({name: known_samples[name] for name in part_names[shape]})
+            own = np.array([known_samples[name] for name in part_names[shape]])
+            own = correlation * _standardised(own) if correlation else own
+            samples[shape] = _Samples(dict(zip(part_names[shape], own, strict=True)))
         return samples[shape]
 
     sought = _worth_seeking(part_names, whole_names, sliced)
     for whole, names in whole_names.items():
-        every_way = ((shape, way) for shape in sought[whole] for way in ways_between(whole, shape))
-        for ways in batched(every_way, _SAMPLES_AT_ONCE // 4):
-            positions = np.array([way.sample_sources() for _, way in ways])
-            for batch in batched(names, _SAMPLES_AT_ONCE // len(ways)):
-                values, start = gather_each([wholes[name] for name in batch], positions), 0
-                for shape, members in groupby(ways, key=lambda member: member[0]):
-                    own = [way for _, way in members]
+        every_derivation = (
+            (shape, derivation) for shape in sought[whole] for derivation in derive(whole, shape)
+        )
+        for derivations in batched(every_derivation, _SAMPLES_AT_ONCE // 4):
+            positions = np.array([derivation.sample_sources() for _, derivation in derivations])
+            for batch in batched(names, _SAMPLES_AT_ONCE // len(derivations)):
+                values = gather_each([wholes[name] for name in batch], positions)
+                values = _standardised(values) if correlation else values
+                start = 0
+                for shape, members in groupby(derivations, key=lambda member: member[0]):
+                    own = [derivation for _, derivation in members]
                     samples_for(shape).measure(values[:, start : start + len(own)], batch, own)
                     start += len(own)
-    return {name: leads for each in samples.values() for name, leads in each.leads()}
+    return {name: candidates for each in samples.values() for name, candidates in each.candidates()}
+
+
+def _standardised(samples: Array) -> Array:
+    centred = samples - samples.mean(axis=-1, keepdims=True)
+    lengths = np.sqrt(spread(samples))[..., None]
+    return np.asarray(centred / np.where(lengths > 0, lengths, 1))
 
 
 def _worth_seeking(
@@ -144,7 +176,8 @@ def _worth_seeking(
         if len(possible) > most:
             score = (sizes % size == 0) + size / sizes
             for trait in {*shape, *map(layer_of, names)}:
-                score[by_trait[trait]] += 1 if isinstance(trait, int) else 4
+                is_axis = isinstance(trait, int)
+                score[by_trait[trait]] += 1 if is_axis else _WEIGHT_OF_A_LAYER
             possible = possible[np.argsort(-score[possible], kind="stable")[:most]]
         for at in possible.tolist():
             sought[shapes[at]].append(shape)

@@ -1,4 +1,4 @@
-"""The ways in which a tensor of one shape can be made from a tensor of another, on shapes alone."""
+"""How a tensor of one shape can be derived from a tensor of another, on shapes alone."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorctl_engine.analysis.rules.operations import Operation
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.analysis.rules.views import Run, grouped
 from tensorctl_engine.analysis.sampling import sample_positions
 from tensorctl_engine.core.blocks import simplified
 from tensorctl_engine.core.layout import Layout, Shape, inverse
+from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.workspace import Array
 
 _MAX_PERMUTED_RANK = 7  # above it, only the same order and its reverse are tried
 _MAX_HEAD_SIZE = 1024
 _MAX_OFFSETS = 512  # of equal parts, such as experts
 _MAX_UNEQUAL_OFFSETS = 12
-_MAX_WAYS_PER_AXIS = 2048  # past this, only the slices that touch an edge are tried
+_MAX_DERIVATIONS_PER_AXIS = 2048  # past this, only the slices that touch an edge are tried
 
 Axes = Sequence[Sequence[Run]]  # for each axis, its pieces from the outermost on
 
@@ -36,25 +38,28 @@ class Arrangement:
     axes: Axes
     names: Mapping[Run, str]
 
-    def notation(self, *, backwards: bool) -> tuple[str | None, tuple[tuple[str, int], ...]]:
-        """Its einops pattern, and the sizes that the pattern needs."""
-        pieces = sorted(chain(*self.axes), key=lambda run: -run[1])
-        source = grouped(pieces, self.source) or []
-        left, right = (self.axes, source) if backwards else (source, self.axes)
-        if list(map(list, left)) == list(map(list, right)):
-            return None, ()
-        letters = (letter for letter in ascii_letters if letter not in self.names.values())
-        names = {run: self.names.get(run) or next(letters) for run in chain(*left)}
 
-        def written(axis: Sequence[Run]) -> str:
-            text = " ".join(names[run] for run in axis) or "1"
-            return f"({text})" if len(axis) > 1 else text
+@lru_cache(1024)
+def _notation(
+    arrangement: Arrangement, *, backwards: bool
+) -> tuple[str | None, tuple[tuple[str, int], ...]]:
+    """Its einops pattern, and the sizes that the pattern needs."""
+    pieces = sorted(chain(*arrangement.axes), key=lambda run: -run[1])
+    source = grouped(pieces, arrangement.source) or []
+    left, right = (arrangement.axes, source) if backwards else (source, arrangement.axes)
+    if list(map(list, left)) == list(map(list, right)):
+        return None, ()
+    letters = (letter for letter in ascii_letters if letter not in arrangement.names.values())
+    names = {run: arrangement.names.get(run) or next(letters) for run in chain(*left)}
 
-        given = [sorted(axis, key=lambda run: self.names.get(run) == "d")[:-1] for axis in left]
-        return (
-            " -> ".join(" ".join(map(written, side)) for side in (left, right)).strip(),
-            tuple((names[run], run[0]) for run in chain(*given)),
-        )
+    def written(axis: Sequence[Run]) -> str:
+        text = " ".join(names[run] for run in axis) or "1"
+        return f"({text})" if len(axis) > 1 else text
+
+    # einops works out one piece of each axis: a head's `d` if it has that, or else its last.
+    given = [sorted(axis, key=lambda run: arrangement.names.get(run) == "d")[:-1] for axis in left]
+    pattern = " -> ".join(" ".join(map(written, side)) for side in (left, right)).strip()
+    return pattern, tuple((names[run], run[0]) for run in chain(*given))
 
 
 class Cut(NamedTuple):
@@ -63,34 +68,43 @@ class Cut(NamedTuple):
 
     def __str__(self) -> str:
         start, stop, step = self.taken.start, self.taken.stop, self.taken.step
-        text = f"{start}:{stop}" if step == 1 else f"{start}::{step}"
-        return ":, " * self.axis + (str(start) if len(self.taken) == 1 else text)
+        if len(self.taken) == 1:
+            text = str(start)
+        else:
+            text = f"{start}:{stop}" if step == 1 else f"{start}::{step}"
+        return ", ".join([":"] * self.axis + [text])
 
 
-class Way:
-    """How a part is made from a whole: perhaps a cut, and then an arrangement."""
+@dataclass(frozen=True, eq=False)
+class Derivation:
+    """How a part is made from a whole: perhaps an operation, perhaps a cut, and an arrangement."""
 
-    def __init__(self, whole: Shape, cut: Cut | None, arrangement: Arrangement) -> None:
-        self.whole, self.cut, self.arrangement = whole, cut, arrangement
-        self._rules: dict[bool, Rule] = {}
+    whole: Shape
+    cut: Cut | None
+    arrangement: Arrangement
+    operation: Operation | None = None
 
     def sample_sources(self) -> Array:
         """Where the part's sample lies in the C order of the whole."""
         if self.cut is None:
             return _sample_sources(self.arrangement)
         axis, taken = self.cut
-        inner, from_0 = prod(self.whole[axis + 1 :]), range(0, taken.stop - taken.start, taken.step)
+        inner = prod(self.whole[axis + 1 :])
+        from_0 = range(0, taken.stop - taken.start, taken.step)
         first = _in_whole(self.arrangement, inner, self.whole[axis], from_0)
         return first + taken.start * inner
 
-    def rule(self, part: str, whole: str, *, whole_is_actual: bool) -> Rule:
-        if whole_is_actual not in self._rules:
-            key = self.cut and str(self.cut)
-            ours, theirs = (key, None) if whole_is_actual else (None, key)
-            pattern, sizes = self.arrangement.notation(backwards=whole_is_actual)
-            self._rules[whole_is_actual] = Rule("", "", ours, theirs, pattern, sizes)
-        actual, expected = (whole, part) if whole_is_actual else (part, whole)
-        return Rule(actual, expected, *self._rules[whole_is_actual][2:])
+    def rule(self, part: str, whole: str, whole_side: Side) -> Rule:
+        """The rule for the tensors of these names, of which `whole` is on that side."""
+        key = self.cut and str(self.cut)
+        pattern, sizes = _notation(self.arrangement, backwards=whole_side is Side.ACTUAL)
+        if whole_side is Side.ACTUAL:
+            rule = Rule(whole, part, actual_slice=key, rearrange=pattern, sizes=sizes)
+        else:
+            rule = Rule(part, whole, expected_slice=key, rearrange=pattern, sizes=sizes)
+        if self.operation:
+            return rule._replace(operation=self.operation, computed_side=whole_side)
+        return rule
 
 
 @lru_cache(1024)
@@ -111,34 +125,44 @@ def _in_whole(arrangement: Arrangement, inner: int, full: int, taken: range) -> 
     return found
 
 
-def whole_ways(whole: Shape, part: Shape, *, rotary: bool) -> list[Way]:
-    """For shapes of one size. The plainest come first."""
-    return [Way(whole, None, each) for each in _arrangements(whole, part, rotary)]
+def whole_derivations(whole: Shape, part: Shape, *, rotary: bool) -> list[Derivation]:
+    """For shapes of one size, the plainest first. `rotary` asks for rows in rotary order."""
+    return [Derivation(whole, None, each) for each in _arrangements(whole, part, rotary)]
 
 
-def sliced_ways(whole: Shape, part: Shape, edges: Collection[int], *, rotary: bool) -> list[Way]:
-    """`edges` are indices at which other parts of such a whole are known to start or stop."""
-    ways = []
+def sliced_derivations(
+    whole: Shape, part: Shape, edges: Collection[int], *, rotary: bool
+) -> list[Derivation]:
+    """As `whole_derivations`, for a part that is smaller than its whole.
+
+    `edges` are indices at which other parts of such a whole are known to start or stop.
+    """
+    derivations = []
     for axis, full in enumerate(whole):
         length, rest = divmod(prod(part) * full, prod(whole))
         if rest or not 0 < length < full:
             continue
-        source = (*whole[:axis], *[length] * (length > 1), *whole[axis + 1 :])
+        kept = [length] if length > 1 else []  # an index drops its axis
+        source = (*whole[:axis], *kept, *whole[axis + 1 :])
         # Slices that keep no axis as it is are not made in practice, and there are very many.
         if min(len(source), len(part)) > 1 and set(source).isdisjoint(part):
             continue
         if not (arrangements := _arrangements(source, part, rotary)):
             continue
         starts = {start for edge in (0, full, *edges) for start in (edge, edge - length)}
-        most = min(_MAX_OFFSETS, _MAX_WAYS_PER_AXIS // len(arrangements))
+        most = min(_MAX_OFFSETS, _MAX_DERIVATIONS_PER_AXIS // len(arrangements))
         step = gcd(length, full)
-        if full // step <= (most if step == length else min(most, _MAX_UNEQUAL_OFFSETS)):
+        if step != length:
+            most = min(most, _MAX_UNEQUAL_OFFSETS)
+        if full // step <= most:
             starts.update(range(0, full, step))
         cuts = [range(at, at + length) for at in sorted(starts) if 0 <= at <= full - length]
         if full == 2 * length > 2:
             cuts += [range(0, full, 2), range(1, full, 2)]
-        ways += [Way(whole, Cut(axis, cut), each) for cut in cuts for each in arrangements]
-    return ways
+        derivations += [
+            Derivation(whole, Cut(axis, cut), each) for cut in cuts for each in arrangements
+        ]
+    return derivations
 
 
 @lru_cache(256)
@@ -187,6 +211,6 @@ def _interleavings(axes: Axes) -> Iterator[tuple[Axes, Mapping[Run, str]]]:
                 (size // 2, 2, ("d", "half")),
             ):
                 first, second = (outer, inner * stride), (inner, stride)
-                turned = [run for run in (head, second, first) if run[0] > 1]
+                interleaved = [run for run in (head, second, first) if run[0] > 1]
                 names = {head: "head", first: words[0], second: words[1]}
-                yield [*axes[:at], turned, *axes[at + 1 :]], names
+                yield [*axes[:at], interleaved, *axes[at + 1 :]], names

@@ -1,0 +1,105 @@
+"""A pair as the pattern sees it, and what is said of one that does not fit."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from tensorctl_engine.analysis.diff.pairing import Named
+from tensorctl_engine.analysis.match.names import slice_start
+from tensorctl_engine.analysis.match.pattern.addresses import Address, Addresses
+from tensorctl_engine.analysis.rules.rule import Rule, slice_key
+from tensorctl_engine.core.layout import Layout, Shape
+from tensorctl_engine.core.side import Side
+
+_MOST_FUSED = 3  # q, k and v
+
+
+class End(NamedTuple):
+    """One side of a pair."""
+
+    address: Address
+    shape: Shape  # after its slice
+    meanings: frozenset[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    rule: Rule
+    ends: tuple[End, End]
+    shared: bool  # whether one of its tensors is in another pair too, and so has no one place
+
+    def __getitem__(self, side: Side) -> Address:
+        return self.ends[side].address
+
+    @property
+    def size(self) -> int:
+        return prod(self.ends[Side.ACTUAL].shape)
+
+    @property
+    def meanings(self) -> frozenset[str]:
+        """What either of its names says."""
+        return self.ends[Side.ACTUAL].meanings | self.ends[Side.EXPECTED].meanings
+
+
+class Misfit(NamedTuple):
+    rule: Rule
+    text: str
+    intended: Rule | None = None  # what the pattern gives it, where only its transform differs
+
+    @classmethod
+    def beside(cls, link: Link, other: Link) -> Misfit:
+        """For a `link` that is out of place, as the pair `other` shows."""
+        text = f"it is {link.rule.source}, whereas {other.rule.source} became {other.rule.label}"
+        return cls(link.rule, text)
+
+
+class Sides:
+    """The two sides' tensors, with their addresses."""
+
+    def __init__(self, actual: Named, expected: Named) -> None:
+        self.tensors = actual, expected
+        self.addresses = Addresses(actual), Addresses(expected)
+
+    def end(self, side: Side, name: str, key: str | None = None, keys: Sequence[str] = ()) -> End:
+        """For the tensor `name`, or for the slice `key` among all its slices, `keys`, in order."""
+        addresses = self.addresses[side]
+        address = addresses.of(name, key)
+        part = keys.index(key) if key and len(keys) <= _MOST_FUSED else 0
+        meanings = addresses.vocabulary.meanings(address.name_kind, part, len(keys))
+        return End(address, sliced_shape(self.tensors[side][name].tensor.shape, key), meanings)
+
+    def links(self, rules: Sequence[Rule]) -> list[Link]:
+        """A link for each of `rules`, which have their numbers filled in."""
+        uses = Counter(end for rule in rules for end in zip(Side, rule.ends, strict=True))
+        keys: dict[tuple[Side, str], list[str]] = defaultdict(list)
+        for side, (name, key) in sorted(uses, key=lambda use: slice_start(use[1][1])):
+            if key:
+                keys[side, name].append(key)
+        links = []
+        for rule in rules:
+            ours, theirs = (
+                self.end(side, name, key, keys[side, name])
+                for side, (name, key) in zip(Side, rule.ends, strict=True)
+            )
+            shared = any(uses[end] > 1 for end in zip(Side, rule.ends, strict=True))
+            links.append(Link(rule, (ours, theirs), shared))
+        return links
+
+
+@lru_cache(1024)
+def sliced_shape(shape: Shape, key: str | None) -> Shape:
+    """What the slice `key` leaves of `shape`."""
+    return Layout.dense(shape).sliced(slice_key(key)).shape if key else shape
+
+
+def transform_of(rule: Rule) -> str:
+    """What the rule does, in words that can follow "it is"."""
+    steps = [f"the values {rule.operation.wording}"] if rule.operation else []
+    if rule.rearrange:
+        steps.append(f"rearranged as {rule.rearrangement}")
+    return ", ".join(steps) or "not rearranged"

@@ -1,0 +1,105 @@
+"""Count the faults that `match` misses, and its false alarms, on random ports.
+
+It needs only tensorctl, and calls nothing but its command line. So another version can be
+measured beside this one:
+
+    PYTHONPATH=CHECKOUT:CHECKOUT/engine:. python -P -m tools.calibration.match
+"""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from itertools import product
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorctl.main import run
+from tools.calibration._ports import CONVNETS, FAULTS, TRANSFORMERS, Tensors, saved
+
+SOUND = "no fault"
+PORTS_FOR_EACH_FAULT = 80
+
+
+class Case(NamedTuple):
+    fault: str
+    styles: str
+    port: Tensors
+    original: Tensors
+    names_show_it: bool
+
+
+def cases(seed: int, ports_for_each_fault: int = PORTS_FOR_EACH_FAULT) -> Iterator[Case]:
+    """A sound port between every two styles, and then ports with faults between random ones."""
+    random = Random(seed)
+    pairings = [
+        (family, ours, theirs)
+        for family in (TRANSFORMERS, CONVNETS)
+        for ours, theirs in product(family.styles, repeat=2)
+    ]
+    for family, ours, theirs in pairings:
+        model = family.make(random)
+        port, original = (
+            saved(model, family, family.styles[name], random.getrandbits(32))
+            for name in (ours, theirs)
+        )
+        yield Case(SOUND, f"{ours} of {theirs}", port, original, True)
+    for name, fault in FAULTS.items():
+        made = 0
+        while made < ports_for_each_fault:
+            family, ours, theirs = random.choice(pairings)
+            model, stages = family.make(random), random.getrandbits(32)
+            styles = family.styles[ours], family.styles[theirs]
+            wrong = fault.in_model(model, random)
+            port = wrong and fault.in_names(saved(wrong, family, styles[0], stages), random)
+            if port and not _are_equal(port, saved(model, family, styles[0], stages)):
+                original = saved(model, family, styles[1], random.getrandbits(32))
+                shown = not fault.needs_telling_names or all(style.telling for style in styles)
+                yield Case(name, f"{ours} of {theirs}", port, original, shown)
+                made += 1
+
+
+def _are_equal(first: Tensors, second: Tensors) -> bool:
+    return first.keys() == second.keys() and all(
+        np.array_equal(first[name], second[name]) for name in first
+    )
+
+
+def passes(case: Case, folder: Path) -> bool:
+    paths = [folder / "port.npz", folder / "original.npz"]
+    for path, tensors in zip(paths, (case.port, case.original), strict=True):
+        np.savez(path, allow_pickle=False, **tensors)
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()) as errors:
+        code = run(["match", *map(str, paths)])
+    if code == 2:
+        raise RuntimeError(f"{case.fault}, {case.styles}: {errors.getvalue()}")
+    return code == 0
+
+
+def main() -> None:
+    """An argument is the seed."""
+    tried: Counter[tuple[str, bool]] = Counter()
+    wrong: dict[tuple[str, bool], list[str]] = {}
+    with TemporaryDirectory() as folder:
+        for case in cases(int(sys.argv[1]) if sys.argv[1:] else 0):
+            key = case.fault, case.names_show_it
+            tried[key] += 1
+            if passes(case, Path(folder)) != (case.fault == SOUND):
+                wrong.setdefault(key, []).append(case.styles)
+    for shown, title in ((True, "wrong answers"), (False, "misses where one side only counts")):
+        print(title)
+        for key in (key for key in tried if key[1] == shown):
+            styles = wrong.get(key, [])
+            examples = "; ".join(list(dict.fromkeys(styles))[:3])
+            print(f"  {key[0]:38}{len(styles):4} of {tried[key]:<4} {examples}")
+
+
+if __name__ == "__main__":
+    main()
