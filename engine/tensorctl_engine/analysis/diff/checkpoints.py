@@ -24,7 +24,6 @@ from tensorctl_engine.analysis.diff.sides import checked_options as checked_opti
 from tensorctl_engine.analysis.diff.twins import twin_causes
 from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.choice import rule_notes, rules_for
-from tensorctl_engine.analysis.rules.gguf import builtin_rules as builtin_rules_between  # noqa
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.analysis.selection import matches
 from tensorctl_engine.analysis.statistics import statistics_of_each
