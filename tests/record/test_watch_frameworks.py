@@ -22,7 +22,6 @@ ENVIRONMENTS = ["torch", "paddle-3.0.0", "paddle-3.3.1"]
 pytestmark = [
     pytest.mark.framework,
     pytest.mark.skipif(not FOLDER, reason="run .ci/frameworks to test against real frameworks"),
-    pytest.mark.xdist_group("watch"),
 ]
 
 # The step, the phase, the operation, the module, and words of `why`.
@@ -55,6 +54,9 @@ PLANTED_IN_TORCH = {
     "accumulated_gradients": (3, "forward", "sqrt", "middle", "negative number"),
     "under_inference_mode": (0, "forward", "softmax", "middle", "row 7"),
     "inside_compiled_code": (0, "forward", "output", ..., "compiled code"),
+    "inside_a_compiled_step": (3, "forward", "backward|ones_like", None, "compiled code"),
+    "from_a_compiled_function": (0, "forward", "output", "<lambda>", "compiled code"),
+    "in_a_distribution": (0, "forward", "sqrt", "Policy", "negative number"),
 }
 # Their causes lie in functions that other cases share.
 UNMARKED = {"overflow_of_float16", "nan_in_the_weights", "nan_in_weights_that_are_loaded_later"}

@@ -51,8 +51,14 @@ def supervise(
     with _interrupts_left_to_the_program():
         program = _start(command, environment)
         try:
-            while not (_ends_within(program, _SECONDS_BETWEEN_LOOKS) or should_stop()):
-                pass
+            with _signals_passed_to(program):
+                while not (_ends_within(program, _SECONDS_BETWEEN_LOOKS) or should_stop()):
+                    pass
+        except SystemExit:
+            # As for SIGTERM from a scheduler. The program may need minutes to save a checkpoint.
+            program.terminate()
+            program.wait()
+            raise
         finally:
             if program.poll() != 0:
                 _end_all(program, job)
@@ -75,6 +81,20 @@ def _interrupts_left_to_the_program() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
+
+
+@contextmanager
+def _signals_passed_to(program: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Those with which a scheduler warns a job that its time is nearly up."""
+    numbers = [each for each in signal.Signals if each.name in ("SIGUSR1", "SIGUSR2")]
+    before = {
+        each: signal.signal(each, lambda number, _: program.send_signal(number)) for each in numbers
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -100,7 +120,8 @@ def _end_all(program: subprocess.Popen[bytes], job: str) -> None:
         with suppress(psutil.Error):
             process.terminate()
     deadline = time.monotonic() + _SECONDS_TO_END
-    while time.monotonic() < deadline and (program.poll() is None or any(map(_runs, others))):
+    pids = [program.pid, *(each.pid for each in others)]
+    while time.monotonic() < deadline and any(map(runs, pids)):
         time.sleep(0.02)
     program.kill()
     program.wait()
@@ -123,8 +144,8 @@ def _processes_of(job: str) -> list[psutil.Process]:
     return found
 
 
-def _runs(process: psutil.Process) -> bool:
+def runs(pid: int) -> bool:
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False

@@ -150,10 +150,12 @@ def _healthy_sections(outcome: Outcome) -> Iterator[Section]:
     counts = {
         f"{counted(outcome.masks, 'mask')} of infinities": outcome.masks,
         f"{counted(outcome.skipped_steps, 'step')} that a scaler skipped": outcome.skipped_steps,
-        f"{counted(others, 'NaN or infinite result')} that went no further": others,
+        counted(others, "NaN or infinite result"): others,
     }
     if any(counts.values()):
-        yield Line(f"  harmless: {', '.join(text for text, count in counts.items() if count)}")
+        # A NaN may be what the program failed at, as when a distribution refuses one.
+        lead = "until it failed" if outcome.status else "harmless"
+        yield Line(f"  {lead}: {', '.join(text for text, count in counts.items() if count)}")
     # A scaler's skips are made of overflows in the backward pass, which need no listing.
     listed = [
         each

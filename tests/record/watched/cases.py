@@ -348,6 +348,37 @@ def inside_compiled_code():
     model(tensor(batch()))  # born
 
 
+@torch_only
+def inside_a_compiled_step():
+    model = Net(lambda x: (x + 100).log())
+    optimizer = optimizer_of(model)
+
+    @fw.compile(backend=opaque_backend)
+    def step(x):
+        loss = square(model(x))
+        loss.backward()  # born
+        optimizer.step()
+        return loss
+
+    for Clock.step in range(5):
+        step(tensor(batch() * at(3, 1e4, 1)))
+
+
+@torch_only
+def from_a_compiled_function():
+    model = Net(lambda x: (x - 100).log())
+    fw.compile(lambda x: model(x), backend=opaque_backend, fullgraph=True)(tensor(batch()))  # born
+
+
+@torch_only
+def in_a_distribution():
+    class Policy(Module):
+        def forward(self, x):
+            return fw.distributions.Normal((x - 100).sqrt(), 1, validate_args=False)  # born
+
+    Policy()(tensor(batch()))
+
+
 def opaque_backend(graph, examples):
     """Its operations are as far out of sight as Inductor's, and it needs no C++ compiler."""
 

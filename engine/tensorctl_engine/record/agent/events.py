@@ -175,6 +175,9 @@ class Listener:
     def replicated(self, parameters: Mapping[str, Any], ranks: Sequence[int]) -> None:
         """The framework is to keep these parameters, by name, the same on these ranks."""
 
+    def compiled_function_left(self, name: str, result: Any) -> None:
+        """One that was called outside any module. The modules that it calls give no events."""
+
     def out_of_sight(self, what: str) -> None:
         """Some modules give no events: `what` is, say, "code that torch.compile compiled"."""
 

@@ -15,7 +15,7 @@ from tensorctl_engine.record.agent.events import Context, StopProgram
 from tensorctl_engine.record.agent.hooks import Hooks
 from tensorctl_engine.record.agent.listeners.watch import files
 from tensorctl_engine.record.agent.listeners.watch.watcher import Watcher
-from tensorctl_engine.record.supervisor import NO_AGENT, how_it_ended, supervise
+from tensorctl_engine.record.supervisor import NO_AGENT, how_it_ended, runs, supervise
 from tensorctl_engine.record.watch.outcome import (
     Finding,
     NotWatchedError,
@@ -29,7 +29,7 @@ from tensorctl_engine.record.watch.recording import check_output, write_recordin
 from tensorctl_engine.record.watch.replicas import ReplicaComparison
 
 # A process that has found harm ends by itself. The others get this long to follow it.
-_SECONDS_TO_UNWIND = {files.FINDING: 10, files.SYMPTOM: 25}
+_SECONDS_TO_UNWIND = {files.FINDING: 30, files.SYMPTOM: 45}
 
 
 def watch_program(command: Sequence[str], output: str | None = None) -> Outcome:
@@ -105,6 +105,12 @@ def conclude(
     if not active:
         unseen = [what for state in states for what in state["unseen"]]
         raise NotWatchedError(_why_nothing(bool(states), unseen) + f"; {ending}" * bool(status))
+    running = [each["pid"] for each in active if each["pid"] != os.getpid() and runs(each["pid"])]
+    if running and finding is None:
+        raise NotWatchedError(
+            f"process {running[0]} is still running, though the program has ended; watch a command "
+            "that waits for it"
+        )
     return outcome_from(active, finding)._replace(status=status, recording=recording)
 
 

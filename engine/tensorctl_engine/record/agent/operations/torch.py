@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -174,22 +175,15 @@ def _is_scalar(loss: Any) -> bool:
     return isinstance(loss, torch.Tensor) and loss.numel() == 1
 
 
-def _is_compiled() -> bool:
-    if is_compiling():
-        return True
-    compiler = set_eval_frame(None)
-    set_eval_frame(compiler)
-    return bool(compiler)
-
-
 def _hook_training(hooks: Hooks) -> None:
-    training = Training(hooks, _is_scalar, _is_compiled)
-    hide_from_dynamo(_is_compiled)
+    training = Training(hooks, _is_scalar, is_compiling, set_eval_frame)
     # Not `Tensor.backward` or `autograd.backward`, which Dynamo and subclasses know by identity.
-    hide_from_dynamo(training.wrap(torch.autograd, "_engine_run_backward", partial(_run, training)))
+    training.wrap(torch.autograd, "_engine_run_backward", partial(_run, training))
+    hide_from_dynamo(torch.autograd._engine_run_backward)  # whose code all the wrappers share
     _hook_optimizers(hooks, training)
     _hook_scaler(hooks, training)
     _hook_replicas(hooks, training)
+    _hook_compiled_functions(hooks, training)
 
 
 def _run(training: Training, original: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -258,3 +252,19 @@ def _hook_replicas(hooks: Hooks, training: Training) -> None:
         hooks.safely(announce, wrapper)
 
     training.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", initialise)
+
+
+def _hook_compiled_functions(hooks: Hooks, training: Training) -> None:
+    def call(name: str, original: Call, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if hooks.thread.call is None and not in_backward():
+            hooks.emit("compiled_function_left", name, result)
+        return result
+
+    def compile(original: Call, /, model: Any = None, **options: Any) -> Any:
+        compiled = original(model, **options)
+        if model is None or not isinstance(compiled, FunctionType):  # a decorator, or a module
+            return compiled
+        return training.wrapped(compiled, partial(call, getattr(model, "__name__", "a function")))
+
+    training.wrap(torch, "compile", compile)

@@ -11,15 +11,21 @@ from ..hooks import Hooks
 
 
 class Training:
-    """Wraps a framework's methods. While `is_compiled()`, they give no events."""
+    """Wraps a framework's methods.
+
+    They give no events while `is_compiling()`. `switch_compiler` sets what compiles the functions
+    that are called from then on, and returns the one before. The hooks run with None.
+    """
 
     def __init__(
         self,
         hooks: Hooks,
         is_scalar: Callable[[Any], bool],
-        is_compiled: Callable[[], bool] = lambda: False,
+        is_compiling: Callable[[], bool] = lambda: False,
+        switch_compiler: Callable[[Any], Any] = lambda _: None,
     ) -> None:
-        self._hooks, self._is_scalar, self._is_compiled = hooks, is_scalar, is_compiled
+        self._hooks, self._is_scalar = hooks, is_scalar
+        self._is_compiling, self._switch_compiler = is_compiling, switch_compiler
         self._loss_was_scaled = False
         self._backward_depth = 0  # a checkpoint runs one backward pass inside another
 
@@ -27,23 +33,37 @@ class Training:
     def in_backward(self) -> bool:
         return self._backward_depth > 0
 
-    def wrap(self, owner: Any, name: str, around: Call) -> Call:
-        """Have `around(original, *args, **kwargs)` stand in for a function or a method."""
-        original, is_compiled, hooks = getattr(owner, name), self._is_compiled, self._hooks
+    def wrap(self, owner: Any, name: str, around: Call) -> None:
+        self._hooks.replace(owner, name, self.wrapped(getattr(owner, name), around))
+
+    def wrapped(self, original: Call, around: Call) -> Call:
+        """A function that calls `around(original, *args, **kwargs)`."""
+        hooks, is_compiling, switch = self._hooks, self._is_compiling, self._switch_compiler
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_compiled() or hooks.thread.muted or not hooks.is_attached:
+            if is_compiling() or hooks.thread.muted or not hooks.is_attached:
                 return original(*args, **kwargs)
+            compiler = switch(None)
             try:
-                return around(original, *args, **kwargs)
+                resumed = functools.partial(self._compiled, compiler, original)
+                return around(resumed if compiler else original, *args, **kwargs)
             except BaseException as error:
                 hide_this_frame(error)
                 hide_this_frame(error)  # and that of `around`
                 raise
+            finally:
+                switch(compiler)
 
-        hooks.replace(owner, name, wrapper)
         return wrapper
+
+    def _compiled(self, compiler: Any, function: Call, /, *args: Any, **kwargs: Any) -> Any:
+        switch = self._switch_compiler
+        switch(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            switch(None)
 
     def run_backward(self, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         """For a function whose first argument is the loss, or a list of losses."""

@@ -38,6 +38,8 @@ class Steps:
         self._backward_is_done = False
 
     def backward_ended(self) -> None:
+        if not (self._has_backward or self._has_optimizer):
+            self.current = 0
         self._has_backward = self._backward_is_done = True
 
     def optimizer_entered(self, optimizer: object) -> None:

@@ -153,23 +153,33 @@ class Watcher(Listener):
             if math.isfinite(most - least):
                 self._history.add_size(self._steps.current, call.label, max(-least, most))
         if call.outer is None:
-            self._check_outputs(call, list(leaves(result, "output")))
+            self._check_outputs(call.label, result, _is_loss(call))
             self._check_weights()
 
-    def _check_outputs(self, call: ModuleCall, outputs: list[tuple[str, Any]]) -> None:
-        if any(isinstance(each, self.framework.Tensor) for _, each in outputs):
+    @_while_watching
+    def compiled_function_left(self, name: str, result: Any) -> None:
+        if result is not None:
+            self._check_outputs(name, result, is_loss=False)
+
+    def _check_outputs(self, label: str, result: Any, is_loss: bool) -> None:
+        outputs = self._tensors_in(result) or self._tensors_in(getattr(result, "__dict__", None))
+        if outputs:
             self._checked()
         else:
-            self._unseen[f"what {call.label} returns, which holds no tensor that was found"] = None
+            self._unseen[f"what {label} returns, which holds no tensor that was found"] = None
         for name, tensor, value in self._spoilt(outputs):
-            site = Site("output", call.label, running_line(), FORWARD)
+            site = Site("output", label, running_line(), FORWARD)
             birth = self._origins.birth_of(tensor, value, site)
-            if not tensor.shape and (_is_loss(call) or name.endswith("loss")):
+            if not tensor.shape and (is_loss or name.endswith("loss")):
                 self._found_in_loss(value, birth)
-            elif _is_loss(call):
+            elif is_loss:
                 continue  # the losses of single elements may yet be masked
             elif birth.is_fault or (birth.cause.kind == ARRIVAL and value == INFINITY):
-                self._found(f"the {name} of {call.label} holds {value}", birth)
+                self._found(f"the {name} of {label} holds {value}", birth)
+
+    def _tensors_in(self, result: Any) -> list[tuple[str, Any]]:
+        named = leaves(result, "output")
+        return [(name, each) for name, each in named if isinstance(each, self.framework.Tensor)]
 
     @_while_watching
     def loss_given(self, loss: Any) -> None:
@@ -270,7 +280,7 @@ class Watcher(Listener):
 
     def _write_state(self) -> None:
         self._next_state = time.monotonic() + _SECONDS_BETWEEN_STATES
-        state: dict[str, Any] = {"framework": self.context.framework}
+        state: dict[str, Any] = {"framework": self.context.framework, "pid": os.getpid()}
         state.update(checks=self._checks, unseen=list(self._unseen))
         if self._checks:
             origins = self._origins
