@@ -62,7 +62,8 @@ def watch_report(outcome: Outcome, output: str | None) -> Report:
         "notes": notes,
         "output": outcome.recording,
     }
-    verdicts = {"finding": finding is None, "status": outcome.status == 0}
+    # Expecting an operation makes its finding the right answer. The status is then of our making.
+    verdicts = {"finding.operation": not finding, "status": bool(finding) or outcome.status == 0}
     return Report(
         fields, _TYPES, lambda: _sections(outcome, notes), verdicts=verdicts, report_to_stderr=True
     )

@@ -263,10 +263,7 @@ def overflow_in_a_buffer():
 
 def train_scaled(model, scale, steps):
     optimizer = optimizer_of(model)
-    if IS_TORCH:
-        scaler = fw.amp.GradScaler("cpu", scale)
-    else:
-        scaler = enabled_scaler(scale)
+    scaler = fw.amp.GradScaler("cpu", scale) if IS_TORCH else enabled_scaler(scale)
     for Clock.step in range(steps):
         clear(optimizer)
         scaler.scale(square(model(tensor(batch())))).backward()
@@ -279,7 +276,7 @@ def enabled_scaler(scale):
     from unittest import mock
 
     gpu = mock.Mock(**{"_expected_place.is_gpu_place.return_value": True})
-    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer", lambda: gpu):
+    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer", return_value=gpu):
         scaler = fw.amp.GradScaler(init_loss_scaling=scale, decr_every_n_nan_or_inf=1)
     scaler._scale = scaler._scale.reshape([])  # its own message cannot print shape [1] in NumPy 2.4
     fw.amp.grad_scaler.amp_global_state().amp_dtype = "float16"

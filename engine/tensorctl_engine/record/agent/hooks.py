@@ -21,7 +21,7 @@ class Thread(threading.local):
     def __init__(self) -> None:
         self.call: ModuleCall | None = None  # the innermost one
         self.muted = False  # while the listener, or a compiler, is at work
-        self.in_optimizer = False
+        self.in_optimizer = self.in_compiled_function = False
         self.has_new_gradients = False  # from a backward pass until a step or a module's call
 
 

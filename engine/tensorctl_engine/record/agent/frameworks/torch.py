@@ -32,7 +32,7 @@ def install(hooks: Hooks) -> None:
         compiler = set_eval_frame(None)
         set_eval_frame(compiler)
         try:
-            if compiler or is_tracing() or any(isinstance(arg, torch.fx.Proxy) for arg in args):
+            if compiler or not _is_the_programs(hooks, module, args):
                 return original(module, *args, **kwargs)
             return hooks.call_module(original, module, args, kwargs, repeated=in_backward())
         except BaseException as error:
@@ -47,6 +47,13 @@ def install(hooks: Hooks) -> None:
     hide_from_dynamo(call)
     after_import("torch._dynamo", prepare_dynamo)
     hooks.replace(Module, "__call__", call)
+
+
+def _is_the_programs(hooks: Hooks, module: Any, args: tuple[Any, ...]) -> bool:
+    """Whether this call is neither being traced, nor one of a graph that the compiler made."""
+    if hooks.thread.in_compiled_function and isinstance(module, torch.fx.GraphModule):
+        return False
+    return not (is_tracing() or any(isinstance(arg, torch.fx.Proxy) for arg in args))
 
 
 def hide_from_dynamo(function: Call) -> None:

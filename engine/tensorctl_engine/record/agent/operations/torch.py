@@ -256,8 +256,13 @@ def _hook_replicas(hooks: Hooks, training: Training) -> None:
 
 def _hook_compiled_functions(hooks: Hooks, training: Training) -> None:
     def call(name: str, original: Call, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        if hooks.thread.call is None and not in_backward():
+        thread = hooks.thread
+        nested, thread.in_compiled_function = thread.in_compiled_function, True
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            thread.in_compiled_function = nested
+        if not (nested or thread.call or in_backward()):
             hooks.emit("compiled_function_left", name, result)
         return result
 

@@ -95,9 +95,9 @@ class Weights:
         """A birth that was not seen, put down to a weight if one was written out of sight."""
         for weight in self._all():
             tensor = self._tensors.floats(weight.tensor)
-            if tensor is not None and self._origins.noted(tensor) is None:
-                if self._origins.value_in(tensor):
-                    return arrived(birth, "weights", weight.name)
+            is_unexplained = tensor is not None and self._origins.noted(tensor) is None
+            if is_unexplained and self._origins.value_in(tensor):
+                return arrived(birth, "weights", weight.name)
         return birth
 
     def _judged(self, weight: Weight) -> Spoilt | None:
