@@ -129,7 +129,7 @@ class _Config(NamedTuple):
             raise damaged(self.file, f"{patterns_key} must map patterns to numbers")
         try:
             named = (n for each, n in patterns.items() if re.match(rf"(.*\.)?({each})$", module))
-            number = next(named, self.keys.get(key))
+            number: Any = next(named, self.keys.get(key))
         except (re.error, RecursionError, OverflowError) as error:
             raise damaged(self.file, f"{patterns_key} has a faulty pattern ({error})") from None
         if type(number) not in (int, float) or not abs(number) < 1e30:

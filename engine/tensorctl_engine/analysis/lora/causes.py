@@ -132,7 +132,7 @@ class _Sample(NamedTuple):
         # A tool that rounds the change by itself tips some elements to the next step.
         is_near = left <= 0.1 * np.abs(self.change) + 2.0**-22 * np.abs(twice)
         moved = twice != self.base
-        return np.count_nonzero(is_near & moved) > 0.9 * np.count_nonzero(moved)
+        return bool(np.count_nonzero(is_near & moved) > 0.9 * np.count_nonzero(moved))
 
     def _fit(self, working: DType) -> Fit:
         energy = self.change @ self.change

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Iterator
+from functools import partial
 
 from tensorctl_engine.analysis.diff.pairing import Named
 from tensorctl_engine.analysis.rules.gguf.adapters import adapter_source, infer_heads
@@ -14,6 +15,7 @@ from tensorctl_engine.analysis.rules.rule import Rules, escaped
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.settings.config import model_config
+from tensorctl_engine.formats.settings.tokenizer import token_count
 
 
 def rules_of_architecture(
@@ -28,7 +30,8 @@ def rules_of_architecture(
     config = model_config(original)
     sizes = Sizes(architecture, config or {}, checkpoints[gguf_side].metadata, gguf_side)
     conversion = Conversion(in_gguf, in_original, sizes)
-    sources, notes = [Source(name, name) for name in in_original], []
+    sources = [Source(name, name) for name in in_original]
+    notes: list[str] = []
     if any(name.endswith((".lora_a", ".lora_b")) for name in in_gguf):
         # A runtime takes the base model's own copy of a layer that an adapter also saved.
         conversion.unused += [name for name in in_original if ".base_layer." in name]
@@ -36,8 +39,7 @@ def rules_of_architecture(
         notes += _inferred_heads(sizes, sources, in_gguf, in_original)
     for source in sources:
         conversion.add(source)
-    trims = ARCHITECTURES[architecture].trims_vocabulary
-    rules = [escaped(rule) for rule in conversion.rules(_tokens(original) if trims else None)]
+    rules = [escaped(rule) for rule in conversion.rules(partial(_text_tokens, original, sizes))]
     if not rules:
         return Rules(())
     if sizes.taken_on_trust:
@@ -63,5 +65,8 @@ def _inferred_heads(
         )
 
 
-def _tokens(original: Checkpoint) -> int | None:
-    return None
+def _text_tokens(original: Checkpoint, sizes: Sizes) -> int | None:
+    """A last token that only stands for an image is never looked up in the embedding."""
+    count = token_count(original)
+    image = sizes.config.get("image_token_index", sizes.config.get("image_token_id"))
+    return count - 1 if count and image == count - 1 else count

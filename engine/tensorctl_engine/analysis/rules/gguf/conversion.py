@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.pairing import Named, seen_by
@@ -68,8 +68,8 @@ class Conversion:
         for target, pieces in by_target.items():
             self._planned[target, goes_to.expert].append(pieces)
 
-    def rules(self, tokens: int | None = None) -> list[Rule]:
-        """Each joins two tensors. `tokens` is how many the original's tokenizer has, if known."""
+    def rules(self, count_tokens: Callable[[], int | None]) -> list[Rule]:
+        """Each joins two tensors. `count_tokens` reads the original's tokenizer, if it has one."""
         rules = [
             rule
             for (target, expert), sources in self._planned.items()
@@ -77,8 +77,8 @@ class Conversion:
             for rule in self._placed(target, expert, pieces)
         ]
         rules = [*(rule for rule in rules if rule.actual in self._in_gguf), *self._ties(rules)]
-        if self._architecture.trims_vocabulary and tokens is not None:
-            return [self._trimmed(rule, tokens) for rule in rules]
+        if self._architecture.trims_vocabulary:
+            return [self._trimmed(rule, count_tokens) for rule in rules]
         return rules
 
     def _is_unused(self, goes_to: Destination) -> bool:
@@ -139,7 +139,7 @@ class Conversion:
         """The pieces, each with the slice of the GGUF's tensor that it fills."""
         holder = self._holder_of(target)
         assert holder is not None
-        if expert is not None and expert >= next(iter(self._shape(holder, in_gguf=True)), 0):
+        if expert is not None and expert >= self._rows(holder, in_gguf=True):
             return
         before = [] if expert is None else [str(expert)]
         if holder == target and len(pieces) == 1:
@@ -175,13 +175,16 @@ class Conversion:
         elif _OUTPUT in self._in_gguf and embeddings and not outputs:
             yield embeddings[0]._replace(actual=_OUTPUT, if_unpaired=True)
 
-    def _trimmed(self, rule: Rule, tokens: int) -> Rule:
+    def _trimmed(self, rule: Rule, count_tokens: Callable[[], int | None]) -> Rule:
         if rule.actual not in (_EMBEDDING, _OUTPUT):
             return rule
-        kept, rows = self._shape(rule.actual, in_gguf=True)[:1], self._shape(rule.expected)[:1]
-        if (tokens,) <= kept < rows:
-            return rule._replace(expected_slice=f":{kept[0]}", padded=True)
+        kept, rows = self._rows(rule.actual, in_gguf=True), self._rows(rule.expected)
+        if 0 < kept < rows and kept >= (count_tokens() or rows):
+            return rule._replace(expected_slice=f":{kept}", padded=True)
         return rule
+
+    def _rows(self, name: str, *, in_gguf: bool = False) -> int:
+        return next(iter(self._shape(name, in_gguf=in_gguf)), 0)
 
     def _shape(self, name: str, *, in_gguf: bool = False) -> tuple[int, ...]:
         content = (self._in_gguf if in_gguf else self._original)[name].content
