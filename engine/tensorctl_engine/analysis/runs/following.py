@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
@@ -28,7 +28,7 @@ class Habits:
     def __init__(self, links: Sequence[Link] = ()) -> None:
         self._agreed: Counter[Hashable] = Counter()
         self._lacked: Counter[Hashable] = Counter()
-        self._partners: Counter[Hashable] = Counter()
+        self._partners: dict[Hashable, Counter[Hashable]] = defaultdict(Counter)
         for link in links:
             self.add(link)
 
@@ -36,7 +36,7 @@ class Habits:
         kind = link.guide.of.kind
         if link.agrees:
             self._agreed[kind] += 1
-            self._partners[kind, link.partner.of.kind] += 1
+            self._partners[kind][link.partner.of.kind] += 1
         else:
             self._lacked[kind] += 1
 
@@ -45,10 +45,13 @@ class Habits:
         agreed, lacked = self._agreed[link.guide.of.kind], self._lacked[link.guide.of.kind]
         return agreed > lacked if agreed or lacked else None
 
+    def partner_kinds(self, link: Link) -> Collection[Hashable]:
+        return self._partners[link.guide.of.kind].keys()
+
     def always_pairs(self, link: Link) -> bool:
         """Whether both of its tensors are of kinds that have been each other's counterpart."""
         kind = link.guide.of.kind
-        return not self._lacked[kind] and self._partners[kind, link.partner.of.kind] >= HABIT
+        return not self._lacked[kind] and self._partners[kind][link.partner.of.kind] >= HABIT
 
 
 class Follower:

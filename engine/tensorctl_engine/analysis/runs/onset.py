@@ -7,7 +7,7 @@ the error rises and never comes back.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
 from tensorctl_engine.analysis.runs.following import Habits
@@ -19,6 +19,7 @@ from tensorctl_engine.analysis.runs.sides import Run, RunTensor
 from tensorctl_engine.formats.run_facts import Role
 
 _ENDS = (Role.INPUT, Role.OUTPUT)
+_LINKS_IN_A_BLOCK = 64
 
 
 class Onset:
@@ -27,7 +28,9 @@ class Onset:
     def __init__(self, step: StepLinks, guide: Run, noise: Noise, options: DiffOptions) -> None:
         self._step, self._links = step, step.links
         self._guide, self._noise, self._options = guide, noise, options
-        self._index = {link.guide.of: at for at, link in enumerate(step.links)}
+        self._index: dict[RunTensor | None, int] = {
+            link.guide.of: at for at, link in enumerate(step.links)
+        }
 
     def before(self, parted: Link) -> Link:
         """The link to blame for `parted`. It may have taken the place of one in the step."""
@@ -53,12 +56,23 @@ class Onset:
         start = self._rise(at)
         habits = Habits(self._links[:start])
         at = next((each for each in range(start, at) if self._is_suspect(each, habits)), at)
-        source = self._guide.source_of(self._links[at].guide.of)
-        if source in self._index:
-            taken = self._index[source]
-            suspect = self._is_suspect(taken, Habits(self._links[:taken]))
-            return taken if suspect and taken < at else at
-        return self._side_branch(at, habits)
+        return min(self._wrong_source(at), self._side_branch(at))
+
+    def _wrong_source(self, at: int) -> int:
+        """A norm can undo the error of a block's input for all but the block's own output."""
+        for link in self._links[at : at + _LINKS_IN_A_BLOCK]:
+            taken = self._index.get(self._guide.source_of(link.guide.of), at)
+            if taken < at and not link.agrees and self._stands_out(taken):
+                return taken
+        return at
+
+    def _stands_out(self, at: int) -> bool:
+        """Whether a link is to blame for its departure, although some later ones agree."""
+        link = self._links[at]
+        if link.agrees or link.guide.of.role in _ENDS:
+            return False
+        usually = Habits(self._links[:at]).usually_pairs(link)
+        return link.plausible if usually is None else usually
 
     def _rise(self, end: int) -> int:
         """The place that has the most agreement before it, and the most departures after it."""
@@ -93,7 +107,7 @@ class Onset:
         next_ones = [each.guide.of for each in self._links[at + 1 : at + 3]]
         return link.outbid_by not in next_ones
 
-    def _side_branch(self, at: int, habits: Habits) -> int:
+    def _side_branch(self, at: int) -> int:
         """A wrong query is followed by a right key and value, which do not excuse it."""
         latest_taken = -1  # by the links that agree
         for earlier in reversed(range(at)):
@@ -103,29 +117,37 @@ class Onset:
             if link.agrees:
                 source = self._guide.source_of(link.guide.of)
                 latest_taken = max(latest_taken, (source or link.guide.of).position)
-            elif link.plausible and self._is_suspect(earlier, Habits(self._links[:earlier])):
+            elif self._stands_out(earlier):
                 return earlier
         return at
 
     def _settled(self, at: int) -> Link:
-        """After a gross fault the nearest tensor is any at all, so the order has to choose."""
+        """After a gross fault the nearest tensor may be any at all, so the order has to choose."""
         link = self._links[at]
-        if not link.plausible:
-            link = self._links[at] = self._other_partner(at) or link
-            link.outbid_by = None
+        usual = Habits(self._links[:at]).partner_kinds(link)
+        is_unusual = usual and link.partner.of.kind not in usual
+        if is_unusual and not (link.certain or link.named):
+            link = self._other_partner(at, usual) or link
+        if link is self._links[at] and not link.plausible:
+            link = self._other_partner(at) or link
+        self._links[at], link.outbid_by = link, None
         measure([link], self._options, explain=True)
         link.departure = link.departure or self._noise.departure(link) or DivergenceKind.JUMP
         return link
 
-    def _other_partner(self, at: int) -> Link | None:
-        """With its namesake, or the first tensor of its size since the last that agreed."""
+    def _other_partner(self, at: int, kinds: Collection[Hashable] = ()) -> Link | None:
+        """With its namesake, or the first tensor of its size since the last that agreed.
+
+        With `kinds`, it has to be of one of those.
+        """
         agreed = [link for link in self._links[:at] if self._is_witness(link)]
         taken = {twin for link in agreed for twin in link.twins}
-        since = agreed[-1].partner.of.position if agreed else -1
         tensor = self._links[at].guide.of
+        since = agreed[-1].partner.of.position if agreed else -1
 
         def is_free(candidate: RunTensor) -> bool:
             fits = candidate.role not in (Role.INPUT, Role.GRADIENT) and candidate not in taken
+            fits = fits and (not kinds or candidate.kind in kinds)
             return fits and candidate.position > since and candidate.inexact
 
         free = sorted(filter(is_free, self._step.candidates), key=lambda c: c.name != tensor.name)

@@ -181,20 +181,25 @@ class StepLinks:
         if not self._names.layers_correspond:
             roles.append(Role.LAYER_INPUT)
         among = [each for each in self._unlinked(self.candidates, *roles) if each.inexact]
+        rivals = []
+        if self.links and any(each.role == Role.OUTPUT for each in sought):
+            # A dump may hold the output under the name of the layer that gave it.
+            last = max(self.links, key=lambda link: link.guide.of.position)
+            among.append(last.partner.of)
+            rivals = self._nearest([last.guide.of], [last.partner.of])
         matches = [
             match
             for match in self._nearest(sought, among)
-            if match.varied or match.sought.of.role == Role.OUTPUT or match.sought.of is sought[-1]
+            if match.varied or match.sought.of is sought[-1]
         ]
         best: dict[RunTensor, Match] = {}
-        for match in sorted(matches, key=lambda match: match.distance):
+        for match in sorted([*matches, *rivals], key=lambda match: match.distance):
             best.setdefault(match.found.of, match)
         for match in matches:
             link, rival = self.link(match), best[match.found.of]
+            link.related = match.distance < UNRELATED
             if match.distance > OUTBID * rival.distance + _FINEST_DISTANCE:
                 link.outbid_by = rival.sought.of
-            if match.distance < UNRELATED:
-                link.related = True
             yield link
 
     def _gradients(self) -> Iterable[Link]:

@@ -42,7 +42,7 @@ def _suspects(
 ) -> Iterator[QuantizerError]:
     positions = [link.tensors[side].position for link in links]
     first, last = min(positions, default=0), max(positions, default=-1)
-    partners = {link.tensors[side]: link.tensors[side.other] for link in links if link.related}
+    partners = {link.tensors[side]: link.tensors[side.other] for link in links}
     for error in errors:
         if first <= error.codes.position <= last:
             partner = partners.get(error.codes)

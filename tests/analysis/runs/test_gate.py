@@ -1,0 +1,154 @@
+"""The exit code of `diff --first`."""
+
+import numpy as np
+import pytest
+
+from tensorctl_engine.analysis.runs.steps import IncomparableRunsError
+from tensorctl_engine.core.tolerance import Tolerance
+from tensorctl_engine.formats.run_facts import Role
+from tests.analysis.runs.made_up_runs import TOKENS, Tape, Transformer, compared, parted_at, times
+
+GOOD = Transformer()()
+RANDOM = np.random.default_rng(0)
+LAYERS = {f"layer{n}": RANDOM.standard_normal((16, 16), np.float32) for n in range(6)}
+
+
+def until(model, last):
+    names = list(model.tape.values)
+    for name in names[names.index(last) + 1 :]:
+        del model.tape.values[name], model.tape.facts[name]
+    return model
+
+
+@pytest.mark.parametrize("kind", [{}, {"rename": str.upper}])
+def test_a_run_that_failed_parts_at_the_first_tensor_that_it_lacks(kind):
+    last = kind.get("rename", str)("h.1.up")
+    crashed = until(Transformer(**kind)(), last).checkpoint(failure="died of SIGSEGV")
+    for sides in ((crashed, GOOD), (GOOD, crashed)):
+        found = compared(*sides).divergence
+        assert (found.kind, sides[found.side]) == ("ended", crashed)
+        assert found.tensors[found.side.other].name == "h.1.act"
+
+
+def test_a_run_that_failed_after_its_last_step_does_not_pass_and_a_jump_comes_first():
+    assert parted_at(GOOD.checkpoint(failure="exited with status 1"), GOOD) == "output"
+    wrong = Transformer(faults={"h.0.up": times(2)})()
+    assert parted_at(wrong.checkpoint(failure="exited with status 1"), GOOD) == "h.0.up"
+
+
+def test_fewer_steps_are_an_early_end_unless_they_were_only_not_saved():
+    longer = Transformer()()()
+    assert parted_at(GOOD, longer) == "input.input_ids#2"
+    result = compared(GOOD.checkpoint(calls_left_out=1), longer)
+    assert result.passed
+    assert "EXPECTED's last 1 of 2 steps" in result.notes[0]
+
+
+def test_a_later_nan_on_one_side_is_a_divergence():
+    late = Transformer()()
+    late.tape.keep("output", np.full(3, np.nan), Role.LATE_NAN)
+    assert parted_at(late, GOOD) == parted_at(GOOD, late) == "output#2"
+    assert "both runs gave a NaN" in compared(late, late).notes[0]
+
+
+def test_different_inputs_come_before_a_divergence_and_can_be_waived():
+    other = Transformer()(TOKENS + 1).checkpoint(failure="exited with status 1")
+    with pytest.raises(IncomparableRunsError, match="different inputs"):
+        compared(other, GOOD)
+    assert parted_at(other, GOOD, skip=["input.input_ids"]) == "embed"
+
+
+def given(**inputs):
+    tape = Tape()
+    for name, values in inputs.items():
+        tape.dtype = np.result_type(values, np.float16)
+        tape.keep(f"input.{name}", values, Role.INPUT)
+    tape.keep("output", LAYERS["layer5"], Role.OUTPUT)
+    return tape
+
+
+X, Y = LAYERS["layer0"][:4], LAYERS["layer1"][:4]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "same"),
+    [
+        ({"x": X.astype(np.float16), "y": Y.astype(np.float16)}, True),
+        ({"b": Y, "a": X}, True),
+        ({"x": X.T, "y": Y.T}, True),
+        ({"x": X, "y": Y, "position_ids": np.arange(4)}, True),
+        ({"x": X, "y": Y * 1.0001}, False),
+        ({"a": X, "b": -Y}, False),
+        ({"x": Y, "y": X}, False),
+        ({"x": X[:, :5] + 1, "y": Y}, False),
+    ],
+)
+def test_inputs_may_differ_only_in_form(inputs, same):
+    if same:
+        assert compared(given(**inputs), given(x=X, y=Y)).passed
+    else:
+        with pytest.raises(IncomparableRunsError, match="different inputs"):
+            compared(given(**inputs), given(x=X, y=Y))
+
+
+def test_outputs_must_pair_and_a_further_one_is_only_named():
+    pooled = Transformer()()
+    pooled.tape.keep("output.pooled", X, Role.OUTPUT)
+    assert [each.name for each in compared(GOOD, pooled).outputs_not_compared] == ["output.pooled"]
+    other = until(Transformer()(), "head")
+    other.tape.keep("output.pooled", X, Role.OUTPUT)
+    with pytest.raises(IncomparableRunsError, match="outputs do not pair"):
+        compared(other, GOOD)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"exact": True},
+        {"max_rel_l2": 1e-9},
+        {"tolerance": Tolerance(1e-9)},
+        {"named_tolerances": [("h.1.*", Tolerance(1e-9))]},
+    ],
+)
+def test_a_tolerance_that_was_given_is_a_further_demand(asked):
+    noisy = Transformer(faults={"h.1.k": times(1 + 2e-7)})()
+    assert compared(noisy, GOOD).passed
+    found = compared(noisy, GOOD, **asked).divergence
+    assert (found.kind, found.tensors[0].name) == ("tolerance", "h.1.k")
+
+
+@pytest.mark.parametrize("last", [0.01, 5])
+@pytest.mark.parametrize("prefix", ["layer", "stage"])
+def test_the_last_tensor_of_a_dump_stands_in_for_its_output(cli, prefix, last):
+    np.savez("good", **LAYERS)
+    port = {name.replace("layer", prefix): values for name, values in LAYERS.items()}
+    np.savez("port", **port)
+    assert cli("diff", "port.npz", "good.npz", "--first").code == 0
+    port[f"{prefix}5"] = LAYERS["layer5"] + np.float32(last) * LAYERS["layer4"]
+    np.savez("port", **port)
+    done = cli("diff", "port.npz", "good.npz", "--first", "--get", "divergence.expected_name")
+    assert (done.code, done.out) == (1, "layer5\n")
+
+
+def test_a_dump_that_stops_short_of_a_recordings_output_gets_no_verdict():
+    def dump(last):
+        return until(Transformer()(), last).checkpoint()._replace(recording=None)
+
+    assert compared(dump("head"), GOOD).passed
+    with pytest.raises(IncomparableRunsError, match="outputs do not pair"):
+        compared(dump("h.2"), GOOD)
+    assert compared(dump("h.2"), GOOD, only=["h.[012]*"]).passed
+
+
+def test_a_folder_has_no_order_to_excuse_a_departure_by(cli, tmp_path):
+    for folder, wrong in (("good", 1), ("port", 1.1)):
+        (tmp_path / folder).mkdir()
+        for name, values in LAYERS.items():
+            np.save(f"{folder}/{folder}_{name}", values * (wrong if name == "layer0" else 1))
+    done = cli("diff", "port", "good", "--first", "--get", "divergence.name")
+    assert (done.code, done.out) == (1, "port_layer0\n")
+
+
+def test_what_made_the_runs_is_listed_where_it_differs():
+    sides = [GOOD.checkpoint(made_with={"torch": "2.13", "threads": n}) for n in "18"]
+    assert compared(*sides).setup == [("threads", "1", "8")]
