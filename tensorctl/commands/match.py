@@ -125,7 +125,10 @@ def _sections(
 def _sides(rule: Rule) -> tuple[str, str]:
     sides = [rule.label, rule.source]
     if rule.operation:
-        sides[rule.computed_side] += f" {rule.operation}"
+        # An operand lies near its tensor, so the modules that they share need not be repeated.
+        parent = rule.ends[rule.computed_side][0].rsplit(".", 2)[0] + "."
+        nearby = rule.operation.renamed(lambda name: name.removeprefix(parent))
+        sides[rule.computed_side] += f" {nearby}"
     return sides[0], sides[1]
 
 

@@ -69,7 +69,9 @@ def _with_constant(found: Found, plain: Rule) -> Rule | None:
         for operation in _fitted(source, result, shape)[:_MOST_TRIES]
     )
     if rule:
-        equation = str(rule._replace(rearrange=None))
+        equation = f"it is {rule.source} {rule.operation}"
+        if rule.computed_side is Side.ACTUAL:
+            equation = f"{rule.source} is its values {rule.operation}"
         found.doubts[rule] = f"{equation}, a constant that nothing predicts"
     return rule
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
 from tensorctl_engine.analysis.diff.compare import compare_pairs
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Named, Pair
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria
 from tensorctl_engine.analysis.match.derivations import Derivation

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.checkpoints import (
-    Diff,
-    DiffOptions,
-    checked_options,
-    diff,
-)
+from tensorctl_engine.analysis.diff.checkpoints import Diff, diff_sides
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Named, applied, by_name
+from tensorctl_engine.analysis.diff.sides import prepared
 from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.analysis.match.finder import find_pairs
 from tensorctl_engine.analysis.match.found import Found
@@ -24,7 +21,6 @@ from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
 from tensorctl_engine.analysis.selection import matches
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.formats.checkpoint import Checkpoint
-from tensorctl_engine.formats.encodings.dequantize import decoded_sides
 
 
 class Match(NamedTuple):
@@ -50,8 +46,8 @@ class _Pairing(NamedTuple):
 
 def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None = None) -> Match:
     """Find which tensor of `actual` is which of `expected`, and judge each pair by `options`."""
-    actual, expected = decoded_sides(actual, expected)
-    options = checked_options(actual, expected, options or DiffOptions())._replace(cast=True)
+    sides = prepared(actual, expected, (options or DiffOptions())._replace(cast=True))
+    actual, expected, options = sides.actual, sides.expected, sides.options
     ours, theirs = by_name(actual.tensors, options.renames), by_name(expected.tensors)
     uses = weight_uses(actual, ours), weight_uses(expected, theirs)
     builtin = builtin_rules(actual, expected, ours, theirs)
@@ -66,7 +62,7 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     names = [*ours, *theirs]
     left_out = [glob for glob in builtin.leave_out if any(matches(name, glob) for name in names)]
     exact_rules = builtin._replace(rules=[escaped(rule) for rule in pairs], leave_out=left_out)
-    result = diff(actual, expected, options._replace(rules=exact_rules), pairing.passed)
+    result = diff_sides(sides._replace(options=options._replace(rules=exact_rules)), pairing.passed)
     exceptions = [row.pair.rule and pairing.exceptions.get(row.pair.rule) for row in result.rows]
     skipped = [glob for glob in options.skip if any(matches(name, glob) for name in names)]
     written = Rules(with_biases(rules), [*left_out, *skipped])

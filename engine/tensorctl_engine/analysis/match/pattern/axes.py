@@ -14,7 +14,7 @@ from tensorctl_engine.analysis.diff.pairing import sliced
 from tensorctl_engine.analysis.match.found import are_identical
 from tensorctl_engine.analysis.match.graphs import WeightUses
 from tensorctl_engine.analysis.match.names import indexed
-from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, Sides, transform_of
+from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit, transform_of
 from tensorctl_engine.analysis.match.vocabulary import is_table
 from tensorctl_engine.analysis.rules.views import reshaped
 from tensorctl_engine.core.layout import Shape
@@ -54,7 +54,7 @@ class _Reordering(NamedTuple):
 
 
 def other_axis_order(
-    links: Sequence[Link], sides: Sides, uses: Sequence[WeightUses]
+    links: Sequence[Link], linker: Linker, uses: Sequence[WeightUses]
 ) -> Iterator[Misfit]:
     """The links whose axes are in another order than the port's, although their shapes fit it.
 
@@ -66,13 +66,13 @@ def other_axis_order(
     tables = {link for link, each in reorderings.items() if _is_table(link, each)}
     for link in tables:
         if reorderings[link].allows((0, 1)) and not link.shared and "head" not in link.meanings:
-            yield from _against(link, reorderings[link], (0, 1), "it is a lookup table", sides)
+            yield from _against(link, reorderings[link], (0, 1), "it is a lookup table", linker)
     others = [link for link in reorderings if link not in tables]
     for family in indexed(others, lambda link: reorderings[link].family).values():
-        yield from _against_convention({link: reorderings[link] for link in family}, sides)
+        yield from _against_convention({link: reorderings[link] for link in family}, linker)
 
 
-def _against_convention(family: dict[Link, _Reordering], sides: Sides) -> Iterator[Misfit]:
+def _against_convention(family: dict[Link, _Reordering], linker: Linker) -> Iterator[Misfit]:
     """Shapes vote first, those of a tensor's nearest relatives before the rest, and then values."""
     groups = indexed(family, lambda link: (link[Side.EXPECTED].name_kind, family[link]))
     voters: dict[str, Counter[_Reordering]] = defaultdict(Counter)
@@ -108,17 +108,17 @@ def _against_convention(family: dict[Link, _Reordering], sides: Sides) -> Iterat
             reason = f"{like.rule.actual} is {transform_of(like.rule)}" if like else None
             reason = reason or "its shape is that of a transpose"
             for link in links:
-                yield from _against(link, reordering, best, reason, sides)
+                yield from _against(link, reordering, best, reason, linker)
 
 
 def _against(
-    link: Link, reordering: _Reordering, convention: Order, reason: str, sides: Sides
+    link: Link, reordering: _Reordering, convention: Order, reason: str, linker: Linker
 ) -> Iterator[Misfit]:
     """The misfit, unless the convention gives the same values, as for a symmetric matrix."""
     if reordering.follows(convention):
         return
     name, key = link.rule.ends[reordering.side]
-    source = sliced(sides.tensors[reordering.side][name], key).tensor
+    source = sliced(linker.tensors[reordering.side][name], key).tensor
     units = [axis for axis, length in enumerate(source.shape) if length == 1]
     order = reordering.under(convention)
     found = reshaped(source.permuted([*reordering.found, *units]), reordering.target)

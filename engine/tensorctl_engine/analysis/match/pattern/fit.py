@@ -9,7 +9,7 @@ from tensorctl_engine.analysis.match.found import Found
 from tensorctl_engine.analysis.match.graphs import WeightUses
 from tensorctl_engine.analysis.match.names import indexed, rank_of, without_rank
 from tensorctl_engine.analysis.match.pattern import axes, layers, suitability, templates, transforms
-from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, Sides
+from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit
 from tensorctl_engine.analysis.match.pattern.ranks import unlike_other_ranks
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.core.side import Side
@@ -19,8 +19,8 @@ Check = Callable[[Sequence[Link]], Iterable[Misfit]]
 
 def misfits(found: Found, uses: Sequence[WeightUses]) -> dict[Rule, Misfit]:
     """The pairs of `found` that do not fit the rest. `uses` has what each side's graph says."""
-    sides = Sides(*found.sides)
-    unpaired = [[sides.end(side, name) for name in found.unpaired(side)] for side in Side]
+    linker = Linker(*found.sides)
+    unpaired = [[linker.end(side, name) for name in found.unpaired(side)] for side in Side]
     namesakes = set(map(without_rank, found.sides[Side.EXPECTED]))
     # The checks that point at a fault most exactly come first, and what they find has no more say.
     checks: list[Check] = [
@@ -33,18 +33,18 @@ def misfits(found: Found, uses: Sequence[WeightUses]) -> dict[Rule, Misfit]:
         layers.other_layer,
         layers.other_offset,
         layers.other_sequence,
-        partial(axes.other_axis_order, sides=sides, uses=uses),
-        partial(transforms.other_transform, sides=sides),
-        partial(transforms.other_row_order, sides=sides),
+        partial(axes.other_axis_order, linker=linker, uses=uses),
+        partial(transforms.other_transform, linker=linker),
+        partial(transforms.other_row_order, linker=linker),
     ]
     certain = [rule for rule in found.rules if rule not in found.ambiguous]
     by_ranks = indexed(certain, lambda rule: (rank_of(rule.actual), rank_of(rule.expected)))
-    links = [sides.links(rules) for rules in by_ranks.values()]
+    links = [linker.links(rules) for rules in by_ranks.values()]
     every_link = [link for of_rank in links for link in of_rank]
     misfit = {
         each.rule: each
         for side in Side
-        for each in unlike_other_ranks(every_link, sides, side, found.passed)
+        for each in unlike_other_ranks(every_link, linker, side, found.passed)
     }
     for of_rank in links:
         for check in checks:

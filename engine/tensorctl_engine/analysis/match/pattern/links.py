@@ -19,7 +19,7 @@ from tensorctl_engine.core.side import Side
 _MOST_FUSED = 3  # q, k and v
 
 
-class End(NamedTuple):
+class LinkEnd(NamedTuple):
     """One side of a pair."""
 
     address: Address
@@ -30,7 +30,7 @@ class End(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Link:
     rule: Rule
-    ends: tuple[End, End]
+    ends: tuple[LinkEnd, LinkEnd]
     shared: bool  # whether one of its tensors is in another pair too, and so has no one place
 
     def __getitem__(self, side: Side) -> Address:
@@ -58,20 +58,22 @@ class Misfit(NamedTuple):
         return cls(link.rule, text)
 
 
-class Sides:
-    """The two sides' tensors, with their addresses."""
+class Linker:
+    """Makes links between the tensors of `actual` and those of `expected`."""
 
     def __init__(self, actual: Named, expected: Named) -> None:
         self.tensors = actual, expected
         self.addresses = Addresses(actual), Addresses(expected)
 
-    def end(self, side: Side, name: str, key: str | None = None, keys: Sequence[str] = ()) -> End:
+    def end(
+        self, side: Side, name: str, key: str | None = None, keys: Sequence[str] = ()
+    ) -> LinkEnd:
         """For the tensor `name`, or for the slice `key` among all its slices, `keys`, in order."""
         addresses = self.addresses[side]
         address = addresses.of(name, key)
         part = keys.index(key) if key and len(keys) <= _MOST_FUSED else 0
         meanings = addresses.vocabulary.meanings(address.name_kind, part, len(keys))
-        return End(address, sliced_shape(self.tensors[side][name].tensor.shape, key), meanings)
+        return LinkEnd(address, sliced_shape(self.tensors[side][name].tensor.shape, key), meanings)
 
     def links(self, rules: Sequence[Rule]) -> list[Link]:
         """A link for each of `rules`, which have their numbers filled in."""

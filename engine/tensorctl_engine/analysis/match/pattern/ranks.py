@@ -12,7 +12,7 @@ from tensorctl_engine.analysis.match.names import (
     slice_start,
     without_rank,
 )
-from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, Sides
+from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit
 from tensorctl_engine.analysis.match.pattern.votes import inversions
 from tensorctl_engine.analysis.match.vocabulary import is_fused
 from tensorctl_engine.analysis.rules.rule import Rule
@@ -21,14 +21,14 @@ from tensorctl_engine.core.tensor import Tensor
 
 
 def unlike_other_ranks(
-    links: Sequence[Link], sides: Sides, side: Side, passed: Collection[Rule]
+    links: Sequence[Link], linker: Linker, side: Side, passed: Collection[Rule]
 ) -> Iterator[Misfit]:
     """The links whose tensor of `side` does not fit in with its namesakes in the other ranks.
 
     `passed` has the rules whose values are right.
     """
-    ranks = set(map(rank_of, sides.tensors[side])) - {()}
-    holders = indexed(sides.tensors[side], without_rank)
+    ranks = set(map(rank_of, linker.tensors[side])) - {()}
+    holders = indexed(linker.tensors[side], without_rank)
 
     def rank(link: Link) -> tuple[int, ...]:
         return rank_of(link.rule.ends[side][0])
@@ -61,7 +61,7 @@ def unlike_other_ranks(
         for copies in indexed(alike, lambda link: link.rule.ends[side.other]).values():
             first, *others = sorted(copies, key=lambda link: link.rule not in passed)
             for link in others:
-                if not are_identical(_tensor(link, sides, side), _tensor(first, sides, side)):
+                if not are_identical(_tensor(link, linker, side), _tensor(first, linker, side)):
                     yield Misfit(link.rule, f"it differs from its copy {first.rule.ends[side][0]}")
 
 
@@ -71,5 +71,5 @@ def _splits_fused_whole(link: Link, side: Side) -> bool:
     return is_stretch and all(is_fused(end.meanings) for end in link.ends)
 
 
-def _tensor(link: Link, sides: Sides, side: Side) -> Tensor:
-    return tensors_of(viewed_pair(link.rule, *sides.tensors))[side]
+def _tensor(link: Link, linker: Linker, side: Side) -> Tensor:
+    return tensors_of(viewed_pair(link.rule, *linker.tensors))[side]

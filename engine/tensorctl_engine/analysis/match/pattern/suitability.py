@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.match.names import indexed
-from tensorctl_engine.analysis.match.pattern.links import End, Link, Misfit
+from tensorctl_engine.analysis.match.pattern.links import Link, LinkEnd, Misfit
 from tensorctl_engine.analysis.match.vocabulary import ROLES
 from tensorctl_engine.analysis.rules.operations import FoldBias
 from tensorctl_engine.core.side import Side
@@ -60,7 +60,9 @@ def better_exchanged(links: Sequence[Link]) -> Iterator[Misfit]:
             yield from _crossed(others, own)
 
 
-def better_unpaired(links: Sequence[Link], side: Side, unpaired: Sequence[End]) -> Iterator[Misfit]:
+def better_unpaired(
+    links: Sequence[Link], side: Side, unpaired: Sequence[LinkEnd]
+) -> Iterator[Misfit]:
     """The links that one of the `unpaired` tensors of `side` would suit better."""
     in_layer = indexed(unpaired, lambda end: (end.address.layer.numbers, prod(end.shape)))
     for link in links if unpaired else ():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorctl_engine.analysis.match.found import are_identical, tensors_of, viewed_pair
 from tensorctl_engine.analysis.match.names import indexed, module_of
 from tensorctl_engine.analysis.match.pattern.axes import is_rotary, pattern_axes
-from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, Sides, transform_of
+from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit, transform_of
 from tensorctl_engine.analysis.match.pattern.votes import weight
 from tensorctl_engine.analysis.rules.operations import Operation
 from tensorctl_engine.analysis.rules.rule import Rule
@@ -27,7 +27,7 @@ class _Transform(NamedTuple):
     computed_side: Side
 
 
-def other_transform(links: Sequence[Link], sides: Sides) -> Iterator[Misfit]:
+def other_transform(links: Sequence[Link], linker: Linker) -> Iterator[Misfit]:
     """The links that are rearranged unlike the same tensor in most other layers."""
 
     def likeness(link: Link) -> Hashable:
@@ -44,11 +44,11 @@ def other_transform(links: Sequence[Link], sides: Sides) -> Iterator[Misfit]:
         usual = max(by_transform, key=lambda each: (len(by_transform[each]), sum(map(bool, each))))
         for link in alike:
             intended = link.rule._replace(**usual._asdict())
-            if intended != link.rule and not _give_the_same(link.rule, intended, sides):
+            if intended != link.rule and not _give_the_same(link.rule, intended, linker):
                 yield _unlike(link, by_transform[usual][0])._replace(intended=intended)
 
 
-def other_row_order(links: Sequence[Link], sides: Sides) -> Iterator[Misfit]:
+def other_row_order(links: Sequence[Link], linker: Linker) -> Iterator[Misfit]:
     """Rotary embeddings reorder the rows of q and k alike, with their biases, and nothing else."""
     if not any(map(is_rotary, links)):
         return
@@ -64,7 +64,7 @@ def other_row_order(links: Sequence[Link], sides: Sides) -> Iterator[Misfit]:
             if is_rotary(link) and "v" in link.meanings:
                 text = f"it is {transform_of(link.rule)}, which only q and k should be"
                 yield Misfit(link.rule, text)
-            elif link not in usual and not (link in plain and _is_constant(link, sides)):
+            elif link not in usual and not (link in plain and _is_constant(link, linker)):
                 yield _unlike(link, usual[0])
 
 
@@ -72,15 +72,15 @@ def _transform(rule: Rule) -> _Transform:
     return _Transform(rule.rearrange, rule.sizes, rule.operation, rule.computed_side)
 
 
-def _give_the_same(found: Rule, intended: Rule, sides: Sides) -> bool:
+def _give_the_same(found: Rule, intended: Rule, linker: Linker) -> bool:
     """As two rearrangements of a constant tensor do."""
     return found.operation == intended.operation and are_identical(
-        _expected_tensor(found, sides), _expected_tensor(intended, sides)
+        _expected_tensor(found, linker), _expected_tensor(intended, linker)
     )
 
 
-def _expected_tensor(rule: Rule, sides: Sides) -> Tensor:
-    return tensors_of(viewed_pair(rule, *sides.tensors))[Side.EXPECTED]
+def _expected_tensor(rule: Rule, linker: Linker) -> Tensor:
+    return tensors_of(viewed_pair(rule, *linker.tensors))[Side.EXPECTED]
 
 
 def _unlike(link: Link, example: Link) -> Misfit:
@@ -111,7 +111,7 @@ def _row_order(link: Link) -> tuple[bool, int] | None:
     return pieces.index("half") < pieces.index("d"), link.ends[Side.EXPECTED].shape[axis] // others
 
 
-def _is_constant(link: Link, sides: Sides) -> bool:
-    tensor = _expected_tensor(link.rule, sides)
+def _is_constant(link: Link, linker: Linker) -> bool:
+    tensor = _expected_tensor(link.rule, linker)
     [sample] = gather_each([tensor], sample_positions(tensor.size))
     return bool((sample == sample[0]).all())
