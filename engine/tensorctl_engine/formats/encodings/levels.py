@@ -18,7 +18,7 @@ _BINS = 4096
 class Levels:
     """The integers from `low` to `high`."""
 
-    least_half_gap = 0.5
+    least_half_gap = most_half_gap = 0.5
     evenly_spaced = True
 
     def __init__(self, low: float, high: float) -> None:
@@ -40,7 +40,7 @@ class TableLevels(Levels):
         levels = np.unique(table)
         super().__init__(float(levels[0]), float(levels[-1]))
         half_gaps = np.diff(levels) / 2
-        self.least_half_gap = float(half_gaps.min())
+        self.least_half_gap, self.most_half_gap = float(half_gaps.min()), float(half_gaps.max())
         middles = self.low + (np.arange(_BINS) + 0.5) * self.span / _BINS
         self._of_bin = half_gaps[np.searchsorted(levels, middles) - 1].astype(np.float32)
 
@@ -60,6 +60,7 @@ class FloatLevels(Levels):
         self.smallest_normal = smallest_normal
         self.half_epsilon = 2.0**-precision
         self.least_half_gap = self.smallest_normal * self.half_epsilon
+        self.most_half_gap = largest * self.half_epsilon
 
     def half_gap(self, at: Array, workspace: Workspace = FRESH) -> Array:
         gaps = workspace.take(at.shape, np.float32)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from tensorctl_engine.formats.settings.graph import Node
 
 # What ONNX Runtime's quantisers add to a weight's name.
-_ENDING = re.compile(r"(?<=.)(_quantized|(_DQ)?_Q\d)$")
+_ENDING = re.compile(r"(?<=.)(_Transposed)?(_quantized|(_DQ)?_Q\d)$")
 _NARROW = ("int8", "uint8", "float8", "float6", "float4")
 _FLOAT_TYPE_CODES = (1, 10, 11, 16)
 

@@ -190,5 +190,4 @@ def _noise_tolerance(limits: Limits, found: Found) -> Tolerance:
     levels = limits.rounding.levels
     if isinstance(levels, FloatLevels):
         return Tolerance(4 * levels.half_epsilon, found.largest_scale)
-    widest_half_gap = np.max(levels.half_gap(np.array([levels.low, levels.high], np.float32)))
-    return Tolerance(0.0, 4 * float(widest_half_gap) * found.largest_scale)
+    return Tolerance(0.0, 4 * levels.most_half_gap * found.largest_scale)

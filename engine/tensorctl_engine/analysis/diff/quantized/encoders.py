@@ -73,7 +73,7 @@ def _scaled_limits(encoding: Encoding, original: DType) -> Limits:
         least_peak,
         negligible=negligible,
         smallest_scale=smallest_scale,
-        scale_error=FLOAT16_UNDERFLOW if scales == FLOAT16 else 0.0,
+        scale_error=FLOAT16_UNDERFLOW if FLOAT16 in (scales, original) else 0.0,
         binary_scales=scales == E8M0,
     )
     return Limits(rounding, floor=floor)

@@ -58,7 +58,8 @@ def _are_nearest(
         scale_error = rounding.scale_error + _picked(grid.scale_error, grid, where)
         steps = np.fmin(np.abs(original) / (size - scale_error).clip(0), levels.span)
         # Under a zero point, the whole span's error may gather at one end.
-        spare += scale_error * (steps + 2 * half_gap if grid.offset is None else levels.span)
+        reach = steps + 2 * levels.most_half_gap if grid.offset is None else levels.span
+        spare += scale_error * reach
     fine: Array = np.abs(error - clipped) <= half_gap * size + spare
     if rounding.overshoot is not None:
         fine &= np.abs(clipped) <= rounding.overshoot * size + spare + floor
