@@ -33,6 +33,10 @@ _forked_work = contextvars.ContextVar[Callable[[Any], Any]]("forked_work")
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 
 
+def is_worker() -> bool:
+    return _inside_worker.get()
+
+
 def owns_thread() -> bool:
     return owns_process.get() or _inside_worker.get()
 

@@ -6,6 +6,7 @@ task's bytes first, so that the disk sees long runs in order and no worker waits
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -15,16 +16,26 @@ from tensorctl_engine.runtime import parallel
 
 Task = TypeVar("Task")
 
+_TASKS_AHEAD = 3
 _SHORTEST_RUN_BYTES = 64 << 10
 # Several tasks are fetched ahead, and must still be in the cache when their turn comes.
 _LONGEST_RUN_BYTES = 256 << 20
 
 
 def fetched(tasks: Iterable[Task], fetch_for: Callable[[Task], None]) -> Iterator[Task]:
+    """`tasks`, each of which was given to `fetch_for` some time before."""
+    if parallel.is_worker():  # all of its own task was fetched before it was handed over
+        yield from tasks
+        return
+    # With several workers, `imap` itself takes tasks ahead of time.
+    ahead = 0 if parallel.worker_count() > 1 else _TASKS_AHEAD
+    waiting: deque[Task] = deque()
     for task in tasks:
-        if parallel.worker_count() > 1:
-            fetch_for(task)
-        yield task
+        fetch_for(task)
+        waiting.append(task)
+        if len(waiting) > ahead:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def fetch(tensors: Iterable[Tensor], boxes: Sequence[Box] = ()) -> None:

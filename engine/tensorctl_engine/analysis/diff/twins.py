@@ -27,6 +27,8 @@ _FEWEST_INTEGERS = 16
 _SAMPLED_AT_ONCE = 1024
 # Among more tensors of one shape than this, a twin is sought only in those with a similar sum.
 _REACH = 512
+_SCATTERED_UP_TO = 1 << 16
+_RUN = 16
 
 
 def twin_causes(
@@ -99,7 +101,12 @@ def _twins(
 
 def _samples(tensors: Sequence[Tensor]) -> Array:
     """A row for each of some tensors of one shape: the sum of its sample, and then the sample."""
-    positions = sample_positions(tensors[0].size)
+    size = tensors[0].size
+    positions = sample_positions(size)
+    if size > _SCATTERED_UP_TO:
+        # A few short runs, since each place in a remote file costs a request.
+        starts = np.minimum(positions[_RUN // 2 :: _RUN], size - _RUN)
+        positions = (starts[:, np.newaxis] + np.arange(_RUN)).reshape(-1)
     rows = np.empty((len(tensors), 1 + len(positions)))
     for start in range(0, len(tensors), _SAMPLED_AT_ONCE):
         part = slice(start, start + _SAMPLED_AT_ONCE)
