@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
+from tensorctl_engine.analysis.diff.checkpoints import diff
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.rules.computed import computed
 from tensorctl_engine.analysis.rules.file import load_rules, rules_as_toml
 from tensorctl_engine.analysis.rules.operations import (

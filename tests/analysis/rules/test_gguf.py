@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
+from tensorctl_engine.analysis.diff.checkpoints import diff
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.rules.rule import Rule, Rules
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.formats.side_files import files_beside

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, GGUFWriter, quants
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
+from tensorctl_engine.analysis.diff.checkpoints import diff
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.rules.file import load_rules, rules_as_toml
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
 from tensorctl_engine.core.errors import TensorctlError, UsageError

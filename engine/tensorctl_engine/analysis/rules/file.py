@@ -1,4 +1,4 @@
-"""Rules as a TOML file, and the rules that are built in."""
+"""Rules as a TOML file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from tensorctl_engine.io.stores import open_location
 
 VERSION = 2
 MAX_FILE_BYTES = 32 << 20
-_BUILTIN = Path(__file__).with_name("builtin")
 TEXT_KEYS = ("actual", "expected", "actual_slice", "expected_slice", "rearrange")
 _FLAG_KEYS = ("if_unpaired", "with_bias", "padded")
 _SHAPE_KEYS = ("actual_shape", "expected_shape")
@@ -28,30 +27,21 @@ _KEYS_OF_VERSION_1 = (*TEXT_KEYS, "sizes", "if_unpaired", "with_bias")
 _KEYS = (*_KEYS_OF_VERSION_1, "padded", *_SHAPE_KEYS, *OPERATIONS, "computed_side")
 
 
-def load_rules(path: str | Path, metadata: Mapping[str, object] | None = None) -> Rules:
-    """With `metadata`, a size may be a list of its keys, of which the first present counts."""
+def load_rules(path: str | Path) -> Rules:
+    """The rules in the file at `path`, which is checked in full."""
     source = open_location(os.fspath(path))
     path = source.name
     if source.size > MAX_FILE_BYTES:
         raise LimitError(f"{path} is past the limit of 32 MiB for a file of rules")
     data = source.read(0, source.size)
     try:
-        return _rules(tomllib.loads(data.decode("utf-8-sig")), metadata)
+        return _rules(tomllib.loads(data.decode("utf-8-sig")))
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text, as a TOML file of rules must be") from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not valid TOML: {error}") from None
-
-
-def builtin_rules(metadata: Mapping[str, object]) -> Rules | None:
-    """For a GGUF with this metadata as ACTUAL, and Hugging Face's names in EXPECTED."""
-    architecture = metadata.get("general.architecture")
-    for path in _BUILTIN.glob("*.toml"):
-        if path.stem == architecture:
-            return load_rules(path, metadata)._replace(builtin=path.stem)
-    return None
 
 
 def rules_as_toml(rules: Rules) -> str:
@@ -96,7 +86,7 @@ def _quoted(text: str) -> str:
     )
 
 
-def _rules(document: dict[str, Any], metadata: Mapping[str, object] | None) -> Rules:
+def _rules(document: dict[str, Any]) -> Rules:
     version = document.get("version")
     if type(version) is not int:
         raise UsageError(f"its first line must be version = 1 or {VERSION}, with no quotes")
@@ -111,13 +101,13 @@ def _rules(document: dict[str, Any], metadata: Mapping[str, object] | None) -> R
     rules = []
     for number, table in enumerate(tables, 1):
         try:
-            rules.append(_rule(table, metadata))
+            rules.append(_rule(table))
         except UsageError as error:
             raise UsageError(f"rule {number}: {error}") from None
     return Rules(rules, leave_out)
 
 
-def _rule(table: dict[str, Any], metadata: Mapping[str, object] | None) -> Rule:
+def _rule(table: dict[str, Any]) -> Rule:
     if "leave_out" in table:
         raise UsageError("leave_out must come before the first [[rule]]")
     _refuse_unknown(table, _KEYS)
@@ -134,7 +124,7 @@ def _rule(table: dict[str, Any], metadata: Mapping[str, object] | None) -> Rule:
         raise UsageError("sizes gives the lengths of axes in rearrange, as in { head = 12 }")
     if table.get("rearrange", "->").count("->") != 1:
         raise UsageError('rearrange takes einops\' notation, as in "a b -> b a"')
-    lengths = tuple((axis, _length(axis, size, metadata)) for axis, size in sizes.items())
+    lengths = tuple((axis, _length(axis, size)) for axis, size in sizes.items())
     # einops takes no other space than the plain one, and a pasted pattern may hold any.
     pattern = " ".join(table.get("rearrange", "").split()) or None
     as_written = {key: table[key] for key in (*TEXT_KEYS, *_FLAG_KEYS) if key in table}
@@ -170,10 +160,7 @@ def _shape(table: dict[str, Any], key: str) -> tuple[int, ...] | None:
     return tuple(lengths)
 
 
-def _length(axis: str, size: object, metadata: Mapping[str, object] | None) -> int:
-    if metadata is not None and isinstance(size, list):
-        key = next((key for key in size if key in metadata), size[-1])
-        axis, size = f"{axis}, which is {key} in the GGUF's metadata,", metadata.get(key)
+def _length(axis: str, size: object) -> int:
     if type(size) is not int or size < 1:
         raise UsageError(f"the size of {axis} must be a whole number above 0, not {size!r}")
     return size
