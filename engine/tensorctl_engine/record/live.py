@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def checkpoint_of(
             tensors.append(SavedTensor(label, name or None, Undecodable(reason)))
         else:
             tensors.append(SavedTensor(label, name or None, tensor, tensor.place))
+    if like_a_file and isinstance(nest, Mapping):  # a number that became None is lost
+        metadata |= {str(key): None for key in nest if nest[key] is None}
     if not tensors:
         raise UsageError(f"{label} holds no tensors")
     checkpoint = Checkpoint(tensors, metadata, numbers=numbers)

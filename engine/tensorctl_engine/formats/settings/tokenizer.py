@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tensorctl_engine.core.errors import LimitError, TensorctlError
+from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.settings.files import Files, read_object, read_text
 from tensorctl_engine.formats.settings.pipeline import Pipeline, pipeline_of
@@ -52,6 +52,14 @@ _DEFAULT_ROLES = {
 }
 
 
+class Added(NamedTuple):
+    """A token that is matched whole, before text is split."""
+
+    id: int
+    text: str
+    options: tuple[str, ...] | None = None  # those of `_MATCHING` that are on, if the file says
+
+
 class Vocabulary(NamedTuple):
     """What one file of `VOCABULARY_FILES` holds."""
 
@@ -61,14 +69,12 @@ class Vocabulary(NamedTuple):
     scores: list[float] | None = None
     pipeline: Pipeline | None = None
     pieces: Pieces | None = None
-    added: tuple[dict[str, Any], ...] = ()
+    added: tuple[Added, ...] = ()
 
 
 class Tokenizer(NamedTuple):
     vocabulary: Vocabulary  # whose tokens include the added ones
-    # By id, the tokens that are matched whole before text is split. Each statement about one is
-    # the names of those of its options that are on, such as "special".
-    added: dict[int, set[tuple[str, ...]]]
+    added: dict[int, set[tuple[str, ...]]]  # by id, each statement of an added token's options
     roles: dict[str, set[str | None]]  # such as "eos"; with the defaults of its class
     flags: dict[str, set[bool]]  # those of tokenizer_config.json, and what the vocabulary implies
     stated: frozenset[str]  # the roles and flags that tokenizer_config.json itself states
@@ -88,24 +94,22 @@ def is_tokenizer_file(name: str) -> bool:
 def read_tokenizer(files: Files, name: str) -> Tokenizer:
     """The tokenizer whose vocabulary is in the file `name` among a folder's `files`."""
     vocabulary = read_vocabulary(files, name)
-    config = read_object(files, "tokenizer_config.json") or {}
+    entries = list(vocabulary.added)
+    with _fields_of(files, "tokenizer_config.json") as config:
+        roles, decoder = _roles(config), config.get("added_tokens_decoder") or {}
+        entries += [_added(int(at), entry) for at, entry in decoder.items()]
+        sentinels = range(min(config.get("extra_ids", 100), MAX_TOKEN_ID))
+    with _fields_of(files, "special_tokens_map.json") as older:
+        for role, texts in () if decoder else _roles(older).items():
+            roles.setdefault(role, set()).update(texts)
+    with _fields_of(files, "added_tokens.json") as listed:
+        entries += [_added(at, {"content": text}) for text, at in listed.items()]
     family = _family(config, files)
-    older = (
-        {} if "added_tokens_decoder" in config else read_object(files, "special_tokens_map.json")
-    )
-    with _of_the_right_form(files, "tokenizer_config.json", "special_tokens_map.json", name):
-        roles = _roles(config, older or {})
-        stated = frozenset([*roles, *(flag for flag in _FLAGS if config.get(flag) is not None)])
-        decoder = config.get("added_tokens_decoder") or {}
-        entries = [*vocabulary.added, *({**decoder[key], "id": int(key)} for key in decoder)]
-        if family == "t5" and vocabulary.pieces and not entries:
-            count, end = config.get("extra_ids", 100), len(vocabulary.tokens)
-            ids = range(end + min(count, MAX_TOKEN_ID) - 1, end - 1, -1)
-            entries = [{"id": at, "content": f"<extra_id_{n}>"} for n, at in enumerate(ids)]
-    with _of_the_right_form(files, "added_tokens.json", "tokenizer_config.json", name):
-        listed = read_object(files, "added_tokens.json") or {}
-        entries += [{"id": at, "content": text} for text, at in listed.items()]
-        added = _add_tokens(vocabulary.tokens, entries, files[name].name)
+    if family == "t5" and vocabulary.pieces and not entries:
+        last = len(vocabulary.tokens) + len(sentinels) - 1
+        entries = [Added(last - number, f"<extra_id_{number}>") for number in sentinels]
+    added = _add_tokens(vocabulary.tokens, entries, files[name].name)
+    stated = frozenset([*roles, *(flag for flag in _FLAGS if config.get(flag) is not None)])
     for role, default in _DEFAULT_ROLES.get(family, {}).items():
         roles.setdefault(role, {default})
     for text in {text for texts in roles.values() for text in texts if text}:
@@ -129,13 +133,12 @@ def read_vocabulary(files: Files, name: str) -> Vocabulary:
         return Vocabulary(pieces.kind, list(pieces.texts), scores=pieces.scores, pieces=pieces)
     if name == "vocab.txt":
         return Vocabulary("WordPiece", list(read_text(source).removesuffix("\n").split("\n")))
-    fields = read_object(files, name) or {}
-    with _of_the_right_form(files, name):
+    with _fields_of(files, name) as fields:
         if name == "tokenizer.json":
             return _whole_tokenizer(fields, source.name)
         if any(isinstance(value, dict) for value in fields.values()):  # one for each language
-            fields = {f"{key}: {text}": 0 for key in fields for text in fields[key].items()}
-            return Vocabulary("WordLevel", list(fields))
+            entries = (f"{key}: {entry}" for key in fields for entry in fields[key].items())
+            return Vocabulary("WordLevel", list(entries))
         tokens = _by_id(fields, source.name)
     if "merges.txt" not in files:
         return Vocabulary("WordLevel", tokens)
@@ -144,20 +147,20 @@ def read_vocabulary(files: Files, name: str) -> Vocabulary:
 
 
 def chat_templates(files: Files) -> dict[str, str]:
-    """By name, of which the usual one is "default"."""
-    config = read_object(files, "tokenizer_config.json") or {}
-    for_processor = read_object(files, "chat_template.json") or {}
-    stated = for_processor.get("chat_template") or config.get("chat_template")
+    """By name, of which the usual one is "default". A later file overrides an earlier one."""
+    named: dict[str, str] = {}
+    for file in ("tokenizer_config.json", "chat_template.json"):
+        with _fields_of(files, file) as fields:
+            if isinstance(stated := fields.get("chat_template"), list):
+                stated = {entry["name"]: entry["template"] for entry in stated}
+            stated = {"default": stated} if isinstance(stated, str) else stated or {}
+            named = {name: as_jinja_reads(text) for name, text in stated.items()} or named
     if "chat_template.jinja" in files:
-        stated = read_text(files["chat_template.jinja"])
-    with _of_the_right_form(files, "chat_template.json", "tokenizer_config.json"):
-        if isinstance(stated, list):
-            stated = {entry["name"]: entry["template"] for entry in stated}
-        named = {"default": stated} if isinstance(stated, str) else dict(stated or {})
-        for path in files:
-            if found := re.fullmatch(r"additional_chat_templates/(.*)\.jinja", path):
-                named[found[1]] = read_text(files[path])
-        return {name: as_jinja_reads(text) for name, text in named.items()}
+        named = {"default": as_jinja_reads(read_text(files["chat_template.jinja"]))}
+    for path in files:
+        if found := re.fullmatch(r"additional_chat_templates/(.*)\.jinja", path):
+            named[found[1]] = as_jinja_reads(read_text(files[path]))
+    return named
 
 
 def as_jinja_reads(template: str) -> str:
@@ -165,23 +168,31 @@ def as_jinja_reads(template: str) -> str:
 
 
 @contextmanager
-def _of_the_right_form(files: Files, *names: str) -> Iterator[None]:
-    """JSON of another form than a tokenizer's shows as one of Python's errors on the way."""
+def _fields_of(files: Files, name: str) -> Iterator[dict[str, Any]]:
+    """A file's JSON object, which is empty if there is no such file.
+
+    If it has another form than a tokenizer's, that shows within as one of Python's own errors.
+    """
+    fields = read_object(files, name) or {}
     try:
-        yield
-    except TensorctlError:
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        file = next(files[name].name for name in names if name in files)
-        cause = (
-            f"it lacks {error}" if isinstance(error, KeyError) else "a field is of the wrong type"
-        )
-        raise damaged(file, f"it is no sound tokenizer, as {cause}") from None
+        yield fields
+    except KeyError as error:
+        raise damaged(files[name].name, f"it lacks the field {error}") from None
+    except (AttributeError, IndexError, TypeError, ValueError):
+        raise damaged(files[name].name, "one of its fields is of the wrong type") from None
+
+
+def _added(at: int, entry: Mapping[str, Any]) -> Added:
+    if type(at) is not int or at < 0 or type(entry["content"]) is not str:
+        raise TypeError
+    options = tuple(option for option in _MATCHING if entry.get(option))
+    return Added(at, entry["content"], options if "special" in entry else None)
 
 
 def _whole_tokenizer(fields: dict[str, Any], file: str) -> Vocabulary:
     model, pipeline = fields["model"], pipeline_of(fields)
-    vocab, added = model["vocab"], tuple(fields.get("added_tokens") or ())
+    vocab = model["vocab"]
+    added = tuple(_added(entry["id"], entry) for entry in fields.get("added_tokens") or ())
     if isinstance(vocab, list):
         tokens, scores = [text for text, _ in vocab], [float(score) for _, score in vocab]
         "".join(tokens)  # raises unless all are text
@@ -215,18 +226,14 @@ def _place(tokens: list[str | None], entries: Iterable[tuple[str, int]], file: s
 
 
 def _add_tokens(
-    tokens: list[str | None], entries: list[dict[str, Any]], file: str
+    tokens: list[str | None], entries: list[Added], file: str
 ) -> dict[int, set[tuple[str, ...]]]:
     added: dict[int, set[tuple[str, ...]]] = {}
     for entry in entries:
-        statements = added.setdefault(entry["id"], set())
-        if "special" in entry:
-            statements.add(tuple(option for option in _MATCHING if entry.get(option)))
-    texts = dict.fromkeys((entry["content"], entry["id"]) for entry in entries)
-    for _, at in texts:
-        if 0 <= at < len(tokens):  # an added token may take the place of a reserved one
-            tokens[at] = None
-    _place(tokens, texts, file)
+        added.setdefault(entry.id, set()).update([] if entry.options is None else [entry.options])
+        if entry.id < len(tokens):  # it may take the place of a reserved one
+            tokens[entry.id] = None
+    _place(tokens, dict.fromkeys((entry.text, entry.id) for entry in entries), file)
     return added
 
 
@@ -237,15 +244,14 @@ def _family(config: Mapping[str, Any], files: Files) -> str:
     return re.sub(r"tokenizer(fast)?$|-", "", str(name).lower())
 
 
-def _roles(*statements: Mapping[str, Any]) -> dict[str, set[str | None]]:
+def _roles(fields: Mapping[str, Any]) -> dict[str, set[str | None]]:
     roles: dict[str, set[str | None]] = {}
-    for stating in statements:
-        for role in ROLES:
-            if (key := f"{role}_token") in stating:
-                text = stating[key]["content"] if isinstance(stating[key], dict) else stating[key]
-                if not isinstance(text, str | None):
-                    raise TypeError
-                roles.setdefault(role, set()).add(text)
+    for role in ROLES:
+        if (key := f"{role}_token") in fields:
+            text = fields[key]["content"] if isinstance(fields[key], dict) else fields[key]
+            if not isinstance(text, str | None):
+                raise TypeError
+            roles[role] = {text}
     return roles
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -21,8 +20,6 @@ from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.settings.numbers import CLASS_LABEL, plain_number
 from tensorctl_engine.ops.foreign import values_of
-
-_INDICES = re.compile(r"(\.\d+)+$")
 
 
 def compare_numbers(
@@ -52,20 +49,30 @@ def compare_numbers(
             yield _judged(name, ours[name], values, options)
         elif values.size and (can_lose or name in emptied):
             yield compared(name, None, _plain(values))._replace(unstated_in=Side.ACTUAL)
+    # What only ACTUAL has is no fault, unless it lengthens a list or stands in the place of None.
+    lists = set().union(*map(_lists_around, theirs))
     for name, values in ours.items():
-        if name not in theirs and values.size and expected.metadata.get(name, 0) is None:
+        is_fault = not lists.isdisjoint(_lists_around(name))
+        if (
+            name not in theirs
+            and values.size
+            and (is_fault or expected.metadata.get(name, 0) is None)
+        ):
             yield compared(name, _plain(values), None)
     for name, class_name in actual.metadata.items():
         if name.endswith(CLASS_LABEL) and (name := options.renamed(name)) in expected.metadata:
             yield compared(name, class_name, expected.metadata[name])
 
 
+def _lists_around(name: str) -> Iterator[str]:
+    """`ids.0` and `ids`, for `ids.0.1`."""
+    while "." in name and name.rpartition(".")[2].isdecimal():
+        yield (name := name.rpartition(".")[0])
+
+
 def _split_like(numbers: Mapping[str, Array], other: Mapping[str, Array]) -> dict[str, Array]:
     """With each list named item by item where the other side's is, as Flax saves every list."""
-    parents = set()
-    for name in other.keys() - numbers.keys():
-        while _INDICES.search(name):
-            parents.add(name := name.rpartition(".")[0])
+    parents = set().union(*map(_lists_around, other.keys() - numbers.keys()))
     split, pending = {}, list(numbers.items())[::-1]
     while pending:
         name, values = pending.pop()

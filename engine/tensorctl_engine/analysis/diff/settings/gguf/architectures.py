@@ -55,7 +55,8 @@ def _under_yarn(source: str, default: Any = None) -> Callable[[Config], Any]:
 
 
 def _original_context(config: Config) -> Any:
-    if config["rope_scaling.rope_type"] not in ("yarn", "longrope"):
+    is_scaled = config["rope_scaling.rope_type"] in ("yarn", "longrope")
+    if not is_scaled and config.get("model_type") != "phi3":
         return None
     return config.get("original_max_position_embeddings", config["max_position_embeddings"])
 
@@ -332,6 +333,7 @@ ARCHITECTURES = {
         [
             *(_WIDTH, _LAYERS),
             Row("attention.layer_norm_rms_epsilon", "layer_norm_epsilon"),
+            Row("attention.head_count", "num_attention_heads", lambda _: 0),
             Row("ssm.conv_kernel", "conv_kernel"),
             Row("ssm.inner_size", "intermediate_size"),
             Row("ssm.state_size", "state_size"),

@@ -76,6 +76,7 @@ _NEEDED_ROLES = {
     "t5": ("eos", "unk"),
     "bert": ("unk", "sep"),
 }
+_GEMMAS_END_OF_TURN = 107  # which its converter writes whatever the vocabulary
 _KINDS = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "t5": "Unigram", "bert": "WordPiece"}
 
 
@@ -84,9 +85,15 @@ def against_tokenizer(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iter
     whole, files = gguf.gguf_keys[prefix], folder.side_files
     if whole.get("general.type") == "adapter" or not has_tokenizer(files):
         return
-    if f"{_START}tokens" not in whole:
+    kind = str(whole.get(f"{_START}model"))
+    if kind in ("none", "no_vocab") or not any(key.startswith(_START) for key in whole):
         yield Note("tokenizer", "the GGUF has no tokenizer, so none was compared")
         return
+    for name, key in {"tokenizer type": "model", "vocabulary": "tokens"}.items():
+        if _START + key not in whole:
+            needed = Words(f"{_START}{key}, as the folder has a tokenizer")
+            yield Setting(name, None, needed, False, (_START + key,))
+            return
     if not (names := vocabulary_files(files)):
         yield Doubt("tokenizer", "the folder's tokenizer is of a kind that tensorctl does not read")
         return
@@ -96,7 +103,6 @@ def against_tokenizer(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iter
     pieces = tokenizer.vocabulary.pieces or (read_pieces(files[piece_file]) if piece_file else None)
     stated = _checked(under(whole, _START), gguf.tensors[0].file if gguf.tensors else "the GGUF")
     keys = tokenizer_defaults(stated)
-    kind = keys.get("model")
     if kind not in _KINDS:
         yield Doubt("tokenizer", f"tensorctl does not know llama.cpp's tokenizer '{kind}'")
         return
@@ -105,16 +111,17 @@ def against_tokenizer(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iter
     for saved in gguf.tensors:
         if saved.name == f"{prefix}token_embd.weight" and saved.content.shape:
             yield compared("tokens for the embedding", len(keys["tokens"]), saved.content.shape[0])
-    if "token_type" in keys:
-        yield _token_types(keys, tokenizer, pieces)
+    yield _token_types(keys, tokenizer, pieces)
     yield from _special_tokens(stated, keys, tokenizer, config, files)
     is_gemma = str(whole.get("general.architecture")).startswith("gemma")
-    if not is_gemma:  # whose converter writes fixed numbers here
+    if not (is_gemma and keys.get("eot_token_id") == _GEMMAS_END_OF_TURN):
         yield from _further_stops(keys, tokenizer)
     yield from _added_around_text(stated, keys, tokenizer)
     if kind == "gpt2":
         yield from _byte_level(keys, tokenizer)
     elif kind == "bert":
+        if (segments := keys.get("token_type_count")) and "type_vocab_size" in config:
+            yield compared("type_vocab_size", segments, config["type_vocab_size"])
         for key, flag in {"lowercase": "do_lower_case", "strip_accents": "strip_accents"}.items():
             yield from _flag(keys, f"normalizer.{key}", tokenizer.flags.get(flag, set()), flag)
     else:
@@ -144,7 +151,8 @@ def _checked(stated: dict[str, Any], file: str) -> dict[str, Any]:
 
 def _kind(kind: str, vocabulary: Vocabulary, pieces: Pieces | None) -> Setting:
     pipeline, theirs = vocabulary.pipeline, vocabulary.kind
-    if theirs == "BPE" and not pieces and (not pipeline or pipeline.is_byte_level):
+    marks_spaces = pipeline and pipeline.steps and not pipeline.is_byte_level
+    if theirs == "BPE" and not pieces and not marks_spaces:
         theirs = "byte-level BPE"
     elif theirs == "BPE" or (theirs == "Unigram" and kind == "llama"):
         theirs = "SentencePiece"
@@ -191,7 +199,8 @@ def _token_types(keys: Keys, tokenizer: Tokenizer, pieces: Pieces | None) -> Set
     piece_types = pieces.types if pieces and is_pieces else []
     differing = []
     allowed: tuple[PieceType, ...]
-    stated = zip(keys["token_type"], keys["tokens"], tokenizer.vocabulary.tokens, strict=False)
+    types = keys.get("token_type", [PieceType.NORMAL.value] * len(keys["tokens"]))
+    stated = zip(types, keys["tokens"], tokenizer.vocabulary.tokens, strict=False)
     for at, (ours, our_text, text) in enumerate(stated):
         piece_type = piece_types[at] if at < len(piece_types) else 1
         if text is None or (
@@ -202,7 +211,9 @@ def _token_types(keys: Keys, tokenizer: Tokenizer, pieces: Pieces | None) -> Set
             is_special = bool(statements) and all("special" in each for each in statements)
             allowed = _WHOLE[:2] if is_special and not is_pieces else _WHOLE
             if not statements:  # only its role speaks for it, and the converter goes by the piece
-                allowed += (PieceType(piece_type),) if piece_types else ()
+                allowed += (
+                    (PieceType(piece_type),) if piece_types or "token_type" not in keys else ()
+                )
         elif is_pieces and _BYTE.fullmatch(text):
             allowed = (PieceType.BYTE,)
         elif piece_type == PieceType.USER_DEFINED:
@@ -213,8 +224,7 @@ def _token_types(keys: Keys, tokenizer: Tokenizer, pieces: Pieces | None) -> Set
                 allowed += _WHOLE
         if ours not in allowed and not _PADDING.fullmatch(our_text):
             differing.append((f"{at:,} ({text})", _type_name(ours), _type_name(allowed[0])))
-    count = len(keys["token_type"])
-    return by_parts("token types", differing, count, f"{_START}token_type", part="id")
+    return by_parts("token types", differing, len(types), f"{_START}token_type", part="id")
 
 
 def _type_name(number: int) -> str:

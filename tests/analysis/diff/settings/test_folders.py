@@ -1,0 +1,187 @@
+"""The configs and tokenizers of two folders."""
+
+import json
+
+import pytest
+
+from tests.analysis.diff.settings.folders import (
+    BYTE_LEVEL,
+    CONFIG,
+    FILES,
+    TEMPLATE,
+    TOKENS,
+    adding,
+    save_folder,
+    tokenizer,
+    without,
+)
+
+OF_TOKENIZER = FILES["tokenizer_config.json"]
+YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
+
+
+def config(*lost, **changes):
+    return {"config.json": without(CONFIG, *lost) | changes}
+
+
+def stopping_at(ids):
+    return {"generation_config.json": {"eos_token_id": ids, "temperature": len(str(ids))}}
+
+
+def compared(cli, actual, expected=(), *options):
+    return cli("diff", save_folder("actual", actual), save_folder("expected", expected), *options)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [
+        (config("rope_theta", rope_parameters={"rope_theta": 5e5, "rope_type": "default"}), {}),
+        (config(rms_norm_eps=9.999999747378752e-06), {}),
+        (config(head_dim=8, num_key_value_heads=4, mlp_bias=False, never_heard_of=3), {}),
+        ({}, config(head_dim=8, hidden_act="silu", rope_scaling=None)),
+        (config(dtype="float16", transformers_version="5"), config(torch_dtype="bfloat16")),
+        (
+            config("rope_theta", rope_parameters={"rope_theta": 5e5, "rope_type": "yarn", **YARN}),
+            config(rope_scaling={"type": "yarn", **YARN}),
+        ),
+        (stopping_at([5, 1]) | config(eos_token_id=[1, 5]), stopping_at([1, 5])),
+        (stopping_at(1), {}),
+        ({"config.json": b"\xef\xbb\xbf" + json.dumps(CONFIG).encode()}, {}),
+        ({"config.json": None, "tokenizer.json": None, "tokenizer_config.json": None}, {}),
+        ({"tokenizer.json": tokenizer(merges=[["c", "a"], ["ca", "t"]])}, {}),
+        ({"tokenizer.json": tokenizer(post_processor=BYTE_LEVEL, truncation={"stride": 0})}, {}),
+        (
+            {
+                "tokenizer_config.json": without(OF_TOKENIZER, "chat_template"),
+                "chat_template.jinja": TEMPLATE.replace("\n", "\r\n") + "\n",
+            },
+            {},
+        ),
+    ],
+)
+def test_the_same_in_other_words_passes(actual, expected, cli):
+    outcome = compared(cli, actual, expected)
+    assert outcome.code == 0, outcome.out + outcome.err
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (config(rope_theta=10000), {}, "rope base: 10000, expected 500000"),
+        (config("rope_theta"), {}, "rope base: 10000, expected 500000 (ACTUAL does not state it)"),
+        (config(rope_parameters={"rope_theta": 1e4}), {}, "rope base"),
+        ({}, config(rope_scaling={"rope_type": "yarn", **YARN}), 'expected "yarn"'),
+        (config(rope_scaling={"type": "linear", "factor": 2}), {}, 'rope scaling: "linear"'),
+        (config(hidden_act="relu"), {}, 'hidden_act: "relu", expected "silu"'),
+        (config(num_key_value_heads=2), {}, "key-value heads: 2, expected 4"),
+        ({}, config(never_heard_of=3), "never_heard_of: none, expected 3"),
+        (config(rms_norm_eps=1e-50), config(rms_norm_eps=1e-60), "norm epsilon"),
+        (
+            config(id2label={"0": "dog", "1": "cat"}),
+            config(id2label={"0": "cat", "1": "dog"}),
+            'id2label, item 0: "dog", expected "cat"',
+        ),
+        (
+            config(text_config={"model_type": "gemma2", "sliding_window": 8}),
+            config(text_config={"model_type": "gemma2"}),
+            "text_config.sliding window: 8, expected 4096",
+        ),
+        (stopping_at(1), stopping_at([1, 5]), "stop tokens: [1], expected [1, 5]"),
+        ({}, stopping_at([1, 5]), "stop tokens: [1], expected [1, 5]"),
+        ({"unet/config.json": {"eps": 1}}, {"unet/config.json": {"eps": 2}}, "unet/eps: 1"),
+        (
+            {"adapter_config.json": {"lora_alpha": 8, "target_modules": ["q", "v"]}},
+            {"adapter_config.json": {"lora_alpha": 16, "target_modules": ["v", "q"]}},
+            "lora alpha: 8, expected 16\nif",
+        ),
+        (
+            {"tokenizer.json": tokenizer([*TOKENS[:6], "dog"])},
+            {},
+            'token 6 is "dog", expected "cat"',
+        ),
+        ({"tokenizer.json": tokenizer(TOKENS[:6])}, {}, 'token 6 is none, expected "cat"'),
+        ({"tokenizer.json": tokenizer(merges=["ca t", "c a"])}, {}, 'merge 0 is "ca t"'),
+        ({"tokenizer.json": tokenizer(pre_tokenizer=BYTE_LEVEL)}, {}, "splitting: ByteLevel, exp"),
+        ({"tokenizer.json": tokenizer(normalizer={"type": "NFKC"})}, {}, "normalising: NFKC"),
+        (
+            {"tokenizer.json": tokenizer(post_processor=adding("<s>", 0))},
+            {},
+            '"<s> A", expected "A"',
+        ),
+        (
+            {
+                "tokenizer.json": tokenizer(
+                    added_tokens=[{"id": 1, "content": "</s>", "special": False}]
+                )
+            },
+            {},
+            "added tokens, id 1: added, expected added, special",
+        ),
+        ({"tokenizer_config.json": OF_TOKENIZER | {"eos_token": "<s>"}}, {}, 'eos token: "<s>"'),
+        ({"special_tokens_map.json": {"eos_token": {"content": "<s>"}}}, {}, 'eos token: "<s>"'),
+        ({"tokenizer_config.json": OF_TOKENIZER | {"add_bos_token": True}}, {}, "add_bos_token"),
+        ({"chat_template.jinja": TEMPLATE.replace("</s>", "")}, {}, "chat template, line 2: "),
+        ({"tokenizer_config.json": without(OF_TOKENIZER, "chat_template")}, {}, "template: none"),
+        ({"vocab.txt": "a\nb\n"}, {"vocab.txt": "a\nc\n"}, 'vocab.txt: vocabulary, item 1: "b"'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_setting_that_differs_fails_and_is_named(actual, expected, words, cli):
+    outcome = compared(cli, actual, expected)
+    assert outcome.code == 1, outcome.err
+    assert words in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "group"),
+    [
+        ("config.json", json.dumps(CONFIG)[:-9], "config"),
+        ("config.json", [], "config"),
+        ("config.json", CONFIG | {"rope_scaling": 3}, "config"),
+        ("generation_config.json", "", "config"),
+        ("tokenizer.json", json.dumps(tokenizer())[:-9], "tokenizer"),
+        ("tokenizer.json", {}, "tokenizer"),
+        ("tokenizer.json", tokenizer(merges=[3]), "tokenizer"),
+        ("tokenizer.json", tokenizer(added_tokens=[{"id": -1, "content": "a"}]), "tokenizer"),
+        ("tokenizer.json", tokenizer(post_processor={"type": "New"}), "tokenizer"),
+        ("tokenizer_config.json", {"eos_token": 1}, "tokenizer"),
+        ("chat_template.jinja", b"\xff", "tokenizer"),
+    ],
+)
+def test_a_damaged_file_is_named_and_gives_no_verdict(file, content, group, cli):
+    outcome = compared(cli, {file: content})
+    assert outcome.code == 2
+    assert f"{file} is damaged" in outcome.err
+    if file != "config.json":  # which also says how the weights are stored
+        assert f"--skip {group}" in outcome.err
+        assert cli("diff", "actual", "expected", "--skip", group).code == 0
+
+
+def test_a_tokenizer_that_cannot_be_read_passes_only_as_a_copy(cli):
+    assert compared(cli, {"tekken.json": "1"}, {"tekken.json": "2"}).code == 2
+    assert cli("diff", "actual", "expected", "--skip", "tekken.json").code == 0
+    assert cli("diff", save_folder("copy", {"tekken.json": "2"}), "expected").code == 0
+
+
+def test_only_and_skip_choose_among_settings(cli):
+    outcome = compared(cli, config(rope_theta=1.0), {}, "--json")
+    (row,) = (row for row in outcome.json["settings"] if not row["agrees"])
+    assert (row["name"], row["actual"], row["expected"]) == ("rope base", 1, 500000)
+    for options, code in [
+        (["--skip", "rope base"], 0),
+        (["--skip", "rope_theta"], 0),
+        (["--skip", "config"], 0),
+        (["--skip", "tokenizer"], 1),
+        (["--only", "model.*"], 0),
+        (["--only", "heads"], 0),
+        (["--only", "rope*"], 1),
+        (["--expect", "verdict=identical"], 1),
+    ]:
+        assert cli("diff", "actual", "expected", *options).code == code, options
+
+
+def test_the_last_line_counts_the_settings(cli):
+    assert compared(cli, config(rope_theta=1.0)).out.endswith(" settings agree, 1 differs\n")
+    bare = cli("diff", "actual/model.safetensors", "expected")
+    assert bare.code == 0
+    assert bare.out.endswith("no settings were compared\n")
