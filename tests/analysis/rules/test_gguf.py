@@ -135,6 +135,21 @@ def test_only_blocks_past_the_last_layer_may_be_dropped(with_config):
     assert failures(diff(port, checkpoint(original)))
 
 
+def test_a_decoder_may_not_lose_the_layers_that_it_has_more_than_its_encoder(with_config):
+    names = [f"decoder.block.{n}.layer.0.layer_norm.weight" for n in range(2)]
+    original = with_config(dict.fromkeys(names, normal(4)), num_layers=1, num_decoder_layers=2)
+    port = gguf({"dec.blk.0.attn_norm.weight": normal(4)}, "t5")
+    assert failures(diff(port, original)) == {names[1]: "missing"}
+
+
+def test_metas_own_names_pair_with_no_reordering():
+    original = {"tok_embeddings": normal(5, 8), "output": normal(5, 8, seed=1)}
+    original["layers.0.attention.wq"] = normal(8, 8)
+    port = dict(zip(("token_embd", "output", "blk.0.attn_q"), original.values(), strict=True))
+    port, original = ({f"{name}.weight": side[name] for name in side} for side in (port, original))
+    assert diff(gguf(port, head_count=2), checkpoint(original)).passed
+
+
 def test_an_adapters_heads_are_inferred_and_must_be_of_one_length():
     stem, up = "base_model.model.model.layers.0.self_attn", normal(32, 4)
     adapter = checkpoint({f"{stem}.{x}_proj.lora_B.weight": up for x in "qk"})

@@ -21,48 +21,56 @@ _EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings", "shared",
 
 def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint) -> Checkpoint:
     """`base` as it should be once the adapter is merged. Only the names of `merged` are used."""
-    adapter = read_adapter(adapter_files)
     in_merged = {saved.name or "" for saved in merged.tensors}
     tensors = {saved.name or "": saved for saved in base.tensors}
-    backbone = _backbone_left_out(adapter, tensors)
-    if any(backbone + name in in_merged for name in tensors):
-        tensors = {_as_saved(name, backbone, in_merged): saved for name, saved in tensors.items()}
-        backbone = ""
+    adapter, tensors = _under_one_naming(read_adapter(adapter_files), tensors, in_merged)
+    changes, replacements = adapter.changes, adapter.replacements
     notes = [*base.notes, *adapter_files.notes]
-    embedding = _tied_embedding(tensors, model_config(base) or {})
-    if embedding and adapter.keeps_weights_tied and _OUTPUT not in in_merged:
-        adapter.changes.pop(_OUTPUT, None)
-        adapter.replacements.pop(_OUTPUT, None)
-    if embedding and _OUTPUT in adapter.changes:
-        tensors.setdefault(_OUTPUT, tensors[embedding])
-    for weight, saved in adapter.replacements.items():
-        name = weight.removeprefix(backbone)
-        is_float = saved.tensor.dtype.kind == "float" and weight not in adapter.changes
-        content = computed(saved.tensor, SavedWhole()) if is_float else saved.tensor
+    if embedding := _tied_embedding(tensors, model_config(base) or {}):
+        still_tied = _OUTPUT not in in_merged
+        if still_tied and adapter.keeps_weights_tied:
+            changes.pop(_OUTPUT, None)
+            replacements.pop(_OUTPUT, None)
+        elif _OUTPUT in changes:
+            tensors[_OUTPUT] = tensors[embedding]
+        elif still_tied and embedding in changes and _OUTPUT not in replacements:
+            notes.append(
+                f"{embedding} is also the output matrix, so merging changes the output matrix "
+                "too, which the adapter by itself does not"
+            )
+    for name, saved in replacements.items():
+        may_be_rounded = saved.tensor.dtype.kind == "float" and name not in changes
+        content = computed(saved.tensor, SavedWhole()) if may_be_rounded else saved.tensor
         tensors[name] = saved._replace(content=content)
-    for weight, change in adapter.changes.items():
-        name = weight.removeprefix(backbone)
+    for name in changes:
         if name not in tensors:
             raise UsageError(
-                f"the adapter changes {weight}, which the base model lacks; "
+                f"the adapter changes {name}, which the base model lacks; "
                 f"{suggestion(name, tensors)}"
             )
-        saved = tensors[name]
-        tensors[name] = saved._replace(
-            content=_changed(saved, change, adapter.fan_in_fan_out), encoding=None
-        )
-    changed = {weight.removeprefix(backbone) for weight in adapter.changes}
-    still_tied = _OUTPUT not in tensors and _OUTPUT not in in_merged
-    if embedding in changed and still_tied and not adapter.keeps_weights_tied:
-        notes.append(
-            f"{embedding} is also the output matrix, so merging changes the output matrix too, "
-            "which the adapter by itself does not"
-        )
+    # peft goes by each layer's class, and saves the flag as the last layer left it.
+    shown = (_shows_transposed(tensors[name].tensor, change) for name, change in changes.items())
+    squares_transposed = adapter.fan_in_fan_out or any(shown)
+    for name, change in changes.items():
+        content = _changed(tensors[name], change, squares_transposed)
+        tensors[name] = tensors[name]._replace(content=content, encoding=None)
     return base._replace(
         tensors=[saved._replace(name=name) for name, saved in tensors.items()],
         notes=notes,
         unread=[*base.unread, *adapter_files.unread],
     )
+
+
+def _under_one_naming(
+    adapter: Adapter, base: dict[str, SavedTensor], in_merged: Collection[str]
+) -> tuple[Adapter, dict[str, SavedTensor]]:
+    """The adapter and the base, both with the backbone's prefix if the merged model has it."""
+    backbone = _backbone_left_out(adapter, base)
+    if any(backbone + name in in_merged for name in base):
+        return adapter, {n if n in in_merged else backbone + n: base[n] for n in base}
+    changes = {n.removeprefix(backbone): each for n, each in adapter.changes.items()}
+    replacements = {n.removeprefix(backbone): each for n, each in adapter.replacements.items()}
+    return adapter._replace(changes=changes, replacements=replacements), base
 
 
 def _backbone_left_out(adapter: Adapter, base: Collection[str]) -> str:
@@ -74,10 +82,6 @@ def _backbone_left_out(adapter: Adapter, base: Collection[str]) -> str:
     return ""
 
 
-def _as_saved(name: str, backbone: str, in_merged: Collection[str]) -> str:
-    return name if name in in_merged else backbone + name
-
-
 def _tied_embedding(tensors: Collection[str], config: Mapping[str, Any]) -> str | None:
     """The name of the embedding that also serves as the output matrix, if one does."""
     if _OUTPUT in tensors or config.get("tie_word_embeddings") is False:
@@ -85,19 +89,23 @@ def _tied_embedding(tensors: Collection[str], config: Mapping[str, Any]) -> str 
     return next((name for name in tensors if name.split(".")[-2:][0] in _EMBEDDINGS), None)
 
 
-def _changed(base: SavedTensor, change: LowRank, fan_in_fan_out: bool) -> Tensor:
+def _shows_transposed(weight: Tensor, change: LowRank) -> bool:
+    """Whether a linear layer is stored with its inputs first, as far as its shape shows."""
+    outputs, inputs = change.up.tensor.shape[0], change.down.tensor.shape[1]
+    return not change.is_embedding and outputs != inputs and weight.shape == (inputs, outputs)
+
+
+def _changed(base: SavedTensor, change: LowRank, squares_transposed: bool) -> Tensor:
     shape = base.tensor.shape
-    up, down = _as_matrix(change.up.tensor), _as_matrix(change.down.tensor)
-    matrix = _as_matrix(base.tensor)
-    product = up.shape[0], down.shape[1]
-    # peft goes by each layer's class, whatever the flag says. Only for a square must we trust it.
-    transposed = fan_in_fan_out if product[0] == product[1] else matrix.shape != product
+    matrix, up, down = (_as_matrix(saved.tensor) for saved in (base, change.up, change.down))
+    is_square = len(shape) == 2 and shape[0] == shape[1]
+    transposed = squares_transposed if is_square else _shows_transposed(base.tensor, change)
     names = change.up.name or "up", change.down.name or "down"
     operation = AddLowRank(
         up=names[0],
         down=names[1],
         scale=change.scale,
-        transposed=change.is_embedding or (transposed and len(shape) == 2),
+        transposed=change.is_embedding or transposed,
     )
     try:
         merged = computed(matrix, operation, {names[0]: up, names[1]: down})

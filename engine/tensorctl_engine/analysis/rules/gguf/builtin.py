@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tensorctl_engine.analysis.diff.pairing import Named
@@ -47,10 +47,26 @@ def rules_of_architecture(
         notes.append(f"took ACTUAL's {keys} on trust, since EXPECTED has no config that says")
     return Rules(
         rules=rules if gguf_side == Side.ACTUAL else [rule.reversed() for rule in rules],
-        leave_out=[glob.escape(name) for name in conversion.unused],
+        leave_out=_globs_for(conversion.unused, [*in_gguf, *in_original]),
         builtin=architecture,
         notes=notes,
     )
+
+
+def _globs_for(chosen: Sequence[str], names: Sequence[str]) -> list[str]:
+    """A few patterns that match the `chosen` among `names`, and no other."""
+
+    def prefixes(name: str) -> list[str]:
+        return [name[: at + 1] for at, letter in enumerate(name) if letter == "."]
+
+    if not chosen:
+        return []
+    taken = {prefix for name in set(names) - set(chosen) for prefix in prefixes(name)}
+    globs = []
+    for name in chosen:
+        free = [prefix for prefix in prefixes(name)[:-1] if prefix not in taken]
+        globs.append(f"{glob.escape(free[0])}*" if free else glob.escape(name))
+    return list(dict.fromkeys(globs))
 
 
 def _inferred_heads(

@@ -50,6 +50,7 @@ class Conversion:
         self.unused: list[str] = []  # the original's tensors that no runtime needs
 
     def add(self, source: Source) -> None:
+        """Plan where one tensor of the original goes, or note that it is unused."""
         goes_to = destination(self._sizes.architecture, source.weight, self._layers)
         if self._is_unused(goes_to):
             self.unused.append(source.name)
@@ -87,7 +88,8 @@ class Conversion:
         patterns = (*UNUSED_EVERYWHERE, *self._architecture.unused)
         # Blocks past the last layer predict further tokens, and a runtime can do without them.
         is_spare_block = (
-            self._layers is not None
+            goes_to.respelled.startswith("model.layers.")
+            and self._layers is not None
             and goes_to.layer is not None
             and goes_to.layer >= self._layers
             and str(goes_to.layer) not in self._blocks
@@ -120,9 +122,7 @@ class Conversion:
         if take:
             rows = self._shape(source.name)[-2:-1] or (0,)
             take = take.replace("{middle}", str(rows[0] // 2)).format_map(sizes)
-        shape = convention.shape and [
-            n if type(n) is int else sizes[str(n)] for n in convention.shape
-        ]
+        shape = [sizes[each] if isinstance(each, str) else each for each in convention.shape or ()]
         return Rule(
             actual=target,
             expected=source.name,
@@ -130,7 +130,7 @@ class Conversion:
             rearrange=convention.rearrange,
             sizes=tuple((axis, sizes[axis]) for axis in convention.sizes),
             operation=operation,
-            expected_shape=tuple(shape) if shape else None,
+            expected_shape=tuple(shape) or None,
             # Positions before the first are never looked up.
             padded=target == "position_embd.weight" and take not in (None, "0:"),
         )
@@ -172,7 +172,7 @@ class Conversion:
         outputs = [rule for rule in rules if rule.actual == _OUTPUT]
         if _OUTPUT not in self._in_gguf and _EMBEDDING in self._in_gguf:
             yield from (rule._replace(actual=_EMBEDDING, if_unpaired=True) for rule in outputs)
-        elif _OUTPUT in self._in_gguf and embeddings and not outputs:
+        elif _OUTPUT in self._in_gguf and embeddings and not (outputs or _OUTPUT in self._original):
             yield embeddings[0]._replace(actual=_OUTPUT, if_unpaired=True)
 
     def _trimmed(self, rule: Rule, count_tokens: Callable[[], int | None]) -> Rule:
