@@ -31,7 +31,7 @@ def rules_of_architecture(
     sizes = Sizes(architecture, config or {}, checkpoints[gguf_side].metadata, gguf_side)
     conversion = Conversion(in_gguf, in_original, sizes)
     sources = [Source(name, name) for name in in_original]
-    notes: list[str] = []
+    notes = conversion.notes
     if any(name.endswith((".lora_a", ".lora_b")) for name in in_gguf):
         # A runtime takes the base model's own copy of a layer that an adapter also saved.
         conversion.unused += [name for name in in_original if ".base_layer." in name]
@@ -49,7 +49,7 @@ def rules_of_architecture(
         rules=rules if gguf_side == Side.ACTUAL else [rule.reversed() for rule in rules],
         leave_out=_globs_for(conversion.unused, [*in_gguf, *in_original]),
         builtin=architecture,
-        notes=notes,
+        notes=list(dict.fromkeys(notes)),
     )
 
 

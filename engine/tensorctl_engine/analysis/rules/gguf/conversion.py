@@ -48,6 +48,7 @@ class Conversion:
         self._blocks = {name.split(".")[1] for name in in_gguf if name.startswith("blk.")}
         self._planned: dict[tuple[str, int | None], list[Pieces]] = defaultdict(list)
         self.unused: list[str] = []  # the original's tensors that no runtime needs
+        self.notes: list[str] = []
 
     def add(self, source: Source) -> None:
         """Plan where one tensor of the original goes, or note that it is unused."""
@@ -84,7 +85,8 @@ class Conversion:
 
     def _is_unused(self, goes_to: Destination) -> bool:
         if goes_to.respelled.startswith("pooler.") and "classifier.weight" in self._original:
-            return False  # BERT's classifier reads the pooler's output
+            self.notes.append("the classifier reads the pooler's output, so a GGUF needs it too")
+            return False
         patterns = (*UNUSED_EVERYWHERE, *self._architecture.unused)
         # Blocks past the last layer predict further tokens, and a runtime can do without them.
         is_spare_block = (
