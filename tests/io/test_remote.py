@@ -478,3 +478,20 @@ assert not parallel.can_fork()
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, env=environment)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_commands_tell_signed_urls_apart_and_show_neither(cli, web, server, folder):
+    save_file({"w": WEIGHT + 1}, folder.parent / "other")
+    server.fault = lambda h: h.query.endswith("2") and h.send_file(folder.parent / "other")
+    first, second = (f"{web}/model.safetensors?sig={SECRET}{number}" for number in (1, 2))
+    for code, *words in (
+        (0, "diff", first, folder),
+        (1, "diff", first, second),
+        (1, "match", first, second),
+        (0, "inspect", first, second),
+        (0, "reduce", f"{first}::w"),
+        (2, "diff", first, second, second),
+    ):
+        for form in ([], ["--json"]):
+            found = cli(*words, *form)
+            assert (found.code, SECRET in found.out + found.err) == (code, False), words

@@ -45,7 +45,7 @@ _LOCATION = re.compile(
 def connect(location: str) -> tuple[HubStore, str]:
     parts = _LOCATION.fullmatch(location.rstrip("/"))
     if not parts or {".", ".."} & set(location.split("/")):
-        raise UsageError(f"{location} names no repository; write hf://ORG/NAME[@REVISION][/PATH]")
+        raise UsageError("a URL names no repository of the hub; write hf://ORG/NAME[@REVISION][/PATH]")
     root = f"hf://{parts['repository']}"
     store = HubStore(root, parts["name"], parts["type"], unquote(parts["revision"] or "main"))
     if store.kind(path := root + (parts["path"] or "")) is Kind.MISSING:

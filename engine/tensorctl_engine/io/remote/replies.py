@@ -39,7 +39,7 @@ async def receive(
     headway: Headway,
 ) -> Reply:
     """The bytes `wanted` of a reply's body, which `next_chunk` gives. Headers are in lower case."""
-    tag = headers.get("etag") or headers.get("last-modified")
+    tag = headers.get("etag", "").strip('"') or headers.get("last-modified")
     if status == 416:  # the file ends before the range starts
         size = re.fullmatch(r"bytes \*/(\d+)", headers.get("content-range", ""))
         return Reply([], Version(int(size[1]) if size else 0, tag))

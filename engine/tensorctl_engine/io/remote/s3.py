@@ -74,7 +74,7 @@ class S3Store(RemoteStore):
                     if (name := item["Key"].removeprefix(prefix)) or item["Size"]:
                         entries[name] = Kind.FILE
                         self.versions.setdefault(
-                            f"{folder}/{name}", Version(item["Size"], item["ETag"])
+                            f"{folder}/{name}", Version(item["Size"], item["ETag"].strip('"'))
                         )
                 for item in page.get("CommonPrefixes", ()):
                     name = item["Prefix"].removeprefix(prefix).removesuffix("/")
