@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -12,6 +13,8 @@ from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 if TYPE_CHECKING:
     from tensorctl_engine.formats.settings.graph import Graph, Node
 
+# What ONNX Runtime's quantisers add to a weight's name.
+_ENDING = re.compile(r"(?<=.)(_Transposed)?(_quantized|(_DQ)?_Q\d)$")
 # Chains of nodes are followed this far, so that a graph with a cycle ends.
 _LONGEST_CHAIN = 16
 # These move elements without changing them, so that one scale for all of them still holds.
@@ -57,6 +60,11 @@ _RIGHT_FACTORS = {
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), 1),
     **dict.fromkeys(("QLinearMatMul", "QGemm"), 3),
 }
+
+
+def weight_stem(name: str) -> str:
+    """The name of some codes, less what the quantiser added to that of their weight."""
+    return _ENDING.sub("", name)
 
 
 def operands_of(node: Node) -> Sequence[Operand]:

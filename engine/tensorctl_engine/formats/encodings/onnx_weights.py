@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,6 +24,7 @@ from tensorctl_engine.formats.encodings.onnx_graph import (
     input_of,
     operands_of,
     right_factors,
+    weight_stem,
 )
 from tensorctl_engine.formats.encodings.scaled import Parts, RoundedOnLoad, Scaled
 from tensorctl_engine.formats.encodings.scheme import Joined, dtype_name, encoding_name
@@ -33,8 +33,6 @@ from tensorctl_engine.formats.encodings.storage import decoded_tensor
 if TYPE_CHECKING:
     from tensorctl_engine.formats.settings.graph import Node
 
-# What ONNX Runtime's quantisers add to a weight's name.
-_ENDING = re.compile(r"(?<=.)(_Transposed)?(_quantized|(_DQ)?_Q\d)$")
 _NARROW = ("int8", "uint8", "float8", "float6", "float4")
 _FLOAT_TYPE_CODES = (1, 10, 11, 16)
 
@@ -78,7 +76,7 @@ def joined_weights(checkpoint: Checkpoint) -> dict[str, Joined]:
 def turned_like(decoded: Checkpoint, original: Checkpoint) -> Checkpoint:
     """With each weight transposed that its quantiser transposed, as it made a MatMul of a Gemm."""
     theirs = right_factors(original)
-    ours = {_ENDING.sub("", name): ways for name, ways in right_factors(decoded).items()}
+    ours = {weight_stem(name): ways for name, ways in right_factors(decoded).items()}
     turned = {name for name, ways in ours.items() if (ways, theirs.get(name)) == ({False}, {True})}
     tensors = [
         saved._replace(content=saved.tensor.permuted((1, 0)))
@@ -133,7 +131,7 @@ def _weight_name(use: _Use) -> str:
     output = use.node.outputs[0] if use.node.outputs else ""
     if use.node.op_type == "DequantizeLinear" and output and codes.startswith(output):
         return output
-    return _ENDING.sub("", codes)
+    return weight_stem(codes)
 
 
 class _Grouping(NamedTuple):
