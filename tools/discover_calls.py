@@ -14,18 +14,17 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tensorctl_engine.check.calls.call_list import CallList, parse_calls
+from tensorctl_engine.check.calls.plan import LISTS, CallPlan
+from tensorctl_engine.check.calls.scripts import Writer
+from tensorctl_engine.check.calls.survey import try_ordinary
 from tensorctl_engine.check.framework import Target
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.runner.interpreter import Interpreter
 from tensorctl_engine.check.runner.isolation import Workers
-from tensorctl_engine.check.sweep.calls import CallList, parse_calls
-from tensorctl_engine.check.sweep.plan import LISTS, Sweep
-from tensorctl_engine.check.sweep.scripts import Writer
-from tensorctl_engine.check.sweep.survey import try_ordinary
 from tensorctl_engine.core.place import CPU
 
 CANDIDATES = Path(__file__).with_name("call_candidates.txt")
@@ -43,33 +42,10 @@ NOT_IN_PLACE = {
 }
 
 
-@dataclass(frozen=True)
-class Surface:
-    imports: str
-    namespaces: str
-    keywords: dict[str, str]
-    """Its own spellings of the candidates' words."""
-    methods: str = ""
-    most_calls: int = 99
-    """For each operation."""
-
-
 SURFACES = {
-    "torch": Surface(
-        "import torch",
-        "torch torch.nn.functional torch.linalg torch.fft torch.special",
-        {"axis=": "dim=", "axes=": "dim=", "keepdims=": "keepdim="},
-        "torch.Tensor",
-    ),
-    "paddle": Surface(
-        "import paddle",
-        "paddle paddle.nn.functional paddle.linalg paddle.fft paddle.signal paddle.geometric",
-        {"keepdims=": "keepdim="},
-        "paddle.Tensor",
-    ),
-    "numpy": Surface("import numpy as xp", "xp xp.linalg xp.fft", {}, most_calls=6),
-    # JAX compiles each call anew for each shape.
-    "jax": Surface("import jax.numpy as jnp", "jnp jnp.linalg jnp.fft", {}, most_calls=2),
+    name: framework.dialect.surface
+    for name, framework in FRAMEWORKS.items()
+    if framework.dialect and framework.dialect.surface
 }
 
 
@@ -90,8 +66,8 @@ def candidates(framework: str) -> Iterator[tuple[str, str]]:
 class Discovery:
     def __init__(self, framework: str, python: str) -> None:
         self.surface = SURFACES[framework]
-        sweep = Sweep.of(FRAMEWORKS[framework], CallList([self.surface.imports], [], "."))
-        self.listed = [call.text for call in Sweep.of(FRAMEWORKS[framework]).calls]
+        sweep = CallPlan.of(FRAMEWORKS[framework], CallList([self.surface.imports], [], "."))
+        self.listed = [call.text for call in CallPlan.of(FRAMEWORKS[framework]).calls]
         self.writer = Writer(Target(sweep.framework, CPU), sweep.dialect)
         self.workers = Workers(Interpreter(python, sweep.framework, 20, sweep.setup))
 
@@ -125,16 +101,17 @@ class Discovery:
 
     def calls(self, pairs: list[tuple[str, str]]) -> list[str]:
         surface, names = self.surface, {name for name, _ in pairs}
-        spaces = surface.namespaces.split()
+        spaces = surface.namespaces
         there = self.existing(spaces, names)
         if "bfloat16" not in self.writer.target.framework.dtypes:
             pairs = [(name, arguments.replace("bfloat16", "float16")) for name, arguments in pairs]
         lines = [f"{s}.{n}({a})" for n, a in pairs for s in spaces if f"{s}.{n}" in there]
         functions = _first(self.working(lines), surface.most_calls)
-        if not surface.methods:
+        tensor_type = self.writer.dialect.tensor_type
+        if not surface.has_methods:
             return functions
         methods = self.existing(
-            [surface.methods], names | {f"{name}_" for name in names - NOT_IN_PLACE}
+            [tensor_type], names | {f"{name}_" for name in names - NOT_IN_PLACE}
         )
         with_function = {name.rpartition(".")[2] for name in there}
         split = (re.fullmatch(r"[\w.]+\.(\w+)\((.*)\)", line) for line in functions)
@@ -151,7 +128,7 @@ class Discovery:
             lines = [
                 f"{match[1]}.{name}{ending}({match[2] or ''})"
                 for name, arguments in source
-                if f"{surface.methods}.{name}{ending}" in methods
+                if f"{tensor_type}.{name}{ending}" in methods
                 and name + ending != "where_"  # it writes its second tensor
                 and (match := re.fullmatch(rf"({TENSOR})(?:, (.*))?", arguments))
             ]

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tensorctl_engine.check.run import run_checks
+from tensorctl_engine.check.execute import run_checks
 from tensorctl_engine.check.selection import Selection
 
 

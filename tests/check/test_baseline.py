@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from tensorctl_engine.check.baseline import Key, judge_run, read_baseline
+from tensorctl_engine.check.calls.call_list import parse_calls
 from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.frameworks.numpy import NUMPY
 from tensorctl_engine.check.result import Check
 from tensorctl_engine.check.selection import Selection
-from tensorctl_engine.check.sweep.calls import parse_calls
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.core.place import CPU
 
@@ -46,7 +46,7 @@ def check(key, status):
 def row_against(was, now, fail_on=()):
     baseline = {ANCHOR: Status.PASS} | ({CASE: Status(was)} if was else {})
     checks = [check(ANCHOR, "pass"), check(CASE, now)]
-    return judge_run(checks, Selection(), fail_on, baseline).rows[1]
+    return judge_run(checks, Selection().covers, fail_on, baseline).rows[1]
 
 
 @pytest.mark.parametrize(("fail_on", "table"), [((), BLOCKS), (STATUSES[3:], BLOCKS_WHEN_ALL_FAIL)])
@@ -77,14 +77,14 @@ def test_only_a_defect_that_now_passes_is_mended():
 )
 def test_a_pass_that_is_gone_counts_unless_it_was_left_out_on_purpose(gone, selection, lost):
     baseline = {ANCHOR: Status.PASS, gone: Status.PASS}
-    gate = judge_run([check(ANCHOR, "pass")], selection, (), baseline)
+    gate = judge_run([check(ANCHOR, "pass")], selection.covers, (), baseline)
     assert gate.lost == ([gone] if lost else [])
 
 
 @pytest.mark.parametrize("baseline", [{}, {CASE._replace(place="gpu:0"): Status.FAIL}])
 def test_a_baseline_must_share_a_case(baseline):
     with pytest.raises(UsageError, match="shares no case"):
-        judge_run([check(CASE, "pass")], Selection(), (), baseline)
+        judge_run([check(CASE, "pass")], Selection().covers, (), baseline)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -127,7 +127,7 @@ def test_a_report_of_the_first_release_opens_and_excuses_what_it_lists():
         "reduce/mean-long-float32-all": "fail",  # within the tolerance then
     }
     checks = [check(Key("paddle", "cpu", name), status) for name, status in now.items()]
-    gate = judge_run(checks, Selection(), (), baseline)
+    gate = judge_run(checks, Selection().covers, (), baseline)
     assert [row.change for row in gate.rows] == [None, "excused", None, "excused", "new"]
     assert not gate.lost
 
@@ -137,7 +137,7 @@ def test_a_report_of_the_first_release_opens_and_excuses_what_it_lists():
     [
         (Selection(), ["view/b"]),
         (
-            Selection(sweep=True),
+            Selection(shipped_calls=True),
             ["view/b", f"out/f-dense-{CALLS.calls[0].digest}", "out/g-dense-0"],
         ),
         (Selection(calls=CALLS), [f"out/f-dense-{CALLS.calls[0].digest}"]),
@@ -146,5 +146,13 @@ def test_a_report_of_the_first_release_opens_and_excuses_what_it_lists():
 def test_a_swept_case_is_lost_only_where_its_call_was_selected(selection, lost):
     names = ["place/a", "view/b", f"out/f-dense-{CALLS.calls[0].digest}", "out/g-dense-0"]
     baseline = {Key("numpy", "cpu", name): Status.PASS for name in names}
-    gate = judge_run([check(ANCHOR, "pass")], selection, (), baseline)
+    gate = judge_run([check(ANCHOR, "pass")], selection.covers, (), baseline)
     assert [key.id for key in gate.lost] == lost
+
+
+def test_a_report_of_the_second_release_opens_whole_but_for_a_pass_with_no_backward():
+    path = Path(__file__).with_name("baseline_0.2.0.json")
+    listed = {row["id"]: row["status"] for row in json.loads(path.read_text())["checks"]}
+    opened = {key.id: status for key, status in read_baseline(str(path)).items()}
+    (vacuous,) = (name for name in listed if name.startswith("gradient/without_backward-"))
+    assert opened == {name: status for name, status in listed.items() if name != vacuous}

@@ -13,8 +13,8 @@ from tensorctl_engine.check.cases import FAMILIES, all_cases
 from tensorctl_engine.check.framework import Difference, Target
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.frameworks.numpy import NUMPY
+from tensorctl_engine.check.globs import matches
 from tensorctl_engine.check.runner.interpreter import WORKER
-from tensorctl_engine.check.selection import matches
 from tensorctl_engine.core.place import Place
 from tests.check.running import having, run
 

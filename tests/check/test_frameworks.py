@@ -8,7 +8,7 @@ import pytest
 
 from tensorctl_engine.check.cases.api_config import read_config
 from tensorctl_engine.check.frameworks import FRAMEWORKS
-from tensorctl_engine.check.selection import matches
+from tensorctl_engine.check.globs import matches
 from tensorctl_engine.core.place import CPU
 from tests.check.running import having, run, run_alone
 

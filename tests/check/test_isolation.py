@@ -70,6 +70,15 @@ def test_the_repro_of_a_crash_crashes(tmp_path):
     assert "the planted crash" in alone.stderr
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_repro_fails_when_the_library_exits_with_0_and_passes_once_mended(dtype, tmp_path):
+    (check,) = run(BROKEN, f"reduce/prod-dense-{dtype}-axis0").values()
+    assert run_alone(check.repro, tmp_path, environment=BROKEN.environment).returncode == 1
+    call = next(line for line in check.repro.splitlines() if line.startswith("y = "))
+    mended = check.repro.replace(call, "y = np.prod(x, 0)")
+    assert run_alone(mended, tmp_path, environment=BROKEN.environment).returncode == 0
+
+
 def test_a_hang_costs_one_case_and_leaves_no_process(pid_file, monkeypatch):
     class Replies(queue.SimpleQueue):
         """Time runs only once this worker's case has hung, however slow the machine is."""

@@ -6,11 +6,10 @@ from dataclasses import replace
 import pytest
 
 from tensorctl_engine.check.cases import FAMILIES
+from tensorctl_engine.check.execute import run_checks
 from tensorctl_engine.check.frameworks.engine import ENGINE
-from tensorctl_engine.check.run import run_checks
 from tensorctl_engine.check.selection import Selection
 from tensorctl_engine.core.place import Place
-from tests.check.running import having, run
 
 DROPPED_STRIDE = """
 from tensorctl_engine.core.layout import Layout
@@ -50,17 +49,16 @@ HostBackend.copy = lambda self, target, source: None
 """
 
 
-def test_the_engine_passes_every_family_on_every_place():
-    checks = run_checks(Selection([ENGINE]))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_engine_passes_on_every_place(family):
+    checks = run_checks(Selection([ENGINE], only=[family]))
     assert [check for check in checks if check.status in ("fail", "crash", "warn")] == []
-    passed = {(check.place, check.family) for check in checks if check.status == "pass"}
-    assert passed >= {("cpu", family) for family in FAMILIES}
-    assert passed >= {(f"sim:{n}", family) for n in (0, 1) for family in {*FAMILIES} - {"process"}}
-    assert {check.family for check in checks if check.status == "unsupported"} == {"process"}
-    assert all("card" in check.reason for check in checks if check.status == "skipped")
+    passed = {check.place for check in checks if check.status == "pass"}
+    assert passed >= ({"cpu"} if family == "process" else {"cpu", "sim:0", "sim:1"})
+    assert any(check.status == "unsupported" for check in checks) == (family == "process")
+    assert all("GPU" in check.reason for check in checks if check.status == "skipped")
 
 
-@pytest.mark.parametrize("place", ["cpu", "sim:0"])
 @pytest.mark.parametrize(
     ("fault", "caught_by", "unharmed"),
     [
@@ -83,13 +81,19 @@ def test_the_engine_passes_every_family_on_every_place():
         ),
     ],
 )
-def test_a_fault_in_the_engine_is_caught(fault, caught_by, unharmed, place, tmp_path):
+def test_a_fault_in_the_engine_is_caught(fault, caught_by, unharmed, tmp_path):
     (tmp_path / "planted.py").write_text(fault)
     faulty = replace(
         ENGINE,
         imports=f"import planted\n{ENGINE.imports}",
         environment={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ENGINE.environment['PYTHONPATH']}"},
     )
-    checks = run(faulty, caught_by, unharmed, places=[Place.parse(place)])
-    assert (having("fail", checks), having("pass", checks)) == ({caught_by}, {unharmed})
-    assert not checks[caught_by].got.startswith(("TypeError", "AttributeError", "ImportError"))
+    places = [Place("cpu"), Place("sim")]
+    checks = run_checks(Selection([faulty], places, [caught_by, unharmed]))
+    assert {(check.place, check.id): check.status for check in checks} == {
+        (str(place), name): status
+        for place in places
+        for name, status in ((caught_by, "fail"), (unharmed, "pass"))
+    }
+    slips = ("TypeError", "AttributeError", "ImportError")
+    assert not any(check.got.startswith(slips) for check in checks)

@@ -10,9 +10,9 @@ import pytest
 
 from tensorctl.commands.check import junit, repros
 from tensorctl.main import run
+from tensorctl_engine.check.calls.families import CALL_FAMILIES
 from tensorctl_engine.check.frameworks import FRAMEWORKS
 from tensorctl_engine.check.frameworks.numpy import NUMPY
-from tensorctl_engine.check.sweep.rules import RULES
 from tests.check.broken_adapter import BROKEN
 from tests.check.running import run_alone
 
@@ -91,7 +91,7 @@ def test_exit_codes(check, line, code):
         ("--place mps", "no selected case runs on mps:0"),
         (f"numpy --only {PASSES} --only veiw/*", "did you mean 'view'"),
         ("numpy --only=", "matches no case"),
-        (f"cardless --only {ON_A_CARD}", "needs two cards"),
+        (f"cardless --only {ON_A_CARD}", "needs two GPUs"),
         (f"self numpy --only {ON_A_CARD}", "no case ran on numpy"),
         ("self --only process/pickle-dense --place sim:0", "no case ran"),
         ("numpy --fail-on pass", "unknown status"),
@@ -138,7 +138,7 @@ def test_the_table_groups_like_failures(check):
     rows = [line.split() for line in out.splitlines()]
     assert code == 1
     assert ["view", "5", "3"] in rows
-    assert [row[1] for row in rows if row[:1] == ["FAIL"]] == ["place/equal-two_tensors", FAILS]
+    assert [row[1] for row in rows if row[:1] == ["FAIL"]] == [FAILS, "place/equal-two_tensors"]
     assert "and 5 more like it, in equal, hash" in out
 
 
@@ -245,7 +245,8 @@ def test_a_write_that_is_cut_short_leaves_the_old_file(
 KERNELS = """\
 import numpy as np
 def dense(x): return np.lib.stride_tricks.as_strided(x, strides=np.empty_like(x, order="C").strides)
-def refuses(x): return x.view("u1")
+def refuses(x): return x.copy() if x.flags.forc else 1 / 0
+def flat(x): return x.copy() if x.size else x.reshape(0)
 def right(x): return x.copy()
 def __getattr__(name):
     if name.startswith("wrong"): return dense
@@ -261,14 +262,14 @@ def write_calls(folder, *names):
     (folder / "mine/calls.txt").write_text("\n".join(lines))
 
 
-def test_one_cause_in_a_hundred_calls_is_one_entry_and_hides_no_other(check, tmp_path):
-    write_calls(tmp_path, *(f"wrong{number}" for number in range(100)), "refuses")
+def test_one_cause_in_many_calls_is_one_entry_and_hides_no_other(check, tmp_path):
+    write_calls(tmp_path, *(f"wrong{number}" for number in range(14)), "refuses")
     code, out = check("numpy --calls mine/calls.txt --only strided/*-stepped-*")
     entries = [line for line in out.splitlines() if line.startswith("FAIL")]
     assert (code, len(entries)) == (1, 2)
-    assert "call      mykernels.wrong0(float32[3,5])" in out
-    assert "and 99 more like it, in wrong0, wrong1," in out
-    assert "call      mykernels.refuses(float32[3,5])" in out
+    assert "call      mykernels.wrong0(float32[3,5]<stepped>)" in out
+    assert "and 13 more like it, in wrong0, wrong1," in out
+    assert "call      mykernels.refuses(float32[3,5]<stepped>)" in out
 
 
 def test_each_of_a_few_kernels_has_its_own_entry(check, tmp_path):
@@ -277,12 +278,23 @@ def test_each_of_a_few_kernels_has_its_own_entry(check, tmp_path):
     assert out.count("FAIL  strided/wrong") == 2
 
 
+def test_silent_wrong_answers_come_first_and_no_run_is_called_expected(check, tmp_path):
+    write_calls(tmp_path, "flat", "refuses", "wrong")
+    _, out = check("numpy --calls mine/calls.txt --only strided/*-stepped-*,*-shape-*,reference")
+    entries = [line.split()[1].split("-")[0] for line in out.splitlines() if line[:4] == "FAIL"]
+    assert entries == ["strided/wrong", "strided/refuses", "degenerate/flat"]
+    assert "  dense  " in out
+    assert "  view  " in out
+    assert "expected" not in out
+    assert "Not applied: reference, to flat, refuses, wrong" in out
+
+
 def test_calls_run_alone_and_have_baselines_junit_and_repros(check, tmp_path):
     write_calls(tmp_path, "right", "refuses")
     code, out = check("numpy --calls mine/calls.txt --json --repro repros")
     assert code == 1
-    assert {row["id"].partition("/")[0] for row in json.loads(out)["checks"]} <= set(RULES)
-    assert len(list((tmp_path / "repros").iterdir())) == 2
+    assert {row["id"].partition("/")[0] for row in json.loads(out)["checks"]} <= set(CALL_FAMILIES)
+    assert len(list((tmp_path / "repros").iterdir())) == 4
     (tmp_path / "before.json").write_text(out)
     assert check("numpy --calls mine/calls.txt --baseline before.json")[0] == 0
     write_calls(tmp_path, "refuses", "wrong")
@@ -290,7 +302,7 @@ def test_calls_run_alone_and_have_baselines_junit_and_repros(check, tmp_path):
     code, out = check(f"numpy --calls mine/calls.txt {options}")
     (failure,) = ElementTree.parse("j.xml").iterfind(".//failure")
     assert code == 1
-    assert "mykernels.wrong(float32[3,5])" in failure.get("message")
+    assert "mykernels.wrong(float32[3,5]<stepped>)" in failure.get("message")
 
 
 @pytest.mark.parametrize(

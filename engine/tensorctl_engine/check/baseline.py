@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tensorctl_engine.check.case import DEFECTS, ID_PATTERN, Status
 from tensorctl_engine.check.result import Check
-from tensorctl_engine.check.selection import Selection, named_framework
+from tensorctl_engine.check.selection import named_framework
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.core.place import Place
 
@@ -43,7 +44,9 @@ class Gate:
 def read_baseline(path: str) -> Baseline:
     try:
         rows = json.loads(Path(path).read_bytes())["checks"]
+        vacuous = _vacuous_passes(rows)
         entries = [(_key(row), status) for row in rows if (status := _status(row))]
+        entries = [(key, status) for key, status in entries if key.id not in vacuous]
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise FileError(f"the baseline {path} is not JSON ({error}); {HOW_TO_SAVE}") from error
     except (KeyError, TypeError, ValueError) as error:
@@ -54,6 +57,21 @@ def read_baseline(path: str) -> Baseline:
         if baseline[key] != status:
             raise FileError(f"the baseline {path} gives {key.id} two statuses; {HOW_TO_SAVE}")
     return baseline
+
+
+def _vacuous_passes(rows: Sequence[Mapping[str, str]]) -> set[str]:
+    """A report of 0.2.0, whose rows have no `tried`, passed a call that had no backward.
+
+    Such a call has no other case in that family.
+    """
+    old = [row for row in rows if "tried" not in row and str(row["id"]).startswith("gradient/")]
+    cases = Counter((row["framework"], row["place"], row.get("call")) for row in old)
+    return {
+        row["id"]
+        for row in old
+        if (row["status"], cases[row["framework"], row["place"], row.get("call")]) == ("pass", 1)
+        and "-dense-" in row["id"]
+    }
 
 
 def _status(row: Mapping[str, str]) -> Status | None:
@@ -77,10 +95,14 @@ def _key(row: Mapping[str, object]) -> Key:
 
 def judge_run(
     checks: Sequence[Check],
-    selection: Selection,
+    covers: Callable[[str, str, str], bool],
     fail_on: Collection[Status] = (),
     baseline: Baseline | None = None,
 ) -> Gate:
+    """Which `checks` fail the run: defects and those in `fail_on`, unless `baseline` has them.
+
+    `covers` says whether the case with this framework, place and id was asked for.
+    """
     failing = {*DEFECTS, *fail_on}
     if baseline is None:
         return Gate([Row(check, check.status in failing) for check in checks])
@@ -94,7 +116,7 @@ def judge_run(
         change = _change(baseline.get(key), check.status, check.status in failing)
         rows.append(Row(check, change in ("regressed", "new"), baseline.get(key), change))
     passed = (key for key, status in baseline.items() if status == Status.PASS)
-    return Gate(rows, [key for key in passed if key not in now and selection.covers(*key)])
+    return Gate(rows, [key for key in passed if key not in now and covers(*key)])
 
 
 def _change(was: Status | None, now: Status, failing: bool) -> Change | None:

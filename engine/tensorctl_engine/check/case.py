@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from textwrap import indent
+from typing import NamedTuple
 
 ID_PATTERN = r"[a-z]+/[a-z0-9_-]+"
 
@@ -47,6 +48,15 @@ def raises(call: str) -> tuple[str, ...]:
     )
 
 
+class Question(NamedTuple):
+    """What a case asks, and what it calls the two results that it compares."""
+
+    asks: str
+    expected_from: str = "expected"
+    """Of two runs that disagree either may be wrong, so each is named for what it is."""
+    got_from: str = "got"
+
+
 @dataclass(frozen=True, slots=True)
 class Case:
     id: str
@@ -61,16 +71,22 @@ class Case:
     """How many cards it is about. Such a case is listed, as skipped, where they are missing."""
     skip: str | None = None
     """Why it cannot run here."""
+    not_applied: str | None = None
+    """Why its family has nothing to ask of this call."""
     may_refuse: str | None = None
     """Why an error is a fair answer."""
     left_open: str | None = None
     """Why a wrong result is only a warning."""
+    may_be_slow: bool = False
+    """It is larger than what was asked for, so running out of time is only a warning."""
     premise: Sequence[str] = ()
     """What comes before the steps, and has to work for the question to arise at all."""
     call: str | None = None
     """The line of a list that it was made from."""
-    asks: str | None = None
-    """The question that it puts, where its id does not say."""
+    tried: str | None = None
+    """That call as this case makes it: with its sizes, its layouts and its `out`."""
+    question: Question | None = None
+    """Where its id does not say."""
     second_looks: Sequence["Case"] = ()
     """Tried if it fails. One that passes makes it a pass, or a warning if that is `left_open`."""
 

@@ -1,33 +1,12 @@
 """An adapter: how a framework spells each operation, and where its docs depart from NumPy's."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
-from tensorctl_engine.check.case import Case, Status
+from tensorctl_engine.check.case import Case
+from tensorctl_engine.check.dialect import Dialect
+from tensorctl_engine.check.difference import Difference
 from tensorctl_engine.core.place import CPU, PINNED, Place
-
-
-@dataclass(frozen=True)
-class Difference:
-    """A behaviour that the framework documents, or a clean refusal. It never excuses a crash."""
-
-    cases: str
-    """Globs over case ids, separated by spaces."""
-    reason: str
-    error: str | None = None
-    """A pattern in the error that is excused. Without one, a wrong result is excused instead."""
-    status: Status = Status.UNSUPPORTED
-    got: str = ""
-    """A pattern in the wrong result that is excused, where not just any is."""
-
-    def covers(self, case_id: str, error: str | None, got: str = "") -> bool:
-        if not any(fnmatchcase(case_id, glob) for glob in self.cases.split()):
-            return False
-        if self.error is None or error is None:
-            return self.error is None and error is None and re.search(self.got, got) is not None
-        return re.search(self.error, error) is not None
 
 
 @dataclass(frozen=True)
@@ -41,9 +20,11 @@ class Framework:
     calls: Mapping[str, str]
     """Source templates by operation. `group:name` adds a row to a group of like operations.
 
-    A case is generated only where its operations are spelled. docs/checking.md lists the keys.
+    A case is written only where its operations are spelled. cases/adapter_keys.py lists the keys.
     """
     differences: Sequence[Difference] = ()
+    dialect: Dialect | None = None
+    """Without one, no list of calls can be checked on it."""
     mean_keeps_integers: bool = False
     """The mean of integers or bools has their dtype, and so is cut towards zero."""
     takes_axis_lists: bool = False
@@ -53,7 +34,7 @@ class Framework:
     environment: Mapping[str, str] = field(default_factory=dict)
     """Variables for its workers."""
     own_cases: Callable[["Target"], Iterable[Case]] = field(default=lambda target: ())
-    """Cases for what this framework alone promises."""
+    """Cases for what this framework alone guarantees."""
     leaves_nothing_open: bool = False
     """Only its own differences excuse an error or a wrong result."""
 

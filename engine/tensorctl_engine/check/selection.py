@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
+from tensorctl_engine.check.calls.call_list import CallList
+from tensorctl_engine.check.calls.families import CALL_FAMILIES
 from tensorctl_engine.check.cases.api_config import ConfigLine
 from tensorctl_engine.check.framework import Framework
 from tensorctl_engine.check.frameworks import FRAMEWORKS
-from tensorctl_engine.check.sweep.calls import CallList
-from tensorctl_engine.check.sweep.rules import RULES
+from tensorctl_engine.check.globs import matches
 from tensorctl_engine.core.errors import choose
 from tensorctl_engine.core.place import Place
 
@@ -18,12 +18,6 @@ ALIASES = {"pytorch": "torch", "paddlepaddle": "paddle"}
 def named_framework(word: str) -> Framework:
     name = choose(word, [*FRAMEWORKS, *ALIASES], "framework")
     return FRAMEWORKS[ALIASES.get(name, name)]
-
-
-def matches(case_id: str, glob: str) -> bool:
-    """A family's bare name stands for all of its cases."""
-    glob = glob.strip().lower()
-    return fnmatchcase(case_id, glob) or case_id.startswith(f"{glob}/")
 
 
 @dataclass(frozen=True)
@@ -36,10 +30,10 @@ class Selection:
     python: str | None = None
     config: Sequence[ConfigLine] = ()
     timeout: float = 30
-    sweep: bool = False
-    """Also sweep the shipped calls."""
+    shipped_calls: bool = False
+    """Also check the list of calls that is shipped for each framework."""
     calls: CallList | None = None
-    """Sweep these, and run nothing else."""
+    """Check these, and run nothing else."""
 
     def takes_case(self, case_id: str) -> bool:
         return not self.only or any(matches(case_id, glob) for glob in self.only)
@@ -56,4 +50,4 @@ class Selection:
     def _has_source_of(self, case_id: str) -> bool:
         if self.calls:
             return case_id.endswith(tuple(f"-{call.digest}" for call in self.calls.calls))
-        return self.sweep or case_id.partition("/")[0] not in RULES
+        return self.shipped_calls or case_id.partition("/")[0] not in CALL_FAMILIES

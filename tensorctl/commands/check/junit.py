@@ -12,8 +12,9 @@ from tensorctl_engine.io.atomic import atomic_write
 COUNTERS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def write_junit(path: str, gate: Gate) -> None:
-    root = Element("testsuites", name="tensorctl check")
+def write_junit(path: str, gate: Gate, command: str) -> None:
+    """Write the results of the `command` with this name."""
+    root = Element("testsuites", name=f"tensorctl {command}")
     for rows in grouped(gate.rows, _suite_name):
         suite = SubElement(root, "testsuite", name=printable(_suite_name(rows[0])))
         for row in rows:

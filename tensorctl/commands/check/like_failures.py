@@ -1,16 +1,54 @@
-"""Grouping a check's failures, so that one cause does not fill the screen."""
+"""Ordering a check's failures by their harm, and grouping those that probably have one cause."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from enum import IntEnum
 from typing import TypeVar
 
 from tensorctl_engine.check.baseline import Row
-from tensorctl_engine.check.case import Status
+from tensorctl_engine.check.case import DEFECTS, Status
+from tensorctl_engine.check.result import Check
 
 Item = TypeVar("Item")
-# So many operations of a sweep that give the same wrong answer to one question share its cause.
+# So many operations that fail alike on one layout share the code that handles it.
 MANY_OPERATIONS = 12
+ABOUT_LAYOUTS = ("strided", "out", "inplace")
+# Any program can meet the first of these. The last need an unusual call.
+LIKELIEST_FIRST = (
+    *("gradient", "derivative", "reference", "precision", "across", "strided", "view", "copy"),
+    *("reduce", "position", "inplace"),
+)
+ERROR = r"(\w+(Error|Exception)\b|[A-Za-z_]\w*:).{0,60}"
+# How a method, an in-place form or a second namespace spells the same operation.
+SPELLING = r"(?<=/)(tensor|nn_functional|linalg|special)_|_$"
+
+
+class Harm(IntEnum):
+    """The worst first."""
+
+    SILENT = 0
+    LOUD = 1
+    ODD_INPUT = 2
+    NO_DEFECT = 3
+
+
+def is_loud(check: Check) -> bool:
+    return check.status == Status.CRASH or re.match(ERROR, check.got or "") is not None
+
+
+def harm(check: Check) -> Harm:
+    if check.status not in DEFECTS:
+        return Harm.NO_DEFECT
+    if check.family in ("degenerate", "empty") or check.expected == "an error":
+        return Harm.ODD_INPUT
+    return Harm.LOUD if is_loud(check) else Harm.SILENT
+
+
+def urgency(check: Check) -> tuple[Harm, int]:
+    """A key that sorts the most urgent first."""
+    order = (*LIKELIEST_FIRST, check.family)
+    return harm(check), order.index(check.family)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> Collection[list[Item]]:
@@ -25,35 +63,40 @@ def operation_of(case_id: str) -> str:
 
 
 def like_failures(rows: Iterable[Row], own_calls: bool = False) -> Iterator[list[Row]]:
-    """Groups that probably have one cause each. A user's kernels are mended one by one."""
+    """Groups that probably have one cause each. With `own_calls`, no two names are one kernel."""
+
+    def kernel(row: Row) -> str:
+        name = operation_of(row.check.id)
+        return name if own_calls else re.sub(SPELLING, "", name)
+
     for group in grouped(rows, _symptom):
-        operations = grouped(group, lambda row: operation_of(row.check.id))
-        if own_calls and len(operations) <= MANY_OPERATIONS:
-            yield from operations
-            continue
-        if _symptom(group[0])[-1] or (group[0].check.asks and len(operations) > MANY_OPERATIONS):
+        first, operations = group[0].check, grouped(group, kernel)
+        if first.asks:  # of a listed call
+            are_many = len(operations) > MANY_OPERATIONS and first.family in ABOUT_LAYOUTS
+            have_one_excuse = first.reason and not own_calls
+            yield from [group] if are_many or have_one_excuse else operations
+        elif _cause(first):
             yield group
-            continue
-        # Wrong values: operations belong together where they fail on the very same inputs.
-        for alike in grouped(operations, _inputs):
-            yield [row for operation in alike for row in operation]
+        else:  # wrong values: operations belong together where they fail on the very same inputs
+            for alike in grouped(operations, _inputs):
+                yield [row for operation in alike for row in operation]
 
 
 def _inputs(rows: Iterable[Row]) -> frozenset[str]:
-    """In a sweep, the rest of an id is particular to one call."""
-    details = ((row.check.id.partition("-")[2], row.check.asks) for row in rows)
-    return frozenset(text.partition("-")[0] if swept else text for text, swept in details)
+    return frozenset(row.check.id.partition("-")[2] for row in rows)
 
 
 def _symptom(row: Row) -> tuple[Hashable, ...]:
-    """It ends in what went wrong, unless that is just wrong values."""
-    check = row.check
-    error = re.match(r"(\w+(Error|Exception)\b|[A-Za-z_]\w*:).{0,60}", check.got or "")
-    kind = re.match(r"dtype|shape|\d+ results|no answer|.*? SIG[A-Z]+", check.got or "")
-    cause = (
-        (check.asks and kind and kind[0])
-        or check.status == Status.CRASH  # how a damaged heap ends a process is down to chance
-        or check.expected == "an error"
-        or re.sub(r"[\d-]+", "", check.reason or (error[0] if error else ""))
-    )
-    return check.status, row.change, check.family, check.asks, cause
+    return row.check.status, row.change, row.check.family, row.check.asks, _cause(row.check)
+
+
+def _cause(check: Check) -> str:
+    """What went wrong, or nothing if that is just wrong values."""
+    if check.asks and (kind := re.match(r"dtype|shape|\d+ results", check.got or "")):
+        return kind[0]
+    if check.status == Status.CRASH:  # how a damaged heap ends a process is down to chance
+        return "a crash"
+    if check.expected == "an error":
+        return "no error"
+    error = re.match(ERROR, check.got or "")
+    return re.sub(r"[\d-]+", "", check.reason or (error[0] if error else ""))

@@ -8,9 +8,9 @@ from tensorctl_engine.check.result import Check
 from tensorctl_engine.io.atomic import atomic_write
 
 
-def file_name(check: Check) -> str:
+def file_name(check: Check, suffix: str = ".py") -> str:
     """Safe on any file system, and never importable, so that it cannot shadow a module."""
-    return re.sub(r"[^a-z0-9_]", "-", f"{check.framework}-{check.place}-{check.id}") + ".py"
+    return re.sub(r"[^a-z0-9_]", "-", f"{check.framework}-{check.place}-{check.id}") + suffix
 
 
 def write_repros(folder: str, gate: Gate) -> None:

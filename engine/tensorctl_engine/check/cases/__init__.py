@@ -1,6 +1,6 @@
 """The families of cases. Each module writes its cases for a target, as products of its tables."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tensorctl_engine.check.case import Case
 from tensorctl_engine.check.cases import (
@@ -30,9 +30,10 @@ FAMILIES = {
 }
 
 
-def all_cases(target: Target) -> Iterator[Case]:
+def all_cases(target: Target, families: Collection[str] = FAMILIES) -> Iterator[Case]:
+    """Those of the `families` with these names."""
     check_adapter(target.framework)
     own = list(target.framework.own_cases(target))
-    for family, cases in FAMILIES.items():
-        yield from cases(target)
+    for family in families:
+        yield from FAMILIES[family](target)
         yield from (case for case in own if case.id.startswith(f"{family}/"))

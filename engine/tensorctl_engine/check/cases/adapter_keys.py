@@ -1,7 +1,7 @@
 """What an adapter may say. The families ask only for what they know, so a slip would lose cases."""
 
 from tensorctl_engine.check.cases.operand import ALL_DTYPES, FLOAT8_DTYPES, NUMPY_VIEWS
-from tensorctl_engine.check.cases.reductions import REDUCTIONS
+from tensorctl_engine.check.cases.reductions import REDUCTION_ORACLES
 from tensorctl_engine.check.cases.view import WRITES
 from tensorctl_engine.check.framework import Framework
 from tensorctl_engine.core.errors import UsageError, suggestion
@@ -25,8 +25,8 @@ def check_adapter(framework: Framework) -> None:
     keys = [
         *SINGLE_KEYS,
         *(f"{group}:{member}" for group in OPEN_GROUPS for member in sorted(members)),
-        *(f"reduce:{name}" for name in REDUCTIONS),
-        *(f"reduce_all:{name}" for name in REDUCTIONS if f"reduce:{name}" in calls),
+        *(f"reduce:{name}" for name in REDUCTION_ORACLES),
+        *(f"reduce_all:{name}" for name in REDUCTION_ORACLES if f"reduce:{name}" in calls),
         *(f"write:{name}" for name in WRITES),
         *(f"enter:{kind}" for kind in framework.places),
     ]
@@ -34,7 +34,7 @@ def check_adapter(framework: Framework) -> None:
         ("place", framework.places, PLACE_KINDS),
         ("dtype", framework.dtypes, (*ALL_DTYPES, *FLOAT8_DTYPES)),
         ("key", calls, keys),
-        ("reduction", framework.takes_one_axis, REDUCTIONS),
+        ("reduction", framework.takes_one_axis, REDUCTION_ORACLES),
     ]:
         for word in given:
             if word not in known:

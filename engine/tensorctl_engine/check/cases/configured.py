@@ -14,7 +14,7 @@ from tensorctl_engine.check.cases.api_config import (
     WrittenList,
 )
 from tensorctl_engine.check.cases.operand import Operand
-from tensorctl_engine.check.cases.reductions import REDUCTIONS, RTOL, Axis, reduced_axes
+from tensorctl_engine.check.cases.reductions import REDUCTION_ORACLES, RTOL, Axis, reduced_axes
 from tensorctl_engine.check.framework import Target
 
 FAMILY = "cases"
@@ -91,7 +91,7 @@ def _axis(given: Any, shape: tuple[int, ...]) -> Axis:
 def _reduced(target: Target, line: ConfigLine, operand: Operand) -> Case:
     arguments, shape, dtype = line.arguments, operand.shape, operand.dtype
     unbiased = line.api in ("var", "std") and arguments.get("unbiased", True)
-    reduction = REDUCTIONS[f"{line.api}_unbiased" if unbiased else line.api]
+    reduction = REDUCTION_ORACLES[f"{line.api}_unbiased" if unbiased else line.api]
     if not target.offers(f"reduce:{reduction.name}") or dtype not in reduction.dtypes:
         raise UncheckableError(f"{reduction.name} of {dtype} is not checked on this framework")
     if arguments.get("dtype") not in (None, "int64" if reduction.gives_index else dtype):

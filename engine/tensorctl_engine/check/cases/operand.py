@@ -19,7 +19,7 @@ NUMPY_VIEWS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class ViewRecipe:
     view: str
     """A key of NUMPY_VIEWS, or source that is the same in every framework."""
     base_shape: Callable[[Shape], Shape] = lambda shape: shape
@@ -27,22 +27,22 @@ class Layout:
     writable: bool = True
 
 
-LAYOUTS = {
-    "dense": Layout("{x}"),
-    "transposed": Layout("permute", lambda shape: shape[::-1]),
-    "stepped": Layout("{x}[..., ::2]", lambda shape: (*shape[:-1], shape[-1] * 2)),
-    "padded": Layout("{x}[..., :-1]", lambda shape: (*shape[:-1], shape[-1] + 1)),
-    "reversed": Layout("reverse"),
-    "tail": Layout("{x}[1:]", lambda shape: (shape[0] + 1, *shape[1:])),
-    "column": Layout("{x}[..., 1]", lambda shape: (*shape, 2)),
-    "channels_last": Layout(
+VIEW_RECIPES = {
+    "dense": ViewRecipe("{x}"),
+    "transposed": ViewRecipe("permute", lambda shape: shape[::-1]),
+    "stepped": ViewRecipe("{x}[..., ::2]", lambda shape: (*shape[:-1], shape[-1] * 2)),
+    "padded": ViewRecipe("{x}[..., :-1]", lambda shape: (*shape[:-1], shape[-1] + 1)),
+    "reversed": ViewRecipe("reverse"),
+    "tail": ViewRecipe("{x}[1:]", lambda shape: (shape[0] + 1, *shape[1:])),
+    "column": ViewRecipe("{x}[..., 1]", lambda shape: (*shape, 2)),
+    "channels_last": ViewRecipe(
         "permute",
         lambda shape: (shape[0], *shape[2:], shape[1]),
         lambda rank: (0, rank - 1, *range(1, rank - 1)),
     ),
-    "broadcast": Layout("broadcast", lambda shape: (1, *shape[1:]), writable=False),
-    "conjugated": Layout("conjugate", writable=False),
-    "negated": Layout("negate", writable=False),
+    "broadcast": ViewRecipe("broadcast", lambda shape: (1, *shape[1:]), writable=False),
+    "conjugated": ViewRecipe("conjugate", writable=False),
+    "negated": ViewRecipe("negate", writable=False),
 }
 # Large is odd on every axis, and enough for vector units, threads and several blocks.
 SIZES: dict[str, Shape] = {"tiny": (2, 3), "large": (515, 1031), "empty": (0, 3), "0d": ()}
@@ -87,7 +87,7 @@ class Operand:
 
     def data(self, values: str | None = None, start: int = 1) -> str:
         """Source for the base's ndarray. `values` is a template for `{n}` numbers."""
-        shape = LAYOUTS[self.layout].base_shape(self.shape)
+        shape = VIEW_RECIPES[self.layout].base_shape(self.shape)
         n = prod(shape)
         flat = values.format(n=n) if values else f"np.arange({start}, {start + n})"
         if self.base_dtype == "bool":
@@ -98,7 +98,7 @@ class Operand:
 
     def view(self, x: str, calls: Mapping[str, str] = NUMPY_VIEWS) -> str:
         """Source for this view of `x`: NumPy's, unless a framework's calls are given."""
-        layout = LAYOUTS[self.layout]
+        layout = VIEW_RECIPES[self.layout]
         template = calls[layout.view] if layout.view in NUMPY_VIEWS else layout.view
         rank = len(self.shape)
         return template.format(
@@ -131,11 +131,14 @@ DEGENERATE = (Operand(size="empty"), Operand(size="0d"))
 
 
 def operands(
-    target: Target, layouts: Iterable[str] = LAYOUTS, size: str = "tiny", writable: bool = False
+    target: Target,
+    layouts: Iterable[str] = VIEW_RECIPES,
+    size: str = "tiny",
+    writable: bool = False,
 ) -> Iterator[Operand]:
     """An operand in each of these layouts that the framework can express."""
     for name in layouts:
-        layout = LAYOUTS[name]
+        layout = VIEW_RECIPES[name]
         if layout.view in NUMPY_VIEWS and not target.offers(layout.view):
             continue
         if layout.writable or not writable:
@@ -144,7 +147,7 @@ def operands(
 
 def ndarray_operands(target: Target) -> Iterator[Operand]:
     """Every layout, dtype and size of an ndarray once. NumPy has no lazy views."""
-    yield from (Operand(name) for name in LAYOUTS if name not in ("conjugated", "negated"))
+    yield from (Operand(name) for name in VIEW_RECIPES if name not in ("conjugated", "negated"))
     yield from in_each_dtype(target)
     yield from (Operand("transposed", size="large"), *DEGENERATE)
 

@@ -94,7 +94,7 @@ class Reduction:
         return close(RTOL.get(dtype, FLOAT32_RTOL) if self.rounds else 0)
 
 
-REDUCTIONS = {
+REDUCTION_ORACLES = {
     reduction.name: reduction
     for reduction in (
         Reduction("mean", DIGITS, (*NUMBERS, "bool", "complex64"), rounds=True),
@@ -136,7 +136,11 @@ def _is_inexact(dtype: str) -> bool:
 
 def offered(target: Target, *names: str) -> Iterator[Reduction]:
     """These reductions, or all of them, as far as the framework spells them."""
-    return (REDUCTIONS[name] for name in names or REDUCTIONS if target.offers(f"reduce:{name}"))
+    return (
+        REDUCTION_ORACLES[name]
+        for name in names or REDUCTION_ORACLES
+        if target.offers(f"reduce:{name}")
+    )
 
 
 def reduced_axes(axis: Axis, rank: int) -> tuple[int, ...]:

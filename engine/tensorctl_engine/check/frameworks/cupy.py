@@ -1,11 +1,33 @@
 """CuPy."""
 
+from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.cases.operand import NUMPY_DTYPES
-from tensorctl_engine.check.framework import Difference, Framework
+from tensorctl_engine.check.dialect import Dialect
+from tensorctl_engine.check.difference import Difference, ids
+from tensorctl_engine.check.framework import Framework
+from tensorctl_engine.check.frameworks.numpy import DIALECT as NUMPY_DIALECT
 from tensorctl_engine.check.frameworks.numpy import mutable_numpy_like
+
+DIALECT = Dialect(
+    call_list=NUMPY_DIALECT.call_list,
+    tensor_type="cupy.ndarray",
+    imports=["import cupy as xp"],
+    seed="cupy.random.seed(0)",
+    to_host="xp = np",
+    differences=[
+        *NUMPY_DIALECT.differences,
+        Difference(
+            ids("strided", "interp"),
+            "it refuses an x that is not contiguous, which its docs do not say",
+            "Non-C-contiguous x is currently not supported",
+            Status.WARN,
+        ),
+    ],
+)
 
 CUPY = Framework(
     name="cupy",
+    dialect=DIALECT,
     module="cupy",
     imports="import cupy",
     places={"gpu": "cupy.cuda.Device({index})"},

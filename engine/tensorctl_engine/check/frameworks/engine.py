@@ -3,9 +3,10 @@
 import os
 import sys
 
-from tensorctl_engine.check.cases import promises
+from tensorctl_engine.check.cases import engine_guarantees
 from tensorctl_engine.check.cases.operand import ALL_DTYPES, FLOAT8_DTYPES
-from tensorctl_engine.check.framework import Difference, Framework
+from tensorctl_engine.check.difference import Difference
+from tensorctl_engine.check.framework import Framework
 
 # A place whose small calculation goes wrong is kept, or a bad enough fault would hide itself.
 # Only a card without CuPy is left out.
@@ -16,7 +17,7 @@ places = [
     for each in te.probe_places()
     if each.available or each.place.kind in ("cpu", "sim") or (each.broken and find_spec("cupy"))
 ]"""
-REDUCTIONS = ("mean", "sum", "min", "max", "std", "nonfinite")
+OFFERED_REDUCTIONS = ("mean", "sum", "min", "max", "std", "nonfinite")
 
 ENGINE = Framework(
     name="self",
@@ -48,7 +49,8 @@ ENGINE = Framework(
         "moveaxis": "te.moveaxis({x}, {source}, {destination})",
         "keepdims": ", keepdims=True",
         **{
-            f"reduce:{name}": f'te.reduce({{x}}, "{name}", {{axis}}{{keep}})' for name in REDUCTIONS
+            f"reduce:{name}": f'te.reduce({{x}}, "{name}", {{axis}}{{keep}})'
+            for name in OFFERED_REDUCTIONS
         },
         "copy:strict": "te.copy({source}, {x})",
         "transfer:strided": 'te.copy({source}, {x}, "strided")',
@@ -62,6 +64,6 @@ ENGINE = Framework(
     ],
     # The worker must import the engine that is running, not another that is installed.
     environment={"PYTHONPATH": os.pathsep.join(sys.path)},
-    own_cases=promises.cases,
+    own_cases=engine_guarantees.cases,
     leaves_nothing_open=True,
 )

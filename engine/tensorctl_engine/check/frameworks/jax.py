@@ -2,11 +2,32 @@
 
 from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.cases.operand import ALL_DTYPES
-from tensorctl_engine.check.framework import Difference, Framework
+from tensorctl_engine.check.dialect import Dialect, Surface
+from tensorctl_engine.check.difference import LEFT_OPEN_BY_ALL, Difference
+from tensorctl_engine.check.framework import Framework
 from tensorctl_engine.check.frameworks.numpy import numpy_like
+
+GRADIENTS = """\
+def gradients(function, inputs, upstream=None):
+    result, backward = jax.vjp(function, *inputs)
+    return backward(jnp.ones_like(result) if upstream is None else upstream)
+"""
+DIALECT = Dialect(
+    call_list="jax.txt",
+    tensor_type="jax.Array",
+    # Few calls, since it compiles each anew for each shape.
+    surface=Surface("import jax.numpy as jnp", ["jnp", "jnp.linalg", "jnp.fft"], most_calls=1),
+    has_views=False,
+    gradients=GRADIENTS,
+    conjugates_gradients=False,
+    differences=[
+        *LEFT_OPEN_BY_ALL,
+    ],
+)
 
 JAX = Framework(
     name="jax",
+    dialect=DIALECT,
     module="jax",
     imports="import jax, jax.numpy as jnp",
     places={"cpu": 'jax.devices("cpu")[0]', "gpu": 'jax.devices("gpu")[{index}]'},

@@ -2,14 +2,16 @@
 
 from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.cases.operand import NUMPY_DTYPES
-from tensorctl_engine.check.cases.reductions import REDUCTIONS
-from tensorctl_engine.check.framework import Difference, Framework
+from tensorctl_engine.check.cases.reductions import REDUCTION_ORACLES
+from tensorctl_engine.check.dialect import Dialect, Surface
+from tensorctl_engine.check.difference import LEFT_OPEN_BY_ALL, Difference, ids
+from tensorctl_engine.check.framework import Framework
 
 
 def numpy_like(module: str) -> dict[str, str]:
     reductions = {
         f"reduce:{name}": reduction.oracle.replace("np.", f"{module}.").replace("{name}", name)
-        for name, reduction in REDUCTIONS.items()
+        for name, reduction in REDUCTION_ORACLES.items()
         if name != "nonfinite"
     }
     return {
@@ -44,8 +46,24 @@ def mutable_numpy_like(module: str) -> dict[str, str]:
     }
 
 
+DIALECT = Dialect(
+    call_list="numpy.txt",
+    tensor_type="np.ndarray",
+    surface=Surface("import numpy as xp", ["xp", "xp.linalg", "xp.fft"], most_calls=6),
+    drain="""[np.empty(n, "u1") for n in [*range(1024)] * 7]  # empties NumPy's cache""",
+    differences=[
+        *LEFT_OPEN_BY_ALL,
+        Difference(
+            ids("out", "dot linalg_multi_dot"),
+            "out has to be C-contiguous",
+            "(?i)C-Array|C-contiguous",
+        ),
+    ],
+)
+
 NUMPY = Framework(
     name="numpy",
+    dialect=DIALECT,
     module="numpy",
     imports="import numpy as np",
     places={"cpu": ""},

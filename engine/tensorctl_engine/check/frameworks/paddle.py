@@ -1,15 +1,97 @@
 """PaddlePaddle, from 2.6."""
 
+from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.cases.operand import ALL_DTYPES
-from tensorctl_engine.check.framework import Difference, Framework
+from tensorctl_engine.check.dialect import GRADIENTS_BY_BACKWARD, Dialect, Surface
+from tensorctl_engine.check.difference import LEFT_OPEN_BY_ALL, Difference, ids
+from tensorctl_engine.check.framework import Framework
 
 BY_AXIS = (
     *("mean", "sum", "prod", "min", "max", "amin", "amax", "argmin", "argmax", "any", "all"),
     *("nansum", "nanmean", "count_nonzero"),
 )
 
+DIALECT = Dialect(
+    call_list="paddle.txt",
+    tensor_type="paddle.Tensor",
+    surface=Surface(
+        imports="import paddle",
+        namespaces=[
+            *("paddle", "paddle.nn.functional", "paddle.linalg", "paddle.fft", "paddle.signal"),
+            "paddle.geometric",
+        ],
+        keywords={"keepdims=": "keepdim="},
+        has_methods=True,
+    ),
+    gradients=GRADIENTS_BY_BACKWARD.format(
+        module="paddle", track="x.stop_gradient = False", is_tracked="not result.stop_gradient"
+    ),
+    seed="paddle.seed(0)",
+    # Its own pool hands out old memory, which M_PERTURB does not reach.
+    environment={"FLAGS_use_system_allocator": "1"},
+    differences=[
+        *LEFT_OPEN_BY_ALL,
+        Difference(
+            ids("precision", "group_norm nn_functional_group_norm", "listed-backward-*"),
+            "the variance of a group of two loses digits; the docs promise no precision",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids("derivative", "linalg_matrix_power", "*-b026010e")
+            + " "
+            + ids("derivative", "linalg_pinv", "*-1b4ccefc"),
+            "the gradient is wrong for a general complex matrix, which the docs do not offer",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids(
+                "derivative", "nn_functional_cross_entropy nn_functional_softmax_with_cross_entropy"
+            ),
+            "the gradient is for soft labels that add up to 1, as the docs ask",
+        ),
+        Difference(
+            ids("derivative", "nn_functional_sigmoid_focal_loss", "listed-x1-*"),
+            "the label gets a part of its gradient; the docs do not promise it one",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids("derivative", "scatter", "listed-x2-*"),
+            "each update to one row gets the gradient; the docs leave open which of them is kept",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids("degenerate", "conv2d nn_functional_conv2d lstsq linalg_lstsq", "shape-*"),
+            "the docs give no shape for an empty kernel, or for the rank of an empty matrix",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids("*", "as_complex"),
+            "it refuses a last axis that is not contiguous, which its docs do not say",
+            "Expected the stride of last dimension",
+            Status.WARN,
+        ),
+        Difference(
+            ids("out", "nonzero", "dense-*"),
+            "out is not written with as_tuple, where the docs ask for one tensor",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids("position", "logit rsqrt", "subnormal-*"),
+            "a long tensor's subnormals are rounded away; the docs do not promise to keep them",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids("degenerate", "linalg_cond", "empty-*"),
+            "the dtype of an empty result differs for complex input, which the docs do not offer",
+            status=Status.WARN,
+            got="^dtype",
+        ),
+    ],
+)
+
 PADDLE = Framework(
     name="paddle",
+    dialect=DIALECT,
     module="paddle",
     imports="import paddle",
     places={

@@ -2,12 +2,52 @@
 
 from tensorctl_engine.check.case import Status
 from tensorctl_engine.check.cases.operand import ALL_DTYPES
-from tensorctl_engine.check.framework import Difference, Framework
+from tensorctl_engine.check.dialect import GRADIENTS_BY_BACKWARD, Dialect, Surface
+from tensorctl_engine.check.difference import LEFT_OPEN_BY_ALL, Difference, ids
+from tensorctl_engine.check.framework import Framework
 
 BY_DIM = ("mean", "sum", "prod", "amin", "amax", "argmin", "argmax", "any", "all", "nansum")
 
+DIALECT = Dialect(
+    call_list="torch.txt",
+    tensor_type="torch.Tensor",
+    surface=Surface(
+        imports="import torch",
+        namespaces=["torch", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special"],
+        keywords={"axis=": "dim=", "axes=": "dim=", "keepdims=": "keepdim="},
+        has_methods=True,
+    ),
+    gradients=GRADIENTS_BY_BACKWARD.format(
+        module="torch", track="x.requires_grad_()", is_tracked="result.requires_grad"
+    ),
+    seed="torch.manual_seed(0)",
+    lazy_modules=["torch.fx.experimental.symbolic_shapes"],
+    differences=[
+        *LEFT_OPEN_BY_ALL,
+        Difference(
+            ids("derivative", "ctc_loss nn_functional_ctc_loss"),
+            "the gradient is for the output of log_softmax, as the docs ask",
+        ),
+        Difference(
+            ids("derivative", "nn_functional_embedding"), "the row of padding_idx gets no gradient"
+        ),
+        Difference(ids("derivative", "polar"), "the docs leave a negative abs undefined"),
+        Difference(
+            ids("position", "fmod remainder", "subnormal-x1-*"),
+            "the quotient overflows; the docs warn that a result may then overflow too",
+            status=Status.WARN,
+        ),
+        Difference(
+            ids("gradient", "median nanmedian", "broadcast-x0-*"),
+            "the values tie, and the docs warn that any of them may then get the gradient",
+            status=Status.WARN,
+        ),
+    ],
+)
+
 TORCH = Framework(
     name="torch",
+    dialect=DIALECT,
     module="torch",
     imports="import torch",
     places={"cpu": 'torch.device("cpu")', "gpu": 'torch.device("cuda:{index}")'},

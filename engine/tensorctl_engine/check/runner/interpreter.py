@@ -44,6 +44,7 @@ class Outcome:
     line: int = 0
     assertion: bool = False
     died: str | None = None
+    hung: bool = False
 
 
 class Interpreter:
@@ -92,7 +93,7 @@ class Interpreter:
         for _ in scripts:
             reply = self._reply(max(self.timeout, at_least))
             if reply is None:
-                yield Outcome(died=f"no answer in {self.timeout:g} s")
+                yield Outcome(died=f"no answer in {self.timeout:g} s", hung=True)
                 return
             if "ended" in reply:
                 yield Outcome(died=self._death(reply["ended"]))

@@ -97,11 +97,12 @@ def batches(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
 
 
 def run_batch(interpreter: Interpreter, batch: Sequence[Job], advance: Advance) -> list[Check]:
-    checks = {
-        job.case.id: job.check(Status.SKIPPED, reason=job.case.skip)
-        for job in batch
-        if job.case.skip
-    }
+    checks = {}
+    for job in batch:
+        if job.case.skip:
+            checks[job.case.id] = job.check(Status.SKIPPED, reason=job.case.skip)
+        elif job.case.not_applied:
+            checks[job.case.id] = job.check(Status.UNSUPPORTED, reason=job.case.not_applied)
     advance(len(checks))
     while waiting := [job for job in batch if job.case.id not in checks]:
         suspects = []

@@ -6,10 +6,13 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain
 
+from tensorctl_engine.check.calls.families import CALL_FAMILIES
+from tensorctl_engine.check.calls.plan import CallPlan
 from tensorctl_engine.check.case import TESTED, Case
 from tensorctl_engine.check.cases import FAMILIES, all_cases, configured
 from tensorctl_engine.check.framework import Framework, Target
 from tensorctl_engine.check.frameworks import FRAMEWORKS
+from tensorctl_engine.check.globs import matches, may_match
 from tensorctl_engine.check.result import Check, Job
 from tensorctl_engine.check.runner.interpreter import (
     FrameworkAbsentError,
@@ -17,10 +20,7 @@ from tensorctl_engine.check.runner.interpreter import (
     Interpreter,
 )
 from tensorctl_engine.check.runner.isolation import Workers
-from tensorctl_engine.check.selection import Selection, matches
-from tensorctl_engine.check.sweep.dialects import DIALECTS
-from tensorctl_engine.check.sweep.plan import Sweep
-from tensorctl_engine.check.sweep.rules import RULES
+from tensorctl_engine.check.selection import Selection
 from tensorctl_engine.core.errors import PlaceUnavailableError, UsageError, option, suggestion
 from tensorctl_engine.core.place import Place
 from tensorctl_engine.runtime import progress
@@ -31,11 +31,13 @@ PROBE_SECONDS = 120
 
 
 def list_jobs(selection: Selection) -> list[Job]:
+    """The cases that `selection` covers, with none of them run."""
     with ExitStack() as stack:
         return [job for _, jobs in _plan(selection, stack) for job in jobs]
 
 
 def run_checks(selection: Selection) -> list[Check]:
+    """The result of each case that `selection` covers. It is an error if none was tested."""
     checks: list[Check] = []
     with ExitStack() as stack:
         plan = _plan(selection, stack)
@@ -68,9 +70,9 @@ def _plan(selection: Selection, stack: ExitStack) -> Plan:
         try:
             if not selection.calls:
                 plan.append(_plan_one(selection, framework, None, stack))
-            if selection.calls or (selection.sweep and framework.name in DIALECTS):
-                sweep = Sweep.of(framework, selection.calls)
-                plan.append(_plan_one(selection, sweep.framework, sweep, stack))
+            if selection.calls or (selection.shipped_calls and framework.dialect):
+                calls = CallPlan.of(framework, selection.calls)
+                plan.append(_plan_one(selection, calls.framework, calls, stack))
         except FrameworkAbsentError:
             if selection.frameworks or framework.name == "numpy":
                 raise
@@ -86,26 +88,29 @@ def _plan(selection: Selection, stack: ExitStack) -> Plan:
 
 def _hint(selection: Selection, glob: str) -> str:
     family = glob.partition("/")[0]
-    if family in RULES and not (selection.sweep or selection.calls):
+    if family in CALL_FAMILIES and not (selection.shipped_calls or selection.calls):
         return f"that family runs with {option('sweep')}"
-    known = [*FAMILIES, *RULES]
+    known = [*FAMILIES, *CALL_FAMILIES]
     return f"see {option('list')}" if family in known else suggestion(family, known)
 
 
 def _plan_one(
-    selection: Selection, framework: Framework, sweep: Sweep | None, stack: ExitStack
+    selection: Selection, framework: Framework, calls: CallPlan | None, stack: ExitStack
 ) -> tuple[Workers, list[Job]]:
-    """The framework's own families, or else its sweep, which needs workers set up for it."""
+    """The framework's own families, or else its `calls`, which need workers set up for them."""
     # Another interpreter would hold another engine, or none.
     python = sys.executable if framework.name == "self" else selection.python or sys.executable
-    first = Interpreter(python, framework, selection.timeout, sweep.setup if sweep else "")
+    first = Interpreter(python, framework, selection.timeout, calls.setup if calls else "")
     workers = stack.enter_context(closing(Workers(first)))
     version = first.start()
     targets = _targets(selection, first, version)
-    if sweep:
-        cases = sweep.cases(targets, workers, selection.only)
+    if calls:
+        cases = calls.cases(targets, workers, selection.only)
     else:
-        cases = [chain(all_cases(t), configured.cases(t, selection.config)) for t in targets]
+        families = [family for family in FAMILIES if may_match(selection.only, family)]
+        cases = [
+            chain(all_cases(t, families), configured.cases(t, selection.config)) for t in targets
+        ]
     pairs = zip(targets, cases, strict=True)
     return workers, [
         job for target, each in pairs for job in _jobs(selection, target, version, each)
@@ -158,5 +163,5 @@ def _jobs(
 def _with_hardware(case: Case, cards: int, framework: Framework) -> Case:
     if case.cards <= cards:
         return case
-    needed = "a card" if case.cards == 1 else "two cards"
+    needed = "a GPU" if case.cards == 1 else "two GPUs"
     return replace(case, skip=f"needs {needed}, and {framework.name} sees {cards or 'none'}")

@@ -3,7 +3,7 @@
 import ast
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -18,9 +18,11 @@ MOST_BYTES = 2**24
 # Source for each kind of values that can be asked for by name, from source for `random` ones.
 NAMED_VALUES = {
     "sorted": "np.sort({random})",
+    "spread": "({random} * 10 ** rng.uniform(-2, 2, {shape}))",
     "invertible": "({random} + 2 * {columns} * np.eye({rows}, {columns}))",
     "definite": "(lambda m: m @ m.conj().swapaxes(-1, -2) + np.eye({rows}))({random})",
 }
+MATRICES = ("invertible", "definite")
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,26 @@ class Argument:
         # Whole numbers are often indices, and 0 and 1 are within nearly any axis.
         return self.bounds or ((-2, 2) if self.inexact else (0, 2))
 
-    def data(self) -> str:
-        """Source for its ndarray, which draws on `rng`."""
+    def __str__(self) -> str:
+        """As a line would list it."""
+        values = repr(self.values) if self.values in NAMED_VALUES else self.values
+        given = f"({values})" if values else self.bounds or ""
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]{given}"
+
+    def data(self, variables: Mapping[int, str] = {}) -> str:
+        """Source for its ndarray, which draws on `rng`. `variables` stand in for some sizes."""
         low, high = self.range
-        source = f"rng.{'uniform' if self.inexact else 'integers'}({low}, {high}, {self.shape})"
+        sizes = [variables.get(size, str(size)) for size in self.shape]
+        shape = f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+        source = f"rng.{'uniform' if self.inexact else 'integers'}({low}, {high}, {shape})"
         if "complex" in self.dtype:
             source = f"({source} + 1j * {source})"
         if self.values not in (None, *NAMED_VALUES):
-            source = f"np.resize({self.values}, {self.shape})"
+            source = f"np.resize({self.values}, {shape})"
         elif self.values and self.shape:
-            rows, columns = (1, *self.shape)[-2:]
-            source = NAMED_VALUES[self.values].format(random=source, rows=rows, columns=columns)
+            rows, columns = ("1", *sizes)[-2:]
+            template = NAMED_VALUES[self.values]
+            source = template.format(random=source, shape=shape, rows=rows, columns=columns)
         return f'np.array({source}, "{numpy_dtype(self.dtype)}")'
 
 
@@ -72,6 +83,8 @@ class Call:
     """The tensors that are given as `out=`."""
     plain: str | None = None
     """For a call that says that it writes, the source of the form that would not."""
+    reference: str | None = None
+    """Source for what it should give, over the same x0, x1..."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +121,7 @@ def parse_calls(text: str) -> CallList:
                     imports.append(ast.unparse(statement))
                 else:
                     call = _call(statement, number)
-                    calls.setdefault(call.text, call)
+                    calls[call.text] = _merged(calls.get(call.text, call), call)
         except SyntaxError as error:
             problem = f"line {number} is not Python ({error.msg})"
             raise ValueError(f"{problem}; write each call on one line, {EXAMPLE}") from error
@@ -119,8 +132,21 @@ def parse_calls(text: str) -> CallList:
     return CallList(imports, list(calls.values()))
 
 
+def _merged(first: Call, again: Call) -> Call:
+    """A call that is listed twice is checked once, and no reference is dropped."""
+    if first.reference and again.reference not in (None, first.reference):
+        raise ValueError(f"line {first.line} gives this call another reference; keep one")
+    return replace(first, reference=first.reference or again.reference)
+
+
 def _call(statement: ast.stmt, line: int) -> Call:
     node = statement.value if isinstance(statement, ast.Expr) else None
+    reference = None
+    match node:
+        case ast.Compare(left=call, ops=[ast.Eq()], comparators=[right]):
+            if any(map(_is_tensor, ast.walk(right))):
+                raise ValueError("a reference takes the call's own tensors; name them x0, x1...")
+            node, reference = call, ast.unparse(right)
     if not isinstance(node, ast.Call) or _is_tensor(node):
         raise ValueError(f"it is neither an import nor a call, {EXAMPLE}")
     text = re.sub(
@@ -145,6 +171,7 @@ def _call(statement: ast.stmt, line: int) -> Call:
         is_method=is_method,
         outs=tuple(map(int, re.findall(r"\bx(\d+)\b", given))),
         plain=plain if plain != source else None,
+        reference=reference,
     )
 
 
@@ -205,7 +232,7 @@ def _argument(node: ast.AST) -> Argument:
             return Argument(dtype, shape, bounds=(low, high))
         case list([_, *_]):
             return Argument(dtype, shape, values=repr(values))
-        case str() if values in NAMED_VALUES and len(shape) >= (1 if values == "sorted" else 2):
+        case str() if values in NAMED_VALUES and len(shape) >= (2 if values in MATRICES else 1):
             return Argument(dtype, shape, values=values)
     names = ", ".join(map(repr, NAMED_VALUES))
     raise ValueError(f"the values in {text} are not (LOW, HIGH), a list, or one of {names}")

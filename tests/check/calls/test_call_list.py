@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from tensorctl_engine.check.calls.call_list import parse_calls, read_calls
+from tensorctl_engine.check.calls.plan import CallPlan
 from tensorctl_engine.check.frameworks import FRAMEWORKS
-from tensorctl_engine.check.sweep.calls import parse_calls, read_calls
-from tensorctl_engine.check.sweep.plan import Sweep
 from tensorctl_engine.core.errors import FileError
 from tests.check.running import having, run
 
@@ -52,6 +52,9 @@ def test_a_file_as_people_save_it_gives_the_same_calls(saved, tmp_path):
         ("k.f(float32[100000,100000])", "line 2: .* has over"),
         ("k.f(float32[3](2, 1))", "line 2: the values in"),
         ("k.f(float32[3]('definite'))", "line 2: the values in"),
+        ("k.f(float32[3]) == k.g(float32[3])", "line 2: a reference takes the call's own"),
+        ("k.f(float32[3]) != x0", "line 2: it is neither an import nor a call"),
+        ("k.f(float32[3]) == x0\nk.f(float32[3]) == -x0", "line 3: line 2 gives this call another"),
         ("# nothing", "it lists no call"),
     ],
 )
@@ -79,6 +82,12 @@ def test_the_operation_and_its_plain_form(text, operation, plain):
     assert (call(text).operation, call(text).plain) == (operation, plain)
 
 
+def test_a_reference_changes_no_id_and_survives_a_repeated_line():
+    with_reference = call("k.f(float32[3])\nk.f(float32[3]) == k.g(x0, -1)\nk.f(float32[3])")
+    assert with_reference.reference == "k.g(x0, -1)"
+    assert with_reference.digest == call("k.f(float32[3])").digest
+
+
 def test_values_are_as_asked():
     assert data("float16[2,3]").dtype == np.float16
     assert data("int64[]").shape == ()
@@ -96,14 +105,15 @@ def test_values_are_as_asked():
     [("torch", 900), ("paddle", 600), ("numpy", 300), ("cupy", 300), ("jax", 300)],
 )
 def test_a_shipped_list_covers_the_surface(name, least):
-    calls = Sweep.of(FRAMEWORKS[name]).calls
+    calls = CallPlan.of(FRAMEWORKS[name]).calls
     assert len({each.operation for each in calls}) >= least
+    assert any("float16" in each.text for each in calls)
     assert len({each.digest for each in calls}) == len(calls)
 
 
 def test_a_sweep_adds_its_rules_to_the_families():
-    checks = run(FRAMEWORKS["numpy"], "*/dot-*", "empty/mean-*", sweep=True)
+    checks = run(FRAMEWORKS["numpy"], "*/dot-*", "empty/mean-*", shipped_calls=True)
     families = {check.family for check in checks.values()}
-    assert families == {"empty", "strided", "out", "inplace", "degenerate"}
+    assert families == {"empty", "strided", "out", "inplace", "degenerate", "precision"}
     assert not having("fail", checks)
     assert "out has to be C-contiguous" in {check.reason for check in checks.values()}

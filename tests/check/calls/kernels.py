@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -51,6 +52,12 @@ def ignores_strides(x, y):
 def refuses_views(x):
     if not x.flags.c_contiguous:
         raise ValueError("x must be contiguous")
+    return x * 2
+
+
+def trips_on_views(x):
+    if not x.flags.c_contiguous and 0 not in x.strides:
+        raise RuntimeError("view size is not compatible with input tensor's size and stride")
     return x * 2
 
 
@@ -203,3 +210,88 @@ def gradients(function, inputs, upstream=None):
     if fault == "frozen" and len(inputs) == 1:
         return [upstream]
     return [upstream * (y if each is x else x) for each in inputs]
+
+
+def tail_is_skipped(x):
+    result = np.array(x, order="C")
+    whole_blocks = result.reshape(-1)[: x.size // 64 * 64]
+    np.tanh(whole_blocks, out=whole_blocks)
+    return result
+
+
+def tanh(x):
+    return np.tanh(x)
+
+
+def normalised(x):
+    """Nearly elementwise on a long row."""
+    wide = x.astype(float)
+    return (wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+
+
+def narrow_sum(x):
+    return np.cumsum(x, -1)[..., -1]
+
+
+def wide_sum(x):
+    return x.sum(-1, np.float64).astype(x.dtype)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def unshifted_softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def online_softmax(x, rescales):
+    largest, total = np.full((len(x), 1), -np.inf, x.dtype), 0
+    for start in range(0, x.shape[-1], 1024):
+        tile = x[:, start : start + 1024]
+        before, largest = largest, np.maximum(largest, tile.max(-1, keepdims=True))
+        total = total * np.exp((before - largest) * rescales) if start else 0
+        total = total + np.exp(tile - largest).sum(-1, keepdims=True)
+    return np.exp(x - largest) / total
+
+
+def misreads_float64(x):
+    return np.frombuffer(x.tobytes(), np.float32, x.size).reshape(x.shape).astype(x.dtype)
+
+
+def flat_when_empty(x):
+    return x * 2 if x.size else x.reshape(0)
+
+
+def block_sums(x):
+    return np.add.reduceat(x, np.arange(0, x.shape[-1], 128), -1)
+
+
+def promotes_0d(x):
+    return x * 2 if x.ndim else np.float64(x)
+
+
+def sleeps_when_large(x):
+    time.sleep(600 * (x.size > 4000))
+    return x
+
+
+# Each function, with what its backward takes for its derivative.
+SLOPES = {
+    "tanh": (np.tanh, lambda x: 1 - np.tanh(x) ** 2),
+    "tanh_in_float16": (lambda x: np.tanh(x.astype("f2")), lambda x: 1 - np.tanh(x) ** 2),
+    "abs": (abs, np.sign),
+    "round": (np.round, np.ones_like),
+    "tanh_5_percent_off": (np.tanh, lambda x: 1.05 * (1 - np.tanh(x) ** 2)),
+    "leaking_relu": (lambda x: np.maximum(x, 0), np.ones_like),
+    "stale_tail": (np.sin, lambda x: np.cos(x) * (np.arange(x.shape[-1]) < 1024)),
+}
+
+
+def with_slope(x, name, only=None):
+    if only and x.dtype != only:
+        raise TypeError(f"x must be {only}")
+    function, slope = SLOPES[name]
+    tape[:] = x, slope(x), None
+    return function(x).astype(x.dtype)

@@ -9,10 +9,10 @@ from dataclasses import replace
 from math import prod, sqrt
 from textwrap import indent
 
+from tensorctl_engine.check.calls.families import CALL_FAMILIES, cases_of
+from tensorctl_engine.check.calls.scripts import USUAL_FLOOR, Writer, tolerance
+from tensorctl_engine.check.calls.survey import Subject
 from tensorctl_engine.check.case import Case
-from tensorctl_engine.check.sweep.rules import cases_of
-from tensorctl_engine.check.sweep.scripts import USUAL_FLOOR, Writer, tolerance
-from tensorctl_engine.check.sweep.survey import Subject
 
 HALVES = {"bfloat16": "float32", "float16": "float32"}
 SINGLES = {"float32": "float64", "complex64": "complex128"}
@@ -69,10 +69,14 @@ for i, results in enumerate(zip(found, wanted, nudged_found, nudged, wide)):
 np.testing.assert_equal(set_aside, True)"""
 
 
-def with_second_looks(rule: str, writer: Writer, subject: Subject) -> Iterator[Case]:
+def with_second_looks(family: str, writer: Writer, subject: Subject) -> Iterator[Case]:
+    """As `cases_of`, for a call of the user's."""
+    if CALL_FAMILIES[family].allows_for_rounding:
+        yield from cases_of(family, writer, subject)
+        return
     inexact = {x.dtype: x.dtype for x in (*subject.form.tensors, *subject.results) if x.inexact}
     wider = HALVES if HALVES.keys() & inexact else SINGLES
-    variants = (cases_of(rule, replace(writer, altered=x), subject) for x in ({}, inexact, wider))
+    variants = (cases_of(family, replace(writer, altered=x), subject) for x in ({}, inexact, wider))
     for case, nudged, widened in zip(*variants, strict=True):
         probes = PROBES.format(
             rtol=subject.rtol, nudged=_body(nudged), widened=indent(_body(widened), "    ")

@@ -1,20 +1,26 @@
 """The text of a sweep's scripts. Each gets `wanted` one way and `found` another, and compares."""
 
 import platform
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from math import prod
 
+from tensorctl_engine.check.calls.call_list import Argument
 from tensorctl_engine.check.case import SAME_ARRAY
-from tensorctl_engine.check.cases.operand import LAYOUTS, Operand, numpy_dtype, operands
+from tensorctl_engine.check.cases.operand import VIEW_RECIPES, Operand, numpy_dtype, operands
+from tensorctl_engine.check.dialect import Dialect
 from tensorctl_engine.check.framework import Target
-from tensorctl_engine.check.sweep.calls import Argument
-from tensorctl_engine.check.sweep.dialects import Dialect
 from tensorctl_engine.core.tolerance import MASKED_BELOW
 
 # Far above what another order of adding changes, and far below what a misplaced element does.
 TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2e-4}
 FINEST_TOLERANCE = 1e-8
+# TF32, which a GPU may use for float32, keeps ten bits.
+TF32_TOLERANCE = 1e-2
+EPSILONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "complex64": 2**-23}
+FINEST_EPSILON = 2**-52
 # Results smaller than this are judged as if they were this large, since they may be all rounding.
 USUAL_FLOOR = 0.01
 ON_GLIBC = platform.libc_ver()[0] == "glibc"
@@ -36,10 +42,37 @@ class Form:
     tensors: tuple[Argument, ...]
     written: tuple[int, ...] = ()
     """What these hold afterwards is part of its result."""
+    forward: "Form | None" = None
+    """What it is the backward pass of."""
+    learning: tuple[int, ...] = ()
+    """The tensors whose gradients it gives."""
 
     @property
     def is_backward(self) -> bool:
-        return self.source.startswith("gradients(")
+        return self.forward is not None
+
+    @property
+    def elements(self) -> int:
+        """Of the tensors that the call itself takes."""
+        return sum(prod(each.shape) for each in (self.forward or self).tensors)
+
+    @cached_property
+    def described(self) -> str:
+        return self.describe({})
+
+    def describe(self, remarks: Mapping[int, str]) -> str:
+        """The call for a reader, with `remarks` on some tensors, by their positions."""
+        shown = []
+        for index, tensor in enumerate(self.tensors):
+            is_input = self.forward and index < len(self.forward.tensors)
+            is_frozen = is_input and tensor.inexact and index not in self.learning
+            remark = remarks.get(index) or ("frozen" if is_frozen else None)
+            shown.append(f"{tensor}<{remark}>" if remark else str(tensor))
+        by_name = {f"x{index}": text for index, text in enumerate(shown)}
+        forward = self.forward or self
+        call = re.sub(r"\bx\d+\b(?!=)", lambda name: by_name.get(name[0], name[0]), forward.source)
+        upstream = f", from {shown[-1]}" if len(forward.tensors) in remarks else ""
+        return f"backward of {call}{upstream}" if self.forward else call
 
     def definition(self, name: str = "call") -> str:
         result = ", ".join([self.source, *(f"x{index}" for index in self.written)])
@@ -47,8 +80,11 @@ class Form:
 
     @cached_property
     def data(self) -> str:
-        lines = (f"data{index} = {each.data()}" for index, each in enumerate(self.tensors))
-        return "\n".join(["rng = np.random.default_rng(0)", *lines])
+        return "\n".join(["rng = np.random.default_rng(0)", *self.data_lines({})])
+
+    def data_lines(self, variables: Mapping[int, str]) -> list[str]:
+        """They make data0, data1..., with these `variables` for some of the sizes."""
+        return [f"data{index} = {each.data(variables)}" for index, each in enumerate(self.tensors)]
 
     def backward(
         self, output: int | None, inputs: Sequence[int], upstream: Argument | None
@@ -58,7 +94,8 @@ class Form:
         function = f"lambda {names(inputs)}: {result}"
         last = f", x{len(self.tensors)}" if upstream else ""
         tensors = (*self.tensors, upstream) if upstream else self.tensors
-        return Form(f"gradients({function}, [{names(inputs)}]{last})", tensors)
+        source = f"gradients({function}, [{names(inputs)}]{last})"
+        return Form(source, tensors, forward=self, learning=tuple(inputs))
 
     def with_out(self, results: Sequence[Argument]) -> "Form":
         outs = range(len(self.tensors), len(self.tensors) + len(results))
@@ -70,8 +107,8 @@ class Form:
         return replace(self, tensors=tuple(replace(each, shape=shape) for each, shape in pairs))
 
 
-def names(indices: Iterable[int]) -> str:
-    return ", ".join(f"x{index}" for index in indices)
+def names(indices: Iterable[int], stem: str = "x") -> str:
+    return ", ".join(f"{stem}{index}" for index in indices)
 
 
 def fill_new_memory(byte: int = 0xAA) -> str:
@@ -83,6 +120,11 @@ def fill_new_memory(byte: int = 0xAA) -> str:
 
 def tolerance(dtypes: Iterable[str]) -> float:
     return max((TOLERANCES.get(dtype, FINEST_TOLERANCE) for dtype in dtypes), default=0)
+
+
+def epsilon(dtypes: Iterable[str]) -> float:
+    """That of the least precise."""
+    return max(EPSILONS.get(dtype, FINEST_EPSILON) for dtype in dtypes)
 
 
 def _scaling(masks: bool) -> str:
@@ -155,10 +197,11 @@ class Writer:
     def is_tensor(self, name: str) -> str:
         return f"isinstance({name}, {self.dialect.tensor_type})"
 
-    def preamble(self, form: Form, reference: Form | None = None) -> tuple[str, ...]:
+    def preamble(self, form: Form, **others: Form) -> tuple[str, ...]:
+        """The helpers, `form` as the function `call`, and each other form under its keyword."""
         backward = [self.dialect.gradients] if form.is_backward else []
-        second = [reference.definition("reference")] if reference else []
-        return (self.helpers, *backward, *second, form.definition().rstrip())
+        definitions = [other.definition(name) for name, other in others.items()]
+        return (self.helpers, *backward, *definitions, form.definition().rstrip())
 
     def ndarray(self, data: str, dtype: str) -> str:
         new = self.altered.get(dtype)
@@ -188,13 +231,13 @@ class Writer:
             "conjugated": "complex" in tensor.dtype,
         }
         for operand in operands(self.target, layouts, writable=writable):
-            if self.dialect.has_views and fits.get(operand.layout, rank > 0):
+            if self.dialect.has_views and all(tensor.shape) and fits.get(operand.layout, rank > 0):
                 yield Operand(operand.layout, tensor.dtype, given_shape=tensor.shape)
 
     def view(self, operand: Operand, index: int) -> list[str]:
         """Leave in `view` the values of a tensor's data, in `base` its base, in `cells` theirs."""
         data = f"data{index}"
-        shape = LAYOUTS[operand.layout].base_shape(operand.shape)
+        shape = VIEW_RECIPES[operand.layout].base_shape(operand.shape)
         cells = {
             "broadcast": [f"cells = {data}[:1]", f"{data}[...] = cells"],
             "conjugated": [f"cells = {data}.conj()"],

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tensorctl_engine.check.calls.call_list import parse_calls
 from tensorctl_engine.check.frameworks import FRAMEWORKS
-from tensorctl_engine.check.selection import matches
-from tensorctl_engine.check.sweep.calls import parse_calls
+from tensorctl_engine.check.globs import matches
 from tensorctl_engine.core.place import CPU
 from tests.check import test_frameworks
 from tests.check.running import having, run, run_alone
@@ -51,7 +51,7 @@ def listed(environment):
 
 @cache
 def findings(environment):
-    return sweep(environment, *listed(environment), sweep=True)
+    return sweep(environment, *listed(environment), shipped_calls=True)
 
 
 def test_at_least_fifty_are_listed():
@@ -84,7 +84,7 @@ def test_a_repro_fails_alone(environment, name, tmp_path):
 @pytest.mark.parametrize("environment", [*RELEASES, "jax"])
 def test_nothing_else_is_flagged(environment):
     globs = [f"*/{start}*" for start in (SAMPLE[:2] if environment == "jax" else SAMPLE)]
-    checks = {n: c for n, c in sweep(environment, *globs, sweep=True).items() if c.asks}
+    checks = {n: c for n, c in sweep(environment, *globs, shipped_calls=True).items() if c.asks}
     lines = map(str.split, Path(__file__).with_name("flagged.txt").read_text().splitlines())
     known = {
         f"{words[1]}/{name}" for words in lines if words[0] == environment for name in words[2:]
@@ -96,7 +96,7 @@ def test_nothing_else_is_flagged(environment):
 
 
 def test_a_call_that_a_release_lacks_is_unsupported():
-    checks = sweep("paddle-3.0.0", "*/narrow-*", "strided/abs-*", sweep=True)
+    checks = sweep("paddle-3.0.0", "*/narrow-*", "strided/abs-*", shipped_calls=True)
     assert [check.status for name, check in checks.items() if "narrow" in name] == ["unsupported"]
 
 

@@ -1,15 +1,13 @@
-"""Trying each call on ordinary tensors, to learn which rules can be asked of it."""
+"""Trying each call on ordinary tensors, to learn which families have cases for it."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorctl_engine.check.cases.operand import ALL_DTYPES, NUMPY_DTYPES
-from tensorctl_engine.check.runner.interpreter import Outcome
-from tensorctl_engine.check.sweep.calls import Argument, Call
-from tensorctl_engine.check.sweep.scripts import (
+from tensorctl_engine.check.calls.call_list import Argument, Call
+from tensorctl_engine.check.calls.scripts import (
     USUAL_FLOOR,
     Form,
     Writer,
@@ -17,11 +15,13 @@ from tensorctl_engine.check.sweep.scripts import (
     names,
     tolerance,
 )
+from tensorctl_engine.check.cases.operand import ALL_DTYPES, NUMPY_DTYPES
+from tensorctl_engine.check.runner.interpreter import Outcome
 from tensorctl_engine.core.tolerance import MASKED_BELOW
 
 Ask = Callable[[Sequence[str]], Sequence[Outcome]]
 # Scripts, each with the field of a subject that its answer is.
-Questions = Iterator[tuple[str, str]]
+Probes = Iterator[tuple[str, str]]
 
 ORDINARY = """\
 inputs = [{tensors}]
@@ -63,13 +63,50 @@ for output in {outputs}:
         got = [output, inputs]
         break"""
 # Only an elementwise call gives, for elements picked at random, the results that were theirs. One
-# that scales by the length of an axis does too, but not when a few are picked.
+# that scales by the length of an axis does too, but not when a few are picked. A kernel whose tail
+# is wrong fails that test, so the user's get a second one in whole blocks. Equal elements there
+# expose a norm or a softmax, which change little from one large sample to the next.
 ELEMENTWISE = """\
-usual, got = read(call({tensors})), True
-for shape in data0.shape, *[(1,) * (data0.ndim - 1) + (size,) for size in (1, 3)]:
-    picks = rng.integers(0, data0.size, shape)
-    for a, b in zip(usual, read(call({picked}))):
-        got = got and bool(np.allclose(a.take(picks), b, {rtol}, {rtol}, equal_nan=True))"""
+def is_elementwise(first, samples):
+    picks = first
+    usual = read(call({picked}))
+    for sample in samples:
+        picks = first.take(sample)
+        for a, b in zip(usual, read(call({picked}))):
+            atol = {rtol} * abs(a[np.isfinite(a)] + 0j).max(initial=0) if {own} else {rtol}
+            if not np.allclose(a.take(sample), b, {rtol}, atol, equal_nan=True):
+                return False
+    return True
+row = lambda length: (1,) * (data0.ndim - 1) + (length,)
+drawn = lambda shape, below=data0.size: rng.integers(0, below, shape)
+listed = np.arange(data0.size).reshape(data0.shape)
+got = is_elementwise(listed, [drawn(data0.shape), *(drawn(row(n)) for n in (1, 3, 67))])
+if {own} and not got:
+    equal = [np.full(row(2048), pick) for pick in range(8)]
+    got = is_elementwise(drawn(row(4096)), [drawn(row(2048), 4096), *equal])"""
+# A kernel that takes any pointer for a float32's misreads float64, and says nothing of precision.
+WIDER = """\
+altered, got = np.array, {{}}
+usual = read(call({tensors}))
+def is_alike(a, b):
+    near = abs(a + 0j - b) <= abs(b[np.isfinite(b)] + 0j).max(initial=0) / 4
+    return a.shape == b.shape and 4 * np.sum(near | (a == b)) >= 3 * a.size
+for dtypes, must_be_alike, tensors in [{widenings}]:
+    try:
+        wide = read(call(*tensors()))
+        if not must_be_alike or all(map(is_alike, usual, wide)):
+            got = dtypes
+            break
+    except Exception:
+        pass"""
+WIDENINGS = (
+    {"bfloat16": "float64", "float16": "float64", "float32": "float64", "complex64": "complex128"},
+    {"bfloat16": "float32", "float16": "float32"},
+)
+# Whether its docs leave `out` unlisted. What follows the arguments often calls the result so.
+HIDES_OUT = r"""import re
+arguments = re.split(r"\n\s*(?:Returns?|Examples?) *[:\n]", {function}.__doc__ or "")[0]
+got = not re.search(r"(?m)\bout=None|^\s*out\s*[(:]", arguments)"""
 SIZE = """\
 results = [a for a in read(call({tensors})) if a.dtype.kind in "fc"]
 got = max([0, *(float(abs(a).max(initial=0)) for a in results)])"""
@@ -78,7 +115,7 @@ results = [a[np.isfinite(a)] for a in read(call({tensors})) if a.dtype.kind == "
 got = any(a.min() < {below} and a.max() < -{below} for a in results if a.size)"""
 # Some steps of float16's subnormals, once multiplied by its tolerance.
 FLOAT16_FLOOR = 2e-5
-HAS_PLAIN = "call({tensors})\ngot = True"
+RUNS = "call({tensors})\ngot = True"
 # A function that swallows any keyword has no `out`, unless it writes there.
 TAKES_OUT = """\
 inputs = [{tensors}]
@@ -106,6 +143,8 @@ class Subject:
     call: Call
     form: Form
     results: tuple[Argument, ...] = ()
+    own: bool = False
+    """The call is the user's."""
     runs: bool = True
     """On ordinary tensors. If not, it has died of them, or has an `error`."""
     error: str | None = None
@@ -118,6 +157,12 @@ class Subject:
     """The results that are Python's numbers."""
     has_plain: bool = False
     takes_out: bool = False
+    hides_out: bool = False
+    """Its docs list no `out`."""
+    wider: Mapping[str, str] = field(default_factory=dict)
+    """The widest dtypes that it takes, by the listed ones that they replace."""
+    wider_reference: Mapping[str, str] = field(default_factory=dict)
+    reference_error: str | None = None
     elementwise: bool = False
     backward: Backward | None = None
     floor: float = USUAL_FLOOR
@@ -155,11 +200,14 @@ def try_ordinary(writer: Writer, calls: Sequence[Call], ask: Ask) -> list[Subjec
 
 
 def survey(
-    writer: Writer, calls: Sequence[Call], rules: Collection[str], ask: Ask, own: bool
+    writer: Writer, calls: Sequence[Call], families: Collection[str], ask: Ask, own: bool
 ) -> list[Subject]:
-    """`own` calls are the user's, whose tiny results may be all their signal."""
-    subjects = try_ordinary(writer, calls, ask)
-    subjects = _learn(subjects, lambda subject: _questions(writer, subject, rules), ask)
+    """What the cases of these `families` need to know of each call. `ask` runs scripts.
+
+    `own` calls are the user's, whose tiny results may be all their signal.
+    """
+    subjects = [replace(each, own=own) for each in try_ordinary(writer, calls, ask)]
+    subjects = _learn(subjects, lambda subject: _probes(writer, subject, families), ask)
     if not own:
         return subjects
     subjects = [
@@ -169,29 +217,29 @@ def survey(
     return _learn(subjects, lambda subject: _sizes(writer, subject), ask)
 
 
-def _learn(
-    subjects: list[Subject], questions: Callable[[Subject], Questions], ask: Ask
-) -> list[Subject]:
+def _learn(subjects: list[Subject], probes: Callable[[Subject], Probes], ask: Ask) -> list[Subject]:
     asked = [
-        (index, field, script)
+        (index, fact, script)
         for index, subject in enumerate(subjects)
         if subject.runs
-        for field, script in questions(subject)
+        for fact, script in probes(subject)
     ]
     outcomes = ask([script for _, _, script in asked])
-    for (index, field, _), outcome in zip(asked, outcomes, strict=True):
-        subjects[index] = replace(
-            subjects[index], **{field: _fact(subjects[index], field, outcome)}
-        )
+    for (index, fact, _), outcome in zip(asked, outcomes, strict=True):
+        subjects[index] = replace(subjects[index], **{fact: _fact(subjects[index], fact, outcome)})
     return subjects
 
 
-def _fact(subject: Subject, field: str, outcome: Outcome) -> Any:
-    """A call that dies of a question is taken to have said yes, so that a case shows the death."""
+def _fact(subject: Subject, fact: str, outcome: Outcome) -> Any:
+    """A call that dies of a probe is taken to have said yes, so that a case shows the death."""
+    if fact == "reference_error":
+        return outcome.error or outcome.died
     answer = None if outcome.error or outcome.died else json.loads(outcome.got or "")
-    if field == "size":
+    if fact == "size":
         return subject.size if answer is None else min(subject.size, answer)
-    if field != "backward":
+    if fact in ("wider", "wider_reference"):
+        return answer or {}
+    if fact != "backward":
         return answer or bool(outcome.died)
     tried = subject.differentiable_results[0], _inexact(subject.form.tensors), False
     return Backward(*answer or tried)
@@ -219,30 +267,55 @@ def _inexact(tensors: Sequence[Argument]) -> list[int]:
     return [i for i, each in enumerate(tensors) if each.inexact and each.dtype in ALL_DTYPES]
 
 
-def _questions(writer: Writer, subject: Subject, rules: Collection[str]) -> Questions:
+def _probes(writer: Writer, subject: Subject, families: Collection[str]) -> Probes:
     call, form = subject.call, subject.form
     script = partial(_script, writer, subject)
     if call.plain:
-        yield "has_plain", script(subject.plain, HAS_PLAIN)
+        yield "has_plain", script(subject.plain, RUNS)
     can_be_made = all(each.dtype in writer.target.framework.dtypes for each in subject.results)
     mutable = writer.dialect.has_views
-    if "out" in rules and mutable and can_be_made and not (form.written or call.is_method):
+    if "out" in families and mutable and can_be_made and not (form.written or call.is_method):
         with_out = form.with_out(subject.results)
         every = names(range(len(with_out.tensors)))
         nonsense = f"{form.source[:-1]}, no_such_option=None)"
         yield "takes_out", script(with_out, TAKES_OUT, names=every, with_nonsense=nonsense)
+        if not subject.own:
+            yield "hides_out", script(form, HIDES_OUT, function=form.source.partition("(")[0])
     shapes = {each.shape for each in (*form.tensors, *subject.results)}
-    if "position" in rules and len(shapes) == 1 and not any(each.values for each in form.tensors):
+    if (
+        "position" in families
+        and len(shapes) == 1
+        and not any(each.values for each in form.tensors)
+    ):
         picked = writer.tensors(form, "data{}.take(picks)")
-        yield "elementwise", script(form, ELEMENTWISE, picked=picked)
+        yield "elementwise", script(form, ELEMENTWISE, picked=picked, own=subject.own)
+    if {"precision", "derivative"}.intersection(families):
+        yield from _widening(writer, subject, "wider", form)
+    if call.reference:
+        reference = Form(call.reference, form.tensors)
+        yield "reference_error", script(reference, RUNS)
+        yield from _widening(writer, subject, "wider_reference", reference)
     inputs, outputs = _inexact(form.tensors), subject.differentiable_results
-    needed = {"gradient", "degenerate", "across"}.intersection(rules)
+    needed = set(families) - {"strided", "out", "inplace", "position"}
     if needed and writer.dialect.gradients and inputs and outputs and not form.written:
-        question = script(form, DIFFERENTIABLE, inputs=inputs, outputs=outputs)
-        yield "backward", writer.dialect.gradients + question
+        probe = script(form, DIFFERENTIABLE, inputs=inputs, outputs=outputs)
+        yield "backward", writer.dialect.gradients + probe
 
 
-def _sizes(writer: Writer, subject: Subject) -> Questions:
+def _widening(writer: Writer, subject: Subject, fact: str, form: Form) -> Probes:
+    listed = {each.dtype for each in form.tensors}
+    rows = []
+    for widening in WIDENINGS:
+        dtypes = {old: new for old, new in widening.items() if old in listed}
+        if dtypes and set(dtypes.values()) <= set(writer.target.framework.dtypes):
+            must_be_alike = subject.own and fact == "wider" and widening is WIDENINGS[0]
+            tensors = replace(writer, altered=dtypes).tensors(form)
+            rows.append(f"({dtypes}, {must_be_alike}, lambda: [{tensors}])")
+    if rows:
+        yield fact, _script(writer, subject, form, WIDER, widenings=", ".join(rows))
+
+
+def _sizes(writer: Writer, subject: Subject) -> Probes:
     if subject.varies:
         return
     yield "size", _script(writer, subject, subject.form, SIZE)
@@ -253,7 +326,7 @@ def _sizes(writer: Writer, subject: Subject) -> Questions:
         yield "size", _script(writer, subject, form, SIZE)
 
 
-def _script(writer: Writer, subject: Subject, form: Form, question: str, **fields: object) -> str:
-    body = question.format(tensors=writer.tensors(form), rtol=subject.rtol, **fields)
+def _script(writer: Writer, subject: Subject, form: Form, probe: str, **fields: object) -> str:
+    body = probe.format(tensors=writer.tensors(form), rtol=subject.rtol, **fields)
     start = [*writer.target.header, "import json", *writer.preamble(form), fill_new_memory()]
     return "\n".join([*start, form.data, body, "got = json.dumps(got)"])

@@ -1,22 +1,22 @@
 """From a list of calls to its cases."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from tensorctl_engine.check.calls.call_list import Call, CallList, read_calls
+from tensorctl_engine.check.calls.excuses import FOR_ANY_CALL, FOR_OWN_CALLS
+from tensorctl_engine.check.calls.families import CALL_FAMILIES, cases_of
+from tensorctl_engine.check.calls.rounding import with_second_looks
+from tensorctl_engine.check.calls.scripts import Form, Writer
+from tensorctl_engine.check.calls.survey import Subject, survey
 from tensorctl_engine.check.case import Case
+from tensorctl_engine.check.dialect import Dialect
 from tensorctl_engine.check.framework import Framework, Target
+from tensorctl_engine.check.globs import may_match
 from tensorctl_engine.check.runner.isolation import Workers
-from tensorctl_engine.check.sweep.calls import Call, CallList, read_calls
-from tensorctl_engine.check.sweep.dialects import DIALECTS, Dialect
-from tensorctl_engine.check.sweep.differences import OWN_CALLS
-from tensorctl_engine.check.sweep.rounding import with_second_looks
-from tensorctl_engine.check.sweep.rules import RULES, cases_of
-from tensorctl_engine.check.sweep.scripts import Form, Writer
-from tensorctl_engine.check.sweep.survey import Subject, survey
 from tensorctl_engine.core.errors import UsageError
 
 LISTS = Path(__file__).with_name("lists")
@@ -30,7 +30,7 @@ ENVIRONMENT = {
 
 
 @dataclass
-class Sweep:
+class CallPlan:
     """A list of calls, on one framework."""
 
     framework: Framework
@@ -40,11 +40,12 @@ class Sweep:
     """The calls are the user's."""
 
     @classmethod
-    def of(cls, framework: Framework, own: CallList | None = None) -> "Sweep":
-        if framework.name not in DIALECTS:
-            raise UsageError(f"{framework.name} has no sweep; those of {', '.join(DIALECTS)} do")
-        dialect = DIALECTS[framework.name]
-        listed = own or read_calls(LISTS / dialect.calls)
+    def of(cls, framework: Framework, own: CallList | None = None) -> "CallPlan":
+        """For the user's `own` list, or else for the one that is shipped."""
+        dialect = framework.dialect
+        if dialect is None:
+            raise UsageError(f"{framework.name} has no sweep; name another framework")
+        listed = own or read_calls(LISTS / dialect.call_list)
         listed_imports = dialect.imports or listed.imports
         if own:  # the user's modules may lie beside the list, or where the command runs
             folders = list(dict.fromkeys([own.folder, os.getcwd()]))
@@ -61,8 +62,7 @@ class Sweep:
             framework,
             imports="\n".join(dict.fromkeys(imports)),
             environment={**framework.environment, **ENVIRONMENT, **dialect.environment},
-            # The frameworks' docs say nothing of the user's functions, whatever those are called.
-            differences=OWN_CALLS if own else dialect.differences,
+            differences=[*FOR_ANY_CALL, *(FOR_OWN_CALLS if own else dialect.differences)],
         )
         return cls(adapter, dialect, listed.calls, own is not None)
 
@@ -78,12 +78,17 @@ class Sweep:
         self, targets: Sequence[Target], workers: Workers, only: Sequence[str]
     ) -> list[Iterator[Case]]:
         """Those of each target. `only` spares work; it leaves the exact choice to the caller."""
-        selected = {rule: {c for c in self.calls if _may_match(only, rule, c)} for rule in RULES}
-        rules = [rule for rule in RULES if selected[rule]]
-        calls = [call for call in self.calls if any(call in selected[rule] for rule in rules)]
+        selected = {
+            family: {c for c in self.calls if may_match(only, family, c.operation)}
+            for family in CALL_FAMILIES
+        }
+        families = [family for family in CALL_FAMILIES if selected[family]]
+        calls = [
+            call for call in self.calls if any(call in selected[family] for family in families)
+        ]
         ask = partial(workers.ask, "survey")
         surveys = {
-            target.place: survey(Writer(target, self.dialect), calls, rules, ask, self.own)
+            target.place: survey(Writer(target, self.dialect), calls, families, ask, self.own)
             for target in targets
             if target.place in target.present
         }
@@ -95,10 +100,10 @@ class Sweep:
             writer = Writer(target, self.dialect)
             untried = (Subject(call, Form(call.source, call.tensors)) for call in calls)
             subjects = surveys.get(target.place) or list(untried)
-            for rule in rules if target.place in surveys else ["across"]:
+            for family in families if target.place in surveys else ["across"]:
                 for subject in subjects:
-                    if subject.call in selected[rule]:
-                        yield from write(rule, writer, subject)
+                    if subject.call in selected[family]:
+                        yield from write(family, writer, subject)
 
         return [cases_on(target) for target in targets]
 
@@ -112,21 +117,14 @@ def _require_checkable(on_each_place: Sequence[Subject]) -> None:
             f"{line} does not run even on dense tensors: {(first.error or '')[:300]}; "
             "mend it, or make it a comment"
         )
+    if all(subject.error or subject.reference_error for subject in on_each_place):
+        cause = next(each.reference_error for each in on_each_place if each.reference_error)
+        raise UsageError(
+            f"{line} has a reference that does not run: {cause[:300]}; "
+            "mend it, with x0, x1... for the call's tensors"
+        )
     if all(subject.error or subject.all_nan for subject in on_each_place):
         raise UsageError(
             f"{line} gives nothing but NaN, which would agree with itself on any layout; "
             "give its tensors values that it takes, as in float32[4,64](0.1, 0.9)"
         )
-
-
-def _may_match(globs: Sequence[str], rule: str, call: Call) -> bool:
-    """Whether a glob might match an id of this rule and call. It spares trying all the others."""
-
-    def fits(glob: str, start: str) -> bool:
-        literal = re.split(r"[*?[]", glob)[0]
-        return start.startswith(literal) or literal.startswith(start)
-
-    halves = (glob.strip().lower().partition("/") for glob in globs)
-    return not globs or any(
-        fits(family, f"{rule}/") and fits(rest, f"{call.operation}-") for family, _, rest in halves
-    )

@@ -5,7 +5,7 @@ from itertools import product
 
 from tensorctl_engine.check.case import EQUAL, Case, case_id, close
 from tensorctl_engine.check.cases.operand import FLOAT8_DTYPES, SIZES, Operand, operands
-from tensorctl_engine.check.cases.reductions import REDUCTIONS, axis_name
+from tensorctl_engine.check.cases.reductions import REDUCTION_ORACLES, axis_name
 from tensorctl_engine.check.framework import Target
 
 # Each named layout of shape (2, 3, 4): the strides that it has.
@@ -49,7 +49,7 @@ def named_layouts(target: Target) -> Iterator[Case]:
         ]
         described = ["got = x.strides, x.tolist()", f"expected = {strides}, data.tolist()"]
         yield Case(case_id("create", "layout", name), [*steps, *described], EQUAL)
-        summed = REDUCTIONS["sum"].compare(target, "data", "float32", (0, 2))
+        summed = REDUCTION_ORACLES["sum"].compare(target, "data", "float32", (0, 2))
         yield Case(case_id("reduce", "sum", "layout", name), [*steps, *summed], close(0))
     steps = [
         f"got = te.create({SIZES['large']}, place={target.place_code}).numpy()",
@@ -67,11 +67,11 @@ def wide_sums(target: Target) -> Iterator[Case]:
             f"data = {operand.data('np.ones({n})')}",
             f"{view}[:, 0], {view}[:, -1] = 2**30, -(2**30)",
             f"x = {operand.tensor(target)}",
-            *REDUCTIONS[name].compare(target, view, "float32", axis),
+            *REDUCTION_ORACLES[name].compare(target, view, "float32", axis),
         ]
         yield Case(case_id("reduce", name, "float64", operand, axis_name(axis)), steps, close(1e-7))
     for name, (data, result) in EXACT_RESULTS.items():
-        call = REDUCTIONS[name.partition("-")[0]].call(target, None, x=target.tensor(data))
+        call = REDUCTION_ORACLES[name.partition("-")[0]].call(target, None, x=target.tensor(data))
         yield Case(f"reduce/{name}", [f"got = {call}.tolist()", f"expected = {result}"], EQUAL)
 
 
@@ -85,7 +85,7 @@ def every_float8(target: Target) -> Iterator[Case]:
         ]
         results = {
             ("create", "widen"): f'te.new_tensor(x, dtype="float32", place={target.place_code})',
-            ("reduce", "sum"): REDUCTIONS["sum"].call(target, 0, x="x[None]"),
+            ("reduce", "sum"): REDUCTION_ORACLES["sum"].call(target, 0, x="x[None]"),
         }
         for (family, name), y in results.items():
             yield Case(case_id(family, name, dtype, "every_value"), [*steps, f"got = {y}.numpy()"])
@@ -95,7 +95,7 @@ def sums_of_many_blocks(target: Target) -> Iterator[Case]:
     for axis in (None, 0, 1):
         steps = [
             f"data = np.ones({MANY_TASKS}, 'int8')",
-            *REDUCTIONS["sum"].compare_data(target, "int8", axis),
+            *REDUCTION_ORACLES["sum"].compare_data(target, "int8", axis),
         ]
         yield Case(case_id("reduce", "sum", "many_blocks", axis_name(axis)), steps, close(0))
 

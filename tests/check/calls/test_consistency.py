@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from tensorctl_engine.check.calls.call_list import parse_calls
+from tensorctl_engine.check.calls.scripts import ON_GLIBC
+from tensorctl_engine.check.calls.variations import ODD_SIZES
 from tensorctl_engine.check.case import ID_PATTERN
 from tensorctl_engine.check.frameworks.numpy import NUMPY
-from tensorctl_engine.check.sweep.calls import parse_calls
-from tensorctl_engine.check.sweep.dialects import DIALECTS
-from tensorctl_engine.check.sweep.rules import RULES
-from tensorctl_engine.check.sweep.scripts import ON_GLIBC
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.place import CPU
 from tests.check.running import run, run_alone
@@ -31,7 +30,8 @@ RIGHT = [
 # A call, and its cases that are not to pass.
 FAULTS = {
     "ignores_strides(float32[3,5], float32[3,5])": {f"strided/{each}-x1" for each in MOVED},
-    "refuses_views(float32[3,5])": {f"strided/{each}-x0" for each in (*MOVED, "broadcast")},
+    "refuses_views(float32[3,5])": set(),
+    "trips_on_views(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
     "small_and_wrong(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
     "small_but_for_a_stray_value(float32[3,5])": {"strided/reversed-x0"},
     "masked_and_wrong(float16[3,5])": {f"strided/{each}-x0" for each in MOVED},
@@ -42,8 +42,12 @@ FAULTS = {
     "double_(float32[3,5])": {"inplace/dense"},
     "halve_(float32[3,5])": {"inplace/stepped-x0"},
     "spoils_input(float32[3,5])": {"inplace/inputs_kept", "strided/broadcast-x0"},
-    "races(float32[7])": {"strided/dense", "degenerate/0d"},
-    "dies_of_empty(float32[7])": {"degenerate/empty-x0_axis0"},
+    "races(float32[7])": {
+        "strided/dense",
+        "degenerate/0d",
+        *(f"strided/size{n}-x0_axis0" for n in ODD_SIZES),
+    },
+    "dies_of_empty(float32[7])": {"degenerate/empty-x0_axis0", "degenerate/shape-x0_axis0"},
     "empty_in_float64(float32[7])": {"degenerate/empty-x0_axis0"},
     "leaves_sums_unwritten(float32[3,5])": {"degenerate/empty-x0_axis0"} if ON_GLIBC else set(),
     "vector_sqrt(float32[7](1, 2))": {"position/infinity-x0"},
@@ -54,6 +58,10 @@ TOY = replace(
     places={"cpu": '"cpu"', "gpu": '"gpu"'},
     calls={**NUMPY.calls, "cards": "1", "tensor": "kernels.on({data}, {place})"},
 )
+WITH_GRADIENTS = replace(
+    NUMPY, dialect=replace(NUMPY.dialect, gradients="from kernels import gradients\n")
+)
+CONSISTENCY = ("strided", "out", "inplace", "degenerate", "position")
 
 
 def sweep(lines, *only, framework=NUMPY, **options):
@@ -76,13 +84,7 @@ def defects(checks, line):
 
 @pytest.fixture(scope="module")
 def checks():
-    return sweep([*RIGHT, *FAULTS])
-
-
-@pytest.fixture
-def gradients(monkeypatch):
-    dialect = replace(DIALECTS["numpy"], gradients="from kernels import gradients\n")
-    monkeypatch.setitem(DIALECTS, "numpy", dialect)
+    return sweep([*RIGHT, *FAULTS], *CONSISTENCY)
 
 
 @pytest.mark.parametrize("line", FAULTS)
@@ -115,7 +117,7 @@ def test_a_right_kernel_is_put_to_each_rule_that_fits_it(checks):
 
 def test_a_zero_that_rounds_far_more_on_a_view_is_only_a_warning():
     line = "cancels(float16[4,256])"
-    checks = sweep([line], "strided", "out")
+    checks = sweep([line], "strided/*-dense-*", "strided/*-transposed-*", "out")
     found = statuses(checks, line)
     assert set(found.values()) == {"pass", "warn"}
     assert found["strided/transposed-x0"] == found["out/stepped-x1"] == "warn"
@@ -154,25 +156,28 @@ def test_without_a_wider_dtype_only_a_steady_result_fails(kernel, status):
     assert ("no wider dtype" in (check.reason or "")) == (status == "warn")
 
 
-def test_gradient(gradients):
+def test_gradient():
     faults = (None, "upstream", "frozen", "raises")
     lines = [f"product(float32[3,5], float32[3,5], {fault!r})" for fault in faults]
-    checks = sweep(lines, "gradient")
+    checks = sweep(lines, "gradient", framework=WITH_GRADIENTS)
     assert set(statuses(checks, lines[0]).values()) == {"pass"}
     assert defects(checks, lines[1]) == {f"gradient/{each}-upstream" for each in WRITTEN}
     assert defects(checks, lines[2]) == {"gradient/alone-x0", "gradient/alone-x1"}
     assert statuses(checks, lines[3]) == {"gradient/dense": "warn"}
 
 
-def test_a_number_has_no_gradient(gradients):
-    checks = sweep(["total(float32[3,5])"], "*")
-    assert {check.family for check in checks.values()} == {"strided", "inplace", "degenerate"}
+def test_a_number_has_no_gradient():
+    checks = sweep(["total(float32[3,5])"], "gradient", "inplace", framework=WITH_GRADIENTS)
+    assert statuses(checks, "total(float32[3,5])") == {
+        "inplace/inputs_kept": "pass",
+        "gradient/not_applied": "unsupported",
+    }
 
 
 @pytest.mark.skipif(not ON_GLIBC, reason="stray memory shows only with glibc")
 def test_a_small_accumulator_that_is_never_zeroed():
     line = "never_zeroed(float32[3,5])"
-    assert "strided/dense" in defects(sweep([line], "strided"), line)
+    assert "strided/dense" in defects(sweep([line], "strided/*-dense-*"), line)
 
 
 def test_a_repro_of_one_tensor_is_short(checks):
@@ -189,10 +194,11 @@ def test_across():
     ]
 
 
-def test_across_where_the_host_is_numpy(monkeypatch):
-    dialect = replace(DIALECTS["numpy"], to_host="pass", tensor_type="kernels.OnCard")
-    monkeypatch.setitem(DIALECTS, "numpy", dialect)
-    cards_only = replace(TOY, places={"gpu": '"gpu"'}, calls={**TOY.calls, "read": "{x}.get()"})
+def test_across_where_the_host_is_numpy():
+    dialect = replace(NUMPY.dialect, to_host="pass", tensor_type="kernels.OnCard")
+    cards_only = replace(
+        TOY, dialect=dialect, places={"gpu": '"gpu"'}, calls={**TOY.calls, "read": "{x}.get()"}
+    )
     lines = ["double(float32[3,5])", "wrong_on_card(float32[3,5])"]
     checks = sweep(lines, "across", framework=cards_only)
     assert [check.status for check in checks.values()] == ["pass", "fail"]
@@ -204,7 +210,7 @@ def test_across_is_skipped_without_a_card():
     assert [check.status for check in checks.values()] == ["pass", "skipped"]
 
 
-@pytest.mark.parametrize("rule", [rule for rule in RULES if rule not in ("gradient", "across")])
+@pytest.mark.parametrize("rule", CONSISTENCY)
 def test_a_repro_fails_alone(checks, rule, tmp_path):
     check = next(each for each in checks.values() if each.family == rule and each.status == "fail")
     alone = run_alone(check.repro, tmp_path)

@@ -1,0 +1,1 @@
+"""Checking a list of calls: the shipped one, or the user's."""

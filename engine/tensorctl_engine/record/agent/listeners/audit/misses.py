@@ -1,0 +1,183 @@
+"""Whether results are those of the reference, but for rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from .inputs import WIDEST, Array, Input, Trial, Values
+
+Results = Sequence[Optional[Values]]
+
+
+class Precision(NamedTuple):
+    epsilon: float
+    share: float  # of the largest element, by which any element may be off
+    largest: float
+    smallest: float  # of its normal numbers
+
+
+SINGLE = Precision(epsilon=2**-23, share=1e-4, largest=3.38e38, smallest=2**-126)
+DOUBLE = Precision(epsilon=2**-52, share=1e-9, largest=1e307, smallest=2**-1022)
+PRECISIONS = {
+    "bfloat16": SINGLE._replace(epsilon=2**-7, share=3e-2),
+    "float16": Precision(epsilon=2**-10, share=4e-3, largest=65504, smallest=2**-14),
+    "float32": SINGLE,
+    "complex64": SINGLE,
+    "float64": DOUBLE,
+    "complex128": DOUBLE,
+}
+# What a GPU may multiply float32 in.
+TF32 = SINGLE._replace(epsilon=2**-10, share=4e-3)
+# An element may be off by so many of its own steps, and by so many times what rounding moves it.
+OWN_STEPS, MOVES = 4, 16
+PAIRS_OF_NUDGES = 3
+# A mask's fill would excuse any error in the rest.
+MASKED_BELOW = -9000
+BLOCK = 1 << 16
+
+
+class Miss(NamedTuple):
+    result: int
+    got: str
+    expected: str
+    excess: float = np.inf  # the error, in units of what is allowed
+    at: tuple[int, ...] | None = None  # None where it is not about one element
+    allowed: float = 0
+    overflows: bool = False
+
+
+def least_precise(dtypes: Sequence[str]) -> Precision:
+    return max((PRECISIONS.get(dtype, DOUBLE) for dtype in dtypes), default=DOUBLE)
+
+
+class Reference:
+    """The results of a trial, to hold others against.
+
+    `run` makes a trial. `before` has, for each result that is a written input, what that held.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Trial], Results],
+        trial: Trial,
+        precision: Precision,
+        before: dict[int, Array],
+        has_ties: bool,
+    ) -> None:
+        self.trial, self.results = trial, run(trial)
+        self._run, self._precision, self._before, self._has_ties = run, precision, before, has_ties
+        self._moved: list[Array] | None = None
+
+    def miss(self, found: Results) -> Miss | None:
+        """The worst element of the first result that is wrong. One that is None is not judged."""
+        for index, (got, expected) in enumerate(zip(found, self.results)):
+            if got is None or expected is None:
+                continue
+            if got.array.shape != expected.array.shape:
+                shapes = (f"shape {list(each.array.shape)}" for each in (got, expected))
+                return Miss(index, next(shapes), next(shapes))
+            # No fixed limit suits every call, so a large error gets a second look.
+            if self._worst(index, got, None) and (
+                miss := self._worst(index, got, self.moved(index))
+            ):
+                return miss
+        return None
+
+    def _worst(self, index: int, got: Values, moved: Array | None) -> Miss | None:
+        reference = self.results[index]
+        assert reference
+        expected, own = reference.array, PRECISIONS.get(got.dtype)
+        floor = self._floor(index, expected, own) if own else 0
+        worst = None
+        for start, (a, b, move) in _blocks(got.array, expected, moved):
+            if own is None:
+                allowed = np.zeros(a.shape) if move is None else np.where(move > 0, np.inf, 0)
+                error = (a != b).astype(float)
+            else:
+                a, b = _within(a, own.largest), _within(b, own.largest)
+                allowed = floor + OWN_STEPS * self._precision.epsilon * abs(b)
+                allowed = allowed if move is None else allowed + MOVES * move
+                error = abs(a - b)
+                if np.isnan(error).any():  # nothing is right where the reference has no answer
+                    has_no_answer = np.isnan(b) | (np.isnan(a) & (abs(b) >= own.largest))
+                    error = np.where(has_no_answer, 0, np.where(np.isnan(a), np.inf, error))
+            wrong = error > allowed
+            if wrong.any():
+                excess = np.where(wrong, error / allowed, 0)
+                at = int(np.argmax(excess))
+                if worst is None or excess[at] > worst[0]:
+                    worst = float(excess[at]), start + at, float(allowed[at])
+        if worst is None:
+            return None
+        where = tuple(map(int, np.unravel_index(worst[1], expected.shape)))
+        value, right = got.array[where], expected[where]
+        texts = (f"{each!s} at {list(where)}" for each in (value, right.astype(value.dtype)))
+        return Miss(
+            index, next(texts), next(texts), worst[0], where, worst[2], not np.isfinite(value)
+        )
+
+    def _floor(self, index: int, expected: Array, own: Precision) -> float:
+        """What every element is allowed. A small update of a large tensor is judged at its size."""
+        before = self._before.get(index)
+        before = before if before is not None and before.shape == expected.shape else None
+        size = change = 0.0
+        for _, (values, old) in _blocks(expected, before):
+            counts = (abs(values) < own.largest) & (values.real > MASKED_BELOW)
+            size = max(size, abs(values).max(initial=0, where=counts))
+            if old is not None:  # it may have held anything, if it was never written
+                moves = np.nan_to_num(abs(values - old), nan=np.inf)
+                change = max(change, moves.max(initial=0, where=counts))
+        scale = size if before is None else min(size, change)
+        return float(self._precision.share * scale + own.smallest)
+
+    def moved(self, index: int) -> Array:
+        """How far one rounding of the inputs moves each element: cancellation, steps and ties."""
+        if self._moved is None:
+            self._moved = [each and np.zeros(each.array.shape) for each in self.results]
+            for seed in range(PAIRS_OF_NUDGES):
+                for sign in (1, -1):
+                    self._add_moves(self._nudged(np.random.default_rng(seed), sign))
+        return self._moved[index]
+
+    def _add_moves(self, trial: Trial) -> None:
+        try:
+            others = self._run(trial)
+        except Exception:  # a probability of 1, for one, has left its domain
+            return
+        for moved, result, other in zip(self._moved or (), self.results, others):
+            if result and other and other.array.shape == result.array.shape:
+                a, b = other.array, result.array
+                distance = abs(a - b) if a.dtype.kind in "fc" else a != b
+                distance = np.where(a == b, 0, np.nan_to_num(distance, nan=np.inf))
+                np.maximum(moved, distance, out=moved)
+
+    def _nudged(self, rng: np.random.Generator, sign: int) -> Trial:
+        def nudge(tensor: Input) -> Input:
+            array, shares = tensor.array, sign * rng.uniform(-1, 1, tensor.array.shape)
+            if self._has_ties and tensor is self.trial.inputs[0]:
+                if tensor.dtype not in WIDEST:
+                    return tensor._replace(array=np.asarray(array + shares / 4), dtype="float64")
+                # No factor would part equal zeros or infinities.
+                array = np.clip(array, -1e37, 1e37, dtype=float) + shares * 1e-37
+            if tensor.dtype not in WIDEST:
+                return tensor
+            return tensor._replace(array=np.asarray(array * (1 + self._precision.epsilon * shares)))
+
+        return self.trial.each(nudge)
+
+
+def _within(array: Array, largest: float) -> Array:
+    """Widened, and clipped to the range of a dtype, so that an overflow is no difference."""
+    if array.dtype.kind == "c":
+        return array.astype(complex)
+    return np.clip(array, -largest, largest, dtype=float)
+
+
+def _blocks(*arrays: Array | None) -> Iterator[tuple[int, list[Array]]]:
+    """Side by side, each with its start. Temporaries of a whole tensor would not fit in memory."""
+    flat = [None if each is None else each.reshape(-1) for each in arrays]
+    for start in range(0, np.size(flat[0]), BLOCK):  # type: ignore[arg-type]
+        yield start, [None if each is None else each[start : start + BLOCK] for each in flat]
