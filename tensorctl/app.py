@@ -26,6 +26,7 @@ JOBS = {
         "watch": "Stop a program at its first harmful NaN, and name the operation.",
     },
     "Find a framework's bugs": {
+        "audit": "Check each operation that a program makes, on its real tensors.",
         "check": "Search a framework, or your own kernels, for tensor bugs.",
     },
     "Places and layouts": {
