@@ -6,16 +6,19 @@ a thing is kept as the set of all that is stated.
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.formats.checkpoint import Checkpoint
+from tensorctl_engine.formats.settings.batches import parse_with_takers
 from tensorctl_engine.formats.settings.files import Files, read_object, read_text
 from tensorctl_engine.formats.settings.pipeline import Pipeline, pipeline_of
 from tensorctl_engine.formats.settings.sentencepiece import Pieces, read_pieces
+from tensorctl_engine.io.sources import ByteSource
 from tensorctl_engine.io.validation import damaged
 
 MAX_TOKEN_ID = 5_000_000
@@ -65,7 +68,7 @@ class Vocabulary(NamedTuple):
 
     kind: str  # BPE, Unigram, WordPiece or WordLevel
     tokens: list[str | None]  # by id
-    merges: list[str] | None = None  # each is two tokens with a space between them
+    merges: bytes | None = None  # `packed`; each is two tokens with a space between them
     scores: list[float] | None = None
     pipeline: Pipeline | None = None
     pieces: Pieces | None = None
@@ -133,17 +136,20 @@ def read_vocabulary(files: Files, name: str) -> Vocabulary:
         return Vocabulary(pieces.kind, list(pieces.texts), scores=pieces.scores, pieces=pieces)
     if name == "vocab.txt":
         return Vocabulary("WordPiece", list(read_text(source).removesuffix("\n").split("\n")))
+    if name == "tokenizer.json":
+        return _whole_tokenizer(source)
+    tokens: list[str | None] = []
     with _fields_of(files, name) as fields:
-        if name == "tokenizer.json":
-            return _whole_tokenizer(fields, source.name)
         if any(isinstance(value, dict) for value in fields.values()):  # one for each language
             entries = (f"{key}: {entry}" for key in fields for entry in fields[key].items())
             return Vocabulary("WordLevel", list(entries))
-        tokens = _by_id(fields, source.name)
+        _place(tokens, fields.items(), source.name)
     if "merges.txt" not in files:
         return Vocabulary("WordLevel", tokens)
     lines = read_text(files["merges.txt"]).split("\n")
-    return Vocabulary("BPE", tokens, [m for m in lines if m and not m.startswith("#version")])
+    return Vocabulary(
+        "BPE", tokens, packed([m for m in lines if m and not m.startswith("#version")])
+    )
 
 
 def chat_templates(files: Files) -> dict[str, str]:
@@ -167,19 +173,34 @@ def as_jinja_reads(template: str) -> str:
     return template.replace("\r\n", "\n").removesuffix("\n")
 
 
+def packed(merges: Sequence[str]) -> bytes:
+    """As one string of bytes, which takes a fifth of the memory."""
+    return "\0".join([*merges, ""]).encode("utf-8", "surrogatepass")
+
+
+def unpacked(merges: bytes) -> list[str]:
+    return merges.decode("utf-8", "surrogatepass").split("\0")[:-1]
+
+
 @contextmanager
 def _fields_of(files: Files, name: str) -> Iterator[dict[str, Any]]:
-    """A file's JSON object, which is empty if there is no such file.
-
-    If it has another form than a tokenizer's, that shows within as one of Python's own errors.
-    """
+    """A file's JSON object, which is empty if there is no such file."""
     fields = read_object(files, name) or {}
-    try:
+    with _of_its_form(files[name].name if fields else name):
         yield fields
+
+
+@contextmanager
+def _of_its_form(file: str) -> Iterator[None]:
+    """JSON of another form than a tokenizer's shows within as one of Python's own errors."""
+    try:
+        yield
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        raise damaged(file, "it is not valid JSON") from None
     except KeyError as error:
-        raise damaged(files[name].name, f"it lacks the field {error}") from None
-    except (AttributeError, IndexError, TypeError, ValueError):
-        raise damaged(files[name].name, "one of its fields is of the wrong type") from None
+        raise damaged(file, f"it lacks the field {error}") from None
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError):
+        raise damaged(file, "one of its fields is of the wrong type") from None
 
 
 def _added(at: int, entry: Mapping[str, Any]) -> Added:
@@ -189,27 +210,37 @@ def _added(at: int, entry: Mapping[str, Any]) -> Added:
     return Added(at, entry["content"], options if "special" in entry else None)
 
 
-def _whole_tokenizer(fields: dict[str, Any], file: str) -> Vocabulary:
-    model, pipeline = fields["model"], pipeline_of(fields)
-    vocab = model["vocab"]
-    added = tuple(_added(entry["id"], entry) for entry in fields.get("added_tokens") or ())
-    if isinstance(vocab, list):
-        tokens, scores = [text for text, _ in vocab], [float(score) for _, score in vocab]
-        "".join(tokens)  # raises unless all are text
-        return Vocabulary("Unigram", tokens, None, scores, pipeline, added=added)
-    merges = None
-    if "merges" in model or model.get("type") == "BPE":
-        merges = [each if type(each) is str else " ".join(each) for each in model["merges"]]
-    usual = "BPE" if merges is not None else "WordPiece"  # the oldest files state no type
-    return Vocabulary(
-        model.get("type", usual), _by_id(vocab, file), merges, None, pipeline, None, added
-    )
-
-
-def _by_id(ids: Mapping[str, int], file: str) -> list[str | None]:
+def _whole_tokenizer(source: ByteSource) -> Vocabulary:
     tokens: list[str | None] = []
-    _place(tokens, ids.items(), file)
-    return tokens
+    scores: list[float] = []
+    merges: list[bytes] = []
+
+    def take_tokens(batch: dict[str, int] | list[tuple[str, float]]) -> None:
+        if isinstance(batch, dict):
+            _place(tokens, batch.items(), source.name)
+        else:
+            _place(
+                tokens,
+                [(text, len(tokens) + at) for at, (text, _) in enumerate(batch)],
+                source.name,
+            )
+            scores.extend(float(score) for _, score in batch)
+
+    def take_merges(batch: list[str | list[str]]) -> None:
+        merges.append(packed([each if type(each) is str else " ".join(each) for each in batch]))
+
+    with _of_its_form(source.name):
+        takers = {"vocab": take_tokens, "merges": take_merges}
+        fields = parse_with_takers(source.read_whole(), "model", takers)
+        model, pipeline = fields["model"], pipeline_of(fields)
+        added = tuple(_added(entry["id"], entry) for entry in fields.get("added_tokens") or ())
+        # The oldest files state no type.
+        kind = "Unigram" if isinstance(model["vocab"], list) else "WordPiece"
+        kind = model.get("type", "BPE" if "merges" in model else kind)
+        if kind == "BPE" and not isinstance(model["merges"], list):
+            raise TypeError
+    ranked = b"".join(merges) if kind == "BPE" else None
+    return Vocabulary(kind, tokens, ranked, scores or None, pipeline, added=added)
 
 
 def _place(tokens: list[str | None], entries: Iterable[tuple[str, int]], file: str) -> None:

@@ -26,6 +26,7 @@ from tensorctl_engine.formats.settings.tokenizer import (
     chat_templates,
     read_tokenizer,
     read_vocabulary,
+    unpacked,
     vocabulary_files,
 )
 
@@ -58,6 +59,12 @@ def compare_templates(actual: Mapping[str, str], expected: Mapping[str, str]) ->
             lengths = [text and Words(f"{len(text):,} characters") for text in (ours, theirs)]
             row = row._replace(actual=lengths[0], expected=lengths[1])
         yield row
+
+
+def compare_merges(actual: bytes, expected: bytes, *keys: str) -> Setting:
+    if actual == expected:
+        return by_parts("merges", [], expected.count(0), *keys)
+    return compared("merges", unpacked(actual), unpacked(expected), *keys, part="merge")
 
 
 def among(name: str, actual: Collection[Any], expected: Collection[Any], *keys: str) -> Setting:
@@ -114,7 +121,7 @@ def _vocabularies(actual: Vocabulary, expected: Vocabulary) -> Iterator[Finding]
         yield compared("tokenizer type", actual.kind, expected.kind)
     yield compared("vocabulary", actual.tokens, expected.tokens, part="token")
     if actual.merges is not None and expected.merges is not None:
-        yield compared("merges", actual.merges, expected.merges, part="merge")
+        yield compare_merges(actual.merges, expected.merges)
     if actual.scores and expected.scores:
         # A tokenizer.json gives scores to the added tokens too.
         count = min(len(actual.scores), len(expected.scores))

@@ -26,6 +26,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
 )
 from tensorctl_engine.analysis.diff.settings.tokenizers import (
     among,
+    compare_merges,
     compare_templates,
     has_tokenizer,
 )
@@ -42,6 +43,7 @@ from tensorctl_engine.formats.settings.tokenizer import (
     Vocabulary,
     as_jinja_reads,
     chat_templates,
+    packed,
     read_tokenizer,
     vocabulary_files,
 )
@@ -108,12 +110,12 @@ def against_tokenizer(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iter
         return
     yield _kind(kind, tokenizer.vocabulary, pieces)
     yield from _vocabulary(keys, tokenizer, config)
+    is_gemma = str(whole.get("general.architecture")).startswith("gemma")
     for saved in gguf.tensors:
         if saved.name == f"{prefix}token_embd.weight" and saved.content.shape:
-            yield compared("tokens for the embedding", len(keys["tokens"]), saved.content.shape[0])
+            yield from _rows_for_tokens(saved.content.shape[0], keys["tokens"], is_gemma)
     yield _token_types(keys, tokenizer, pieces)
     yield from _special_tokens(stated, keys, tokenizer, config, files)
-    is_gemma = str(whole.get("general.architecture")).startswith("gemma")
     if not (is_gemma and keys.get("eot_token_id") == _GEMMAS_END_OF_TURN):
         yield from _further_stops(keys, tokenizer)
     yield from _added_around_text(stated, keys, tokenizer)
@@ -170,6 +172,8 @@ def _vocabulary(keys: Keys, tokenizer: Tokenizer, config: Config) -> Iterator[Fi
             continue
         if our is None and (their is None or (type(rows) is int and at >= rows)):
             continue  # the model has no row for it
+        if our is None and at == config.get("image_token_index"):
+            continue  # it only marks where an image's embedding goes
         if our and their and at in tokenizer.added and our == their.replace("▁", " "):
             continue
         if our and their and _SENTINEL.fullmatch(their) and _PADDING.fullmatch(our):
@@ -179,6 +183,17 @@ def _vocabulary(keys: Keys, tokenizer: Tokenizer, config: Config) -> Iterator[Fi
     yield by_parts("vocabulary", differing, len(ours), f"{_START}tokens", part="token")
     if sentinels:
         yield Note("vocabulary", f"the converter leaves out T5's {sentinels} <extra_id_N> tokens")
+
+
+def _rows_for_tokens(rows: int, tokens: list[str], is_gemma: bool) -> Iterator[Finding]:
+    """The converter trims Gemma 3's padded rows on purpose, but may leave their tokens."""
+    name = "tokens for the embedding"
+    is_trimmed = is_gemma and rows < len(tokens) and all(map(_PADDING.fullmatch, tokens[rows:]))
+    if not is_trimmed:
+        yield compared(name, len(tokens), rows)
+    if rows != len(tokens):
+        counts = f"{len(tokens):,} tokens for {rows:,} rows of token_embd.weight"
+        yield Note(name, f"llama.cpp refuses to load a GGUF that has {counts}")
 
 
 def _word_pieces(tokens: list[str], types: list[int] | None) -> list[str]:
@@ -293,9 +308,7 @@ def _flag(keys: Keys, key: str, values: set[bool], name: str) -> Iterator[Settin
 def _byte_level(keys: Keys, tokenizer: Tokenizer) -> Iterator[Finding]:
     vocabulary = tokenizer.vocabulary
     if vocabulary.merges is not None:
-        yield compared(
-            "merges", keys.get("merges", []), vocabulary.merges, f"{_START}merges", part="merge"
-        )
+        yield compare_merges(packed(keys.get("merges", [])), vocabulary.merges, f"{_START}merges")
     yield from _flag(
         keys, "add_space_prefix", tokenizer.flags.get("add_prefix_space", set()), "add_prefix_space"
     )
