@@ -153,3 +153,14 @@ def test_an_adapter_that_is_damaged_or_not_known_has_no_verdict(adapter, message
     outcome = check(merged(), **adapter)
     assert outcome.code == 2
     assert message in outcome.out + outcome.err
+
+
+def test_a_base_in_an_older_layout_pairs_with_the_model_that_was_saved_from_it(check, cli):
+    check(merged(), {name.replace("fc", "transformer.fc"): FACTORS[name] for name in FACTORS})
+    save_file({"fc.weight": BASE, "h.attn.bias": UP, "norm.bias": UP}, "base.safetensors")
+    saved = {"transformer.fc.weight": merged(), "transformer.norm.bias": UP}
+    for code in (0, 1):
+        save_file(saved, "merged.safetensors")
+        outcome = cli("diff", "merged.safetensors", "base.safetensors", "--lora", "adapter")
+        assert outcome.code == code
+        saved.pop("transformer.norm.bias", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any
@@ -12,10 +13,13 @@ from tensorctl_engine.analysis.rules.operations import AddLowRank, SavedWhole
 from tensorctl_engine.analysis.rules.views import reshaped
 from tensorctl_engine.core.errors import UsageError, suggestion
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.settings.config import model_config
 
 _OUTPUT = "lm_head.weight"
+# Older files hold these, and a model that is loaded and saved again does not.
+_REBUILT = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|embeddings\.position_ids)$")
 _EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings", "shared", "tok_embeddings")
 
 
@@ -26,6 +30,9 @@ def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint
     adapter, tensors = _under_one_naming(read_adapter(adapter_files), tensors, in_merged)
     changes, replacements = adapter.changes, adapter.replacements
     notes = [*base.notes, *adapter_files.notes]
+    if dropped := [name for name in tensors if _REBUILT.search(name) and name not in in_merged]:
+        tensors = {name: tensors[name] for name in tensors if name not in dropped}
+        notes.append(f"not compared, since loaders compute them afresh: {some(dropped, 3)}")
     if embedding := _tied_embedding(tensors, model_config(base) or {}):
         still_tied = _OUTPUT not in in_merged
         if still_tied and adapter.keeps_weights_tied:
