@@ -27,6 +27,27 @@ def test_a_recording_of_version_1_opens_whole():
     assert not checkpoint.metadata
 
 
+def test_version_1_gets_its_roles_from_its_names():
+    run = open_checkpoint(str(SAMPLE)).recording
+    roles = [each.role for each in run.tensors.values()]
+    assert roles == ["input", "layer", "layer", "output", "output", *["gradient"] * 3]
+    assert (run.failure, run.narrowed, run.calls_left_out) == (None, False, None)
+
+
+def test_a_recording_of_version_2_opens_whole():
+    # Made by: tensorctl record -o version2.safetensors --gradients --steps 1:2 --ops Model
+    #              -- python make_version2.py
+    checkpoint = open_checkpoint(str(SAMPLE.with_name("version2.safetensors")))
+    saved, run = {each.name: each.tensor for each in checkpoint.tensors}, checkpoint.recording
+    forward = ["input", "Model:add", "fc:mm", "fc", "output", "loss"]
+    assert list(saved) == [*forward, "fc.grad", "output.grad", "fc.weight.grad", "output#3"]
+    assert (saved["loss"].tolist(), saved["fc.weight.grad"].tolist()) == (4, [[2, 2], [2, 2]])
+    assert run.layer_inputs[run.tensors["fc"].sources[0]].tolist() == [[2, 2]]
+    assert (run.tensors["Model:add"].line, run.tensors["output#3"].role) == (13, "late nan")
+    assert (run.framework, run.first_step, run.calls_left_out) == ("torch", 1, 2)
+    assert run.made_with["script"] == "make_version2.py"
+
+
 def rewritten(path, names=("relu", "input"), **changes):
     with safe_open(SAMPLE, "numpy") as file:
         body = json.loads(file.metadata()[KEY]) | changes
@@ -45,6 +66,9 @@ def test_tensors_that_another_program_added_or_dropped_are_kept_in_order(tmp_pat
         ({"version": 3}, "version 3"),
         ({"tensors": 3}, "makes no sense"),
         ({"notes": [1]}, "makes no sense"),
+        ({"version": 2, "first_step": "one"}, "makes no sense"),
+        ({"version": 2, "made_with": []}, "makes no sense"),
+        ({"version": 2, "tensors": [{"name": "relu", "role": "hero"}]}, "makes no sense"),
         ({"tensors": [{"name": "relu", "place": "moon", "strides": [3, 1]}]}, "makes no sense"),
         ({"tensors": [{"name": "relu", "place": "cpu", "strides": "ab"}]}, "makes no sense"),
     ],

@@ -116,10 +116,10 @@ def nodes_in(graph, module, op_type):
     return [node for node in graph.graph.node if node.op_type == op_type and module in scopes(node)]
 
 
-def with_factor(graph, find_node, factor):
+def with_factor(graph, node, factor):
     """A copy in which the result of one node is multiplied by `factor`."""
     graph = copy.deepcopy(graph)
-    node = find_node(graph)
+    node = next(each for each in graph.graph.node if each.output == node.output)
     result, node.output[0] = node.output[0], "unscaled"
     graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "factor"))
     scaling = onnx.helper.make_node("Mul", ["unscaled", "factor"], [result], "planted")
@@ -139,9 +139,18 @@ class _Batches(quantization.CalibrationDataReader):
         return next(self._batches, None)
 
 
-def statically_quantized(graph, batches, path, **options):
+def calibrated(graph, name, path):
+    """`graph` of "minilm" or "resnet" in int8, with scales from other inputs than the tests'."""
+    if name == "resnet":
+        batches = [resnet_inputs(seed) for seed in range(1, 9)]
+        options = {"activation_type": quantization.QuantType.QUInt8}
+    else:
+        batches = [minilm_inputs(CALIBRATION[:2]), minilm_inputs(CALIBRATION[2:])]
+        options = {"op_types_to_quantize": ["MatMul"]}
     onnx.save(graph, str(path))
-    quantization.quantize_static(str(path), str(path), _Batches(batches), **options)
+    quantization.quantize_static(
+        str(path), str(path), _Batches(batches), per_channel=True, **options
+    )
     return onnx.load(str(path))
 
 
@@ -154,9 +163,38 @@ def with_scale(graph, node, factor):
     return graph
 
 
-@contextmanager
-def hooked(handle):
-    try:
-        yield
-    finally:
-        handle.remove()
+class _Stage(torch.nn.Module):
+    def __init__(self, layer, is_wrong):
+        super().__init__()
+        heads, nn = layer.attention.self, torch.nn
+        parts = heads.query, heads.key, heads.value
+        self.qkv = nn.Linear(parts[0].in_features, 3 * parts[0].out_features)
+        self.qkv.weight.data = torch.cat([part.weight for part in parts])
+        self.qkv.bias.data = torch.cat([part.bias for part in parts])
+        self.heads = heads.num_attention_heads
+        self.mix, self.first_norm = layer.attention.output.dense, layer.attention.output.LayerNorm
+        self.widen, self.narrow = layer.intermediate.dense, layer.output.dense
+        self.squash = nn.GELU("tanh" if is_wrong else "none")
+        self.last_norm = layer.output.LayerNorm
+
+    def forward(self, x, shown):
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 1, 3, 0, 4)
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, shown)
+        x = self.first_norm(x + self.mix(mixed.permute(2, 0, 1, 3).flatten(2)))
+        return self.last_norm(x + self.narrow(self.squash(self.widen(x))))
+
+
+class Port(torch.nn.Module):
+    """BERT with other names, one product for q, k and v, and the sequence as its first axis."""
+
+    def __init__(self, bert, wrong_layer=None):
+        super().__init__()
+        self.lookup = bert.embeddings
+        stages = (_Stage(each, n == wrong_layer) for n, each in enumerate(bert.encoder.layer))
+        self.stages = torch.nn.ModuleList(stages)
+
+    def forward(self, input_ids, token_type_ids, attention_mask):
+        x = self.lookup(input_ids, token_type_ids).transpose(0, 1)
+        for stage in self.stages:
+            x = stage(x, attention_mask[:, None, None].bool())
+        return x.transpose(0, 1)

@@ -82,7 +82,9 @@ def test_a_training_step_is_recorded_and_unchanged(recorded, environment):
     saved, values = open_checkpoint(str(path)).tensors, load_file(path)
     names = [each.name for each in saved]
     assert names[:5] == ["input", "stem", "blocks.0.conv", "blocks.0.act", "blocks.0"]
-    assert names[-1] == "stem.grad"
+    assert (names[-3], sorted(names[-2:])) == ("stem.grad", ["stem.bias.grad", "stem.weight.grad"])
+    assert np.allclose(values["stem.bias.grad"], values["stem.grad"].sum((0, 2, 3)), 1e-3)
+    assert np.allclose(values["loss"], np.square(values["output"]).sum())
     assert saved[names.index("output")].saved_strides == (1152, 144, 1, 12)
     assert np.array_equal(values["output"], values["blocks"].swapaxes(2, 3))
     before = values["blocks.5.conv"]  # which PyTorch's ReLU then overwrites
@@ -162,3 +164,44 @@ def test_a_slice_of_a_tensor_without_memory_is_left_out(tmp_path):
     record = [sys.executable, "-m", "tensorctl", "record", "-o", path]
     assert "no memory of its own" in output_of([*record, "--", python, "-c", program]).stderr
     assert sorted(load_file(path)) == ["input.0", "output.0"]
+
+
+def recorded_source(environment, tmp_path, program, *options):
+    (tmp_path / "model.py").write_text(program)
+    path, python = tmp_path / "run.safetensors", Path(FOLDER, environment, "bin", "python")
+    record = [sys.executable, "-m", "tensorctl", "record", "-o", path, *options]
+    output_of([*record, "--", python, tmp_path / "model.py"])
+    return load_file(path), open_checkpoint(str(path)).recording
+
+
+def test_a_view_that_is_changed_in_place_gets_all_of_its_gradient(tmp_path):
+    program = """import torch
+from torch import nn
+class Net(nn.Sequential):
+    def forward(self, x):
+        y = self[0](x)  # with three axes, a view
+        return y.sum() * 3 + self[1](y).sum() * 2
+Net(nn.Linear(8, 8), nn.ReLU(inplace=True))(torch.randn(2, 4, 8)).backward()
+"""
+    values, _ = recorded_source("torch", tmp_path, program, "--gradients")
+    assert np.array_equal(values["0.grad"], 3 + 2 * (values["0"] > 0))
+
+
+@both
+def test_operations_are_saved_only_inside_the_chosen_modules_with_their_lines(
+    environment, tmp_path
+):
+    name = environment.partition("-")[0]
+    program = f"""import {name} as framework
+nn = framework.nn
+class Attend(nn.Identity):
+    def forward(self, x):
+        scores = framework.matmul(x, x)
+        return nn.functional.softmax(scores, -1)
+nn.Sequential(Attend(), nn.Sequential(Attend()))(framework.rand([3, 3]))
+"""
+    values, run = recorded_source(environment, tmp_path, program, "--ops", "1")
+    operations = {name: each for name, each in run.tensors.items() if each.role == "operation"}
+    assert [(each.module, each.line) for each in operations.values()] == [("1.0", 5), ("1.0", 6)]
+    assert operations["1.0:softmax"].file == "model.py"
+    assert np.array_equal(values["1.0:softmax"], values["output"])

@@ -343,3 +343,93 @@ def test_first_allows_for_half_floats_in_modules_that_are_left_out(
     files = "float16.safetensors", "float32.safetensors"
     result = cli("diff", *files, "--first", "--get", "divergence.name", *only)
     assert result.out.strip() == expected
+
+
+def facts():
+    return open_checkpoint("run.safetensors").recording
+
+
+@pytest.mark.parametrize("when", ["before", "meanwhile"])
+def test_only_a_recording_is_replaced(record, when):
+    weights = (
+        "from safetensors.numpy import save_file; save_file({'w': x.array}, 'run.safetensors')"
+    )
+    if when == "before":
+        write(weights)
+        subprocess.run([sys.executable, "program.py"], check=True)
+    done = record("model(x); " + (weights if when == "meanwhile" else "open('ran', 'w')"))
+    assert (done.code, list(load_file("run.safetensors"))) == (2, ["w"])
+    assert "is not a recording" in done.err
+    assert not os.path.exists("ran")
+
+
+@pytest.mark.parametrize("old", [b"", OLD], ids=["empty", "recording"])
+def test_an_empty_file_and_an_old_recording_are_replaced(record, old):
+    Path("run.safetensors").write_bytes(old)
+    assert (record("model(x)").code, list(recorded())) == (0, NAMES)
+
+
+STEPS = "for n in [0, 1, 2, 3, np.nan, np.nan]: model(Tensor(np.full((2, 2), float(n))))"
+
+
+def test_a_range_of_steps_counts_the_later_calls_and_keeps_the_first_later_nan(record, cli):
+    done = record(STEPS, "--steps", "1:3", "--only", "double")
+    values = load_file("run.safetensors")
+    assert list(recorded()) == ["double", "double#2", "output#4"]
+    assert [values["double"][0, 0], values["double#2"][0, 0]] == [2, 4]
+    assert (facts().first_step, facts().calls_left_out) == (1, 3)
+    assert [facts().tensors[name].step for name in recorded()] == [0, 1, 3]
+    assert "3 later calls are not saved" in done.err
+    assert cli("inspect", "run.safetensors", "--expect", "finite").code == 1
+    assert "ended before step 9" in record(STEPS, "--steps", "9:10").err
+
+
+def test_a_run_that_raised_has_ended_early_even_if_the_program_went_on(record, cli):
+    record("model(x)")
+    os.rename("run.safetensors", "good.safetensors")
+    record("relu.function = lambda a: 1 / 0\ntry: model(x)\nexcept ZeroDivisionError: pass")
+    done = cli("diff", "run.safetensors", "good.safetensors", "--first")
+    assert (done.code, done.out.splitlines()[0]) == (1, "the runs part at block.relu")
+    assert "ACTUAL's program stopped when Chain raised ZeroDivisionError" in done.out
+
+
+def test_what_bare_code_gives_a_module_is_kept_out_of_the_list(record):
+    body = """
+        class Net(Chain):
+            def forward(self, a):
+                return self.sublayers["last"](Tensor(self.sublayers["first"](a).array + 1))
+        Net(first=Apply(np.abs), last=Apply(np.sqrt))(x)
+    """
+    record(body)
+    assert list(recorded()) == ["input", "first", "last", "output"]
+    sources = [facts().tensors[name].sources for name in recorded()]
+    assert sources == [[], ["input"], ["last:input"], ["last"]]
+    assert facts().layer_inputs["last:input"].tolist() == [[4, 3, 2], [1, 2, 3]]
+
+
+def test_a_rank_is_chosen_and_named(record):
+    body = """
+        if "PADDLE_TRAINER_ID" in os.environ:
+            model(Tensor(np.full((2, 2), float(os.environ["PADDLE_TRAINER_ID"]))))
+        else:
+            for rank in "01":
+                ranks = {"PADDLE_TRAINER_ID": rank, "PADDLE_LOCAL_RANK": rank}
+                subprocess.run([sys.executable, __file__], env=os.environ | ranks)
+    """
+    for options, rank in (([], 0), (["--rank", "1"], 1)):
+        assert f"of rank {rank}" in record(body, *options).err
+        assert facts().rank == load_file("run.safetensors")["input"][0, 0] == rank
+
+
+def test_a_recording_says_what_made_it_and_keeps_no_secret(record, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    command = [sys.executable, os.path.abspath("program.py"), "--key=hunter2"]
+    done = record("model(x)", "--report", "report.json", "--json", command=command)
+    assert (facts().made_with["script"], facts().made_with["numpy"]) == (
+        "program.py",
+        np.__version__,
+    )
+    stored = Path("run.safetensors").read_bytes()
+    assert b"hunter2" not in stored
+    assert os.getcwd().encode() not in stored
+    assert (done.err, json.loads(Path("report.json").read_text())["status"]) == ("", 0)

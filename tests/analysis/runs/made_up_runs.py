@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.runs.compare import diff_runs
 from tensorctl_engine.core.tensor import share_array
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor

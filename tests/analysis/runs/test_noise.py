@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.runs.compare import diff_runs
 from tensorctl_engine.analysis.runs.steps import IncomparableRunsError
 from tensorctl_engine.formats.run_facts import RunFacts

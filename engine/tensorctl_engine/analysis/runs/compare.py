@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, DiffRow, checked_options
+from tensorctl_engine.analysis.diff.checkpoints import DiffRow
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Pair
+from tensorctl_engine.analysis.diff.sides import checked_options
 from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict
 from tensorctl_engine.analysis.runs import endings
 from tensorctl_engine.analysis.runs.following import Follower
@@ -58,15 +61,16 @@ def diff_runs(
         endings.require_half_followed(steps, followed)
     notes = [*actual.notes, *expected.notes, *names.notes, *endings.ending_notes(runs, steps)]
     return RunsDiff(
-        runs,
-        followed,
-        divergence,
-        list(_unfollowed(runs, names, followed)),
-        [step.overlap for step in steps],
-        extra_outputs,
-        _setup_differences(runs),
-        list(dict.fromkeys(notes)),
-        list(dict.fromkeys([*actual.unread, *expected.unread])),
+        runs=runs,
+        followed=followed,
+        divergence=divergence,
+        unfollowed=list(_unfollowed(runs, names, followed)),
+        overlaps=[step.overlap for step in steps],
+        outputs_not_compared=extra_outputs,
+        coarsest_quantizer=max(chain(*quantizers), key=lambda q: q.rounding.l2, default=None),
+        setup=_setup_differences(runs),
+        notes=list(dict.fromkeys(notes)),
+        unread=list(dict.fromkeys([*actual.unread, *expected.unread])),
     )
 
 

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.runs.kinds import DivergenceKind
 from tensorctl_engine.analysis.runs.links import Link
-from tensorctl_engine.analysis.runs.noise import Error, Noise
+from tensorctl_engine.analysis.runs.noise import Noise, Quantizing
 from tensorctl_engine.analysis.runs.pairing import StepLinks
 from tensorctl_engine.analysis.runs.sides import Run
 
@@ -58,11 +58,11 @@ class Follower:
     """`roundings` has, for each side and each position in it, the error of its quantisers."""
 
     def __init__(
-        self, guide: Run, roundings: Sequence[Sequence[Error]], options: DiffOptions
+        self, guide: Run, roundings: Sequence[Sequence[Quantizing]], options: DiffOptions
     ) -> None:
         self.noise, self.habits = Noise(), Habits()
         self._guide, self._roundings, self._options = guide, roundings, options
-        self._quantized = any(side and side[-1].l2 for side in roundings)
+        self._quantized = any(side and side[-1].total for side in roundings)
 
     def follow(self, steps: Sequence[StepLinks]) -> Parted | None:
         """Set each link's `departure`, up to the first that cannot be for want of a counterpart."""

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, chosen_pairs
+from tensorctl_engine.analysis.diff.choosing import chosen_pairs
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Pair, applied, by_name, pair_up
 from tensorctl_engine.analysis.rules.choice import rule_notes
 from tensorctl_engine.analysis.rules.rule import Rules

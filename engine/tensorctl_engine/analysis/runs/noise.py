@@ -30,6 +30,9 @@ QUANTIZER_NOISE = 4
 FEW_ELEMENTS = 16
 # A rel_l2 that is no noise, however slowly it was reached.
 DRIFT = 0.25
+# Quantisers raise that to so many times the sum of their own errors, but no further than the last.
+QUANTIZER_DRIFT = 2
+MOST_DRIFT = 0.7
 
 _LAYERS_KEPT = 3
 _RECENT_KEPT = 32
@@ -45,6 +48,16 @@ class Error(NamedTuple):
         return Error(max(self.l2, other.l2), max(self.mean, other.mean))
 
 
+class Quantizing(NamedTuple):
+    """The rounding of all the quantisers that have run."""
+
+    largest: Error = Error()
+    total: float = 0.0  # rel_l2, summed as independent errors are
+
+    def plus(self, error: Error) -> Quantizing:
+        return Quantizing(self.largest.or_larger(error), math.hypot(self.total, error.l2))
+
+
 class Noise:
     """The errors of the runs so far."""
 
@@ -52,16 +65,17 @@ class Noise:
         self._largest = Error()
         self._largest_forward = 0.0  # rel_l2
         self._rounding = 0.0  # of the coarsest dtype
-        self._quantizing = Error()  # of the coarsest quantiser
+        self._quantizing = Quantizing()
         self._errors_seen = 0
         self._recent: deque[float] = deque(maxlen=_RECENT_KEPT)
         self._by_kind: dict[Hashable, deque[float]] = defaultdict(
             lambda: deque(maxlen=_LAYERS_KEPT)
         )
 
-    def allow(self, quantizing: Error) -> None:
-        """From now on, expect the error of a quantiser that has run."""
-        self._quantizing = self._quantizing.or_larger(quantizing)
+    def allow(self, quantizing: Quantizing) -> None:
+        """From now on, expect the error of these quantisers of either run."""
+        largest = self._quantizing.largest.or_larger(quantizing.largest)
+        self._quantizing = Quantizing(largest, max(self._quantizing.total, quantizing.total))
 
     def departure(self, link: Link) -> DivergenceKind | None:
         """How this link leaves the noise, if it does."""
@@ -80,7 +94,8 @@ class Noise:
         error = Error(*(each / leeway for each in _error_of(link)))
         if self._jumps(error, self._floor(link), self._by_kind[link.guide.of.kind]):
             return DivergenceKind.JUMP
-        return DivergenceKind.DRIFT if error.l2 > DRIFT and not _is_gradient(link) else None
+        drift = max(DRIFT, min(QUANTIZER_DRIFT * self._quantizing.total, MOST_DRIFT))
+        return DivergenceKind.DRIFT if error.l2 > drift and not _is_gradient(link) else None
 
     def absorb(self, link: Link) -> None:
         """Take the error of a link that has not departed as part of the noise."""
@@ -107,7 +122,7 @@ class Noise:
         else:
             # With no errors yet to go by, any number of layers may lie before this tensor.
             near = NEAR_NOISE * rounding if self._errors_seen > 2 and bits >= 8 else far
-        quantizing = Error(*(QUANTIZER_NOISE * each for each in self._quantizing))
+        quantizing = Error(*(QUANTIZER_NOISE * each for each in self._quantizing.largest))
         return Error(l2=far, mean=near).or_larger(quantizing)
 
     def _jumps(self, error: Error, floor: Error, peers: deque[float]) -> bool:

@@ -7,9 +7,9 @@ the error rises and never comes back.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Sequence
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.runs.following import Habits
 from tensorctl_engine.analysis.runs.kinds import DivergenceKind
 from tensorctl_engine.analysis.runs.links import Link, measure
@@ -47,7 +47,7 @@ class Onset:
         for at, link in enumerate(self._links[start:], start):
             is_last = link is self._links[-1]
             if (is_last or self._is_suspect(at, habits)) and (
-                not link.outbid_by or self._other_partner(at)
+                not link.outbid_by or self._first_link(link, self._free_candidates(at))
             ):
                 return self.before(link)
         return None
@@ -122,37 +122,39 @@ class Onset:
         return at
 
     def _settled(self, at: int) -> Link:
-        """After a gross fault the nearest tensor may be any at all, so the order has to choose."""
+        """Once the values have parted, the order may know the partner better than they do."""
         link = self._links[at]
-        usual = Habits(self._links[:at]).partner_kinds(link)
-        is_unusual = usual and link.partner.of.kind not in usual
-        if is_unusual and not (link.certain or link.named):
-            link = self._other_partner(at, usual) or link
-        if link is self._links[at] and not link.plausible:
-            link = self._other_partner(at) or link
+        if not (link.certain or link.named):
+            usual = Habits(self._links[:at]).partner_kinds(link)
+            free = self._free_candidates(at)
+            as_usual = [each for each in free if each.kind in usual]
+            if not link.plausible:
+                link = self._first_link(link, as_usual) or self._first_link(link, free) or link
+            elif link.partner.of.kind not in usual:  # such as a product that still lacks its bias
+                later = [each for each in as_usual if each.position > link.partner.of.position]
+                link = self._first_link(link, later) or link
         self._links[at], link.outbid_by = link, None
         measure([link], self._options, explain=True)
         link.departure = link.departure or self._noise.departure(link) or DivergenceKind.JUMP
         return link
 
-    def _other_partner(self, at: int, kinds: Collection[Hashable] = ()) -> Link | None:
-        """With its namesake, or the first tensor of its size since the last that agreed.
-
-        With `kinds`, it has to be of one of those.
-        """
+    def _free_candidates(self, at: int) -> list[RunTensor]:
+        """What the other run computed after the last tensor that agreed, any namesake first."""
         agreed = [link for link in self._links[:at] if self._is_witness(link)]
         taken = {twin for link in agreed for twin in link.twins}
-        tensor = self._links[at].guide.of
         since = agreed[-1].partner.of.position if agreed else -1
+        free = [
+            each
+            for each in self._step.candidates
+            if each.position > since and each.inexact and each not in taken
+            if each.role not in (Role.INPUT, Role.GRADIENT)
+        ]
+        return sorted(free, key=lambda each: each.name != self._links[at].guide.of.name)
 
-        def is_free(candidate: RunTensor) -> bool:
-            fits = candidate.role not in (Role.INPUT, Role.GRADIENT) and candidate not in taken
-            fits = fits and (not kinds or candidate.kind in kinds)
-            return fits and candidate.position > since and candidate.inexact
-
-        free = sorted(filter(is_free, self._step.candidates), key=lambda c: c.name != tensor.name)
-        found = (link for each in free for link in self._step.nearest_links([tensor], [each]))
-        return next(found, None)
+    def _first_link(self, link: Link, candidates: Sequence[RunTensor]) -> Link | None:
+        """The guide's tensor of `link` with the first of `candidates` that has its size."""
+        links = (self._step.nearest_links([link.guide.of], [each]) for each in candidates)
+        return next((found[0] for found in links if found), None)
 
     def input_agrees(self, link: Link, other: Run) -> bool | None:
         """Whether the module of `link` was still given the right values, if that can be told."""

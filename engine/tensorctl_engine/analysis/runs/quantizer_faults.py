@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.runs.kinds import DivergenceKind
 from tensorctl_engine.analysis.runs.links import Link, measure
 from tensorctl_engine.analysis.runs.names import Names
@@ -24,17 +24,25 @@ def quantizer_fault(
     options: DiffOptions,
 ) -> Divergence | None:
     """The first of each side's `errors` that is unsound, unless the runs had parted before it."""
-    considered = followed[: divergence.at + 1] if divergence else followed
+    considered = followed
+    if divergence and divergence.kind != DivergenceKind.DRIFT:  # which names no cause
+        considered = followed[: divergence.at + 1]
     for side in Side:
         for error in _suspects(errors[side], side, considered):
             if not (names.skips(error.codes) or _other_run_agrees(error, side, steps, options)):
-                # The layer that it lies in is the next to end.
-                ended = (link.tensors[side].position >= error.codes.position for link in considered)
-                at = next(at for at, is_after in enumerate(ended) if is_after)
-                layer = considered[at].tensors[side.other]
-                tensors = (error.codes, layer) if side == Side.ACTUAL else (layer, error.codes)
-                return Divergence(DivergenceKind.QUANTIZER, at, tensors, side=side, quantizer=error)
+                return _divergence(error, side, considered)
     return None
+
+
+def _divergence(error: QuantizerError, side: Side, links: Sequence[Link]) -> Divergence:
+    """The other side's tensor is the last that has a counterpart before the quantiser."""
+    positions = [link.tensors[side].position for link in links]
+    earlier = [at for at, position in enumerate(positions) if position <= error.codes.position]
+    last = max(earlier, key=lambda at: (positions[at], at))
+    layer = links[last].tensors[side.other]
+    tensors = (error.codes, layer) if side == Side.ACTUAL else (layer, error.codes)
+    at = last if positions[last] == error.codes.position else last + 1
+    return Divergence(DivergenceKind.QUANTIZER, at, tensors, side=side, quantizer=error)
 
 
 def _suspects(

@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorctl_engine.analysis.runs.noise import Error
+from tensorctl_engine.analysis.runs.noise import Error, Quantizing
 from tensorctl_engine.analysis.runs.sides import Run, RunTensor
 from tensorctl_engine.analysis.runs.values import flat_blocks, plain
 from tensorctl_engine.core.tensor import Tensor
 
 # The share of a tensor's norm that a sound quantiser may lose to clipping, and to rounding.
-MOST_CLIPPED = 0.2
-MOST_ROUNDED = 0.25
+MOST_CLIPPED = 0.15
+MOST_ROUNDED = 0.4
+# Outliers excuse that much rounding. A range that is this many times too wide excuses less.
+WASTED_RANGE = 16
+MOST_ROUNDED_IN_VAIN = 0.1
 
 
 class QuantizerError(NamedTuple):
@@ -26,8 +29,13 @@ class QuantizerError(NamedTuple):
     measured: bool  # False where the values before rounding are not known
 
     @property
+    def too_coarse(self) -> bool:
+        wasted = self.highest > WASTED_RANGE * self.reached
+        return self.rounding.l2 > (MOST_ROUNDED_IN_VAIN if wasted else MOST_ROUNDED)
+
+    @property
     def unsound(self) -> bool:
-        return self.clipping > MOST_CLIPPED or self.rounding.l2 > MOST_ROUNDED
+        return self.clipping > MOST_CLIPPED or self.too_coarse
 
 
 def quantizer_errors(run: Run) -> list[QuantizerError]:
@@ -65,7 +73,7 @@ def error_of(codes: RunTensor, real: Tensor) -> QuantizerError:
             rounding.sum(),
             cut @ cut,
         )
-        clipped += np.count_nonzero(np.abs(cut) > abs(scale))
+        clipped += int(np.count_nonzero(np.abs(cut) > abs(scale)))
         reached = max(reached, float(np.abs(values).max()))
     squares, magnitudes, rounding_squares, rounding_sum, cut_squares = totals.tolist()
     return QuantizerError(
@@ -81,12 +89,14 @@ def error_of(codes: RunTensor, real: Tensor) -> QuantizerError:
     )
 
 
-def roundings(run: Run, errors: list[QuantizerError]) -> list[Error]:
-    """For each position in the run, the largest rounding of a sound quantiser up to there."""
-    own = {each.codes: each.rounding for each in errors if each.rounding.l2 <= MOST_ROUNDED}
-    found, largest = [], Error()
+def roundings(run: Run, errors: list[QuantizerError]) -> list[Quantizing]:
+    """For each position in `run`, the rounding up to there of the sound ones among `errors`."""
+    own = {each.codes: each.rounding for each in errors if not each.too_coarse}
+    found, so_far = [], Quantizing()
     for each in run.tensors:
-        weights = Error(each.facts.weight_rounding, each.facts.weight_rounding)
-        largest = largest.or_larger(weights).or_larger(own.get(each, Error()))
-        found.append(largest)
+        if weights := each.facts.weight_rounding:
+            so_far = so_far.plus(Error(weights, weights))
+        if each in own:
+            so_far = so_far.plus(own[each])
+        found.append(so_far)
     return found

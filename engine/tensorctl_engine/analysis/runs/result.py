@@ -40,6 +40,7 @@ class RunsDiff(NamedTuple):
     unfollowed: list[DiffRow]
     overlaps: list[Overlap]  # of each pair of steps
     outputs_not_compared: list[RunTensor]
+    coarsest_quantizer: QuantizerError | None
     setup: list[SetupDifference]
     notes: list[str]
     unread: list[Unread]

@@ -9,7 +9,8 @@ from tensorctl.commands.diff.first.sentences import answer_lines, scope_lines
 from tensorctl.commands.diff.view import Listing, map_field, row_details, rows_table
 from tensorctl.commands.shared.checkpoint_view import caveat_fields, caveat_lines, csv_rows
 from tensorctl.output.report import Fields, Line, Report, Rows, Section
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, DiffRow
+from tensorctl_engine.analysis.diff.checkpoints import DiffRow
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.runs.compare import diff_runs
 from tensorctl_engine.analysis.runs.result import RunsDiff
 from tensorctl_engine.formats.checkpoint import Checkpoint

@@ -35,10 +35,11 @@ def run_fields(result: RunsDiff) -> Fields:
 def _divergence_fields(result: RunsDiff, found: Divergence) -> Fields:
     tensors = [each for each in found.tensors if each]
     actual, expected = found.tensors
+    named = found.quantizer.codes if found.quantizer else tensors[0]
     before, operation = result.before, operation_of(found)
     first_step = result.runs[Side.ACTUAL if actual else Side.EXPECTED].facts.first_step
     return {
-        "name": found.link.pair.name if found.link else tensors[0].name,
+        "name": found.link.pair.name if found.link else named.name,
         "kind": found.kind,
         "rel_l2": found.link and found.link.rel_l2,
         "before": before and before.rel_l2,

@@ -1,6 +1,6 @@
 """What `diff --first` says of two runs."""
 
-import os
+from collections import Counter
 from collections.abc import Iterator
 
 from tensorctl.commands.diff.first.drawing import error_of
@@ -9,6 +9,7 @@ from tensorctl.output.report import Line
 from tensorctl.output.text import bracketed, counted, number
 from tensorctl_engine.analysis.runs.kinds import DivergenceKind
 from tensorctl_engine.analysis.runs.links import Link
+from tensorctl_engine.analysis.runs.noise import DRIFT
 from tensorctl_engine.analysis.runs.quantizers import QuantizerError
 from tensorctl_engine.analysis.runs.result import Divergence, RunsDiff
 from tensorctl_engine.analysis.runs.sides import RunTensor
@@ -28,16 +29,16 @@ def answer_lines(result: RunsDiff) -> Iterator[Line]:
         )
         return
     actual, expected = found.tensors
-    named = actual or expected
-    assert named
-    yield Line(f"the runs part at {_label(found.link) if found.link else named.name}", "bad")
-    if (
-        actual
-        and expected
-        and expected.name != (found.link.pair.name if found.link else actual.name)
-    ):
-        relation = "is" if found.link else "lies before"
-        yield Line(f"  which {relation} {expected.name} in EXPECTED")
+    if found.link:
+        yield Line(f"the runs part at {_label(found.link)}", "bad")
+        if found.link.pair.expected_name not in (None, found.link.pair.name):
+            yield Line(f"  which is {found.link.pair.expected_name} in EXPECTED")
+    elif found.quantizer and found.side is not None:
+        yield Line(f"the runs part at {found.quantizer.codes.name}", "bad")
+        if layer := found.tensors[found.side.other]:
+            yield Line(f"  which follows {layer.name} in {found.side.other.name}")
+    elif alone := actual or expected:
+        yield Line(f"the runs part at {alone.name}", "bad")
     yield from (Line(f"  {text}") for text in _explanation(result, found))
 
 
@@ -52,10 +53,8 @@ def _explanation(result: RunsDiff, found: Divergence) -> Iterator[str]:
         yield _ending(result, found.kind, found.side)
     if before := result.before:
         yield f"just before, rel_l2 is {number(before.rel_l2, 3)} at {_both_names(before)}"
-    if found.input_agrees and not operation_is_named(found):
-        yield "its input was still right, so the fault is inside it"
-    elif found.input_agrees is False:
-        yield "its input was already wrong, so the fault is in the code that ran before it"
+    if found.input_agrees is not None and found.link:
+        yield _input(found.link.guide.of.role, agrees=found.input_agrees)
     if len(found.nodes) == 1 and found.nodes[0] not in found.tensors:
         yield f"the fault is in {_operation(found.nodes[0])}"
     elif len(found.nodes) > 1:
@@ -67,8 +66,12 @@ def _explanation(result: RunsDiff, found: Divergence) -> Iterator[str]:
         yield "noise can tip such a choice, so this may be no fault; compare in float32"
 
 
-def operation_is_named(found: Divergence) -> bool:
-    return any(each and each.role == Role.OPERATION for each in found.tensors)
+def _input(role: Role, *, agrees: bool) -> str:
+    if not agrees:
+        return "its input was already wrong, so the fault is in the code that ran before it"
+    if role == Role.OUTPUT:
+        return "the last module was still right, so the fault is in what follows it"
+    return "its input was still right, so the fault is inside it"
 
 
 def _operation(tensor: RunTensor) -> str:
@@ -76,7 +79,7 @@ def _operation(tensor: RunTensor) -> str:
     if facts.node is not None:
         node = f"the {facts.made_by} node {facts.node}".rstrip()
         return node + (f", in {facts.module}" if facts.module else "")
-    line = f", {os.path.basename(facts.file)}:{facts.line}" if facts.file else ""
+    line = f", {facts.file}:{facts.line}" if facts.file else ""
     return f"{facts.made_by}{line}"
 
 
@@ -114,15 +117,15 @@ def _symptom(link: Link) -> str:
 
 
 def _quantizer(error: QuantizerError) -> str:
-    if error.clipping > error.rounding.l2:
+    if not error.too_coarse:
         return (
             f"its scale clips {error.clipped_share:.1%} of the values: they reach "
             f"{number(error.reached, 3)}, and its range ends at {number(error.highest, 3)}; "
             f"that costs a rel_l2 of {number(error.clipping, 3)}"
         )
     return (
-        f"its scale is too coarse: its range ends at {number(error.highest, 3)}, and rounding "
-        f"to it costs a rel_l2 of {number(error.rounding.l2, 3)}"
+        f"its scale is too coarse: its range ends at {number(error.highest, 3)} and the values at "
+        f"{number(error.reached, 3)}; rounding costs a rel_l2 of {number(error.rounding.l2, 3)}"
     )
 
 
@@ -152,11 +155,20 @@ def scope_lines(result: RunsDiff) -> Iterator[Line]:
         yield Line(
             f"left out: {counted(int((~first.visible).sum()), 'position')} that the mask hides"
         )
+    if result.passed and (coarsest := result.coarsest_quantizer):
+        last = error_of(result.followed[-1])
+        yield Line(
+            f"quantised: the run ends with a rel_l2 of {number(last, 3)}; its coarsest node gives "
+            f"{coarsest.codes.name}, whose rounding costs {number(coarsest.rounding.l2, 3)}",
+            "warn" if last > DRIFT else None,
+        )
     for each in result.setup:
         yield Line(f"setup: {each.name} is {each.actual}, and {each.expected} in EXPECTED")
-    if result.unfollowed:
-        count = counted(len(result.unfollowed), "tensor")
-        yield Line(f"not followed: {count} with no counterpart (--all lists them)", "warn")
+    if lone := Counter("ACTUAL" if row.pair.actual else "EXPECTED" for row in result.unfollowed):
+        counts = " and ".join(
+            f"{counted(count, 'tensor')} of {side}" for side, count in lone.items()
+        )
+        yield Line(f"not followed: {counts} (--all lists them)", "warn")
     if names := list(dict.fromkeys(each.name for each in result.outputs_not_compared)):
         yield Line(f"not compared, since only one run gives it: {some(names, 3)}", "warn")
     if nonfinite := next((link for link in result.followed if _shares_nonfinite(link)), None):

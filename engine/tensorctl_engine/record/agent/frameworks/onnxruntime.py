@@ -216,5 +216,5 @@ def _setup(session: Any) -> dict[str, str]:
     return {
         "providers": ", ".join(session.get_providers()),
         "graph optimisation": options.graph_optimization_level.name,
-        "threads": str(options.intra_op_num_threads or "default"),
+        "threads of a node": str(options.intra_op_num_threads or "default"),
     }

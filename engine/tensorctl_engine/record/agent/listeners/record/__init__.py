@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -146,7 +147,8 @@ class Recorder(Listener):
             return
         # Further results are statistics or scratch for the backward pass.
         for _, tensor in self.writer.tensors_in(operation.result, "")[:1]:
-            file, line = operation.source or (None, None)
+            path, line = operation.source or (None, None)
+            file = path and os.path.basename(path)  # its folders may name the user
             facts = {"role": "operation", "made_by": operator.name, "file": file, "line": line}
             name = f"{call.label}:{operator.name}"
             self.writer.save_unasked(call.model, call.label, name, tensor, **facts)
