@@ -239,6 +239,8 @@ def _whole_tokenizer(source: ByteSource) -> Vocabulary:
         kind = model.get("type", "BPE" if "merges" in model else kind)
         if kind == "BPE" and not isinstance(model["merges"], list):
             raise TypeError
+    if pipeline.lookup.get("byte_fallback") and "<0x09>" not in tokens and "\t" in tokens:
+        tokens[tokens.index("\t")] = "<0x09>"  # transformers respelled Gemma's piece for a tab
     ranked = b"".join(merges) if kind == "BPE" else None
     return Vocabulary(kind, tokens, ranked, scores or None, pipeline, added=added)
 

@@ -28,6 +28,11 @@ def stopping_at(ids):
     return {"generation_config.json": {"eos_token_id": ids, "temperature": len(str(ids))}}
 
 
+def falling_back(tab):
+    fields = tokenizer([*TOKENS, tab])
+    return fields | {"model": fields["model"] | {"byte_fallback": True}}
+
+
 def compared(cli, actual, expected=(), *options):
     return cli("diff", save_folder("actual", actual), save_folder("expected", expected), *options)
 
@@ -48,6 +53,7 @@ def compared(cli, actual, expected=(), *options):
         (stopping_at(1), {}),
         ({"config.json": b"\xef\xbb\xbf" + json.dumps(CONFIG).encode()}, {}),
         ({"config.json": None, "tokenizer.json": None, "tokenizer_config.json": None}, {}),
+        ({"tokenizer.json": falling_back("\t")}, {"tokenizer.json": falling_back("<0x09>")}),
         ({"tokenizer.json": tokenizer(merges=[["c", "a"], ["ca", "t"]])}, {}),
         ({"tokenizer.json": tokenizer(post_processor=BYTE_LEVEL, truncation={"stride": 0})}, {}),
         (

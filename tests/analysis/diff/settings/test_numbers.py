@@ -64,6 +64,11 @@ def test_numbers_that_differ(actual, expected, words, cli):
         assert_matches(LOGITS | actual, "e.pkl")
 
 
+def test_one_tensor_of_a_file_has_no_settings(cli):
+    saved("a.pkl", {"loss": 1.0}), saved("e.pkl", {"loss": 2.0})
+    assert cli("diff", "a.pkl::logits", "e.pkl::logits").code == 0
+
+
 def test_a_number_that_became_none_is_lost(cli):
     assert cli("diff", saved("a.pkl", {"loss": None}), saved("e.pkl", {"loss": 0.7})).code == 1
     with pytest.raises(AssertionError, match="loss"):

@@ -95,6 +95,11 @@ def test_names_order_and_defaults_do_not_matter(actual, expected):
             graph("a = Neg x", "b = Exp a", "y = Add b a"),
             'node y: input 1 "x", expected "a"',
         ),
+        (
+            graph("a = Neg x", "b = Exp a", "y = Abs a"),
+            graph("a = Neg x", "b = Exp a", "y = Abs b"),
+            'node y: input 0 "a", expected "b"',
+        ),
         (choice("out = Exp x"), choice("out = Abs x"), "node out: type Exp, expected Abs"),
         (
             graph("y = Neg x"),

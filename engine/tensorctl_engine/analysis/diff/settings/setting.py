@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.formats.checkpoint import Checkpoint
 
+_PAST_FLOAT32 = 3.4e38
 _LONGEST_LIST_SHOWN = 8
 _EXCERPT_BEFORE, _EXCERPT_AFTER = 10, 20
 # What the report calls the settings whose keys differ from format to format.
@@ -111,12 +111,13 @@ def same(actual: Any, expected: Any) -> bool:
         return actual.keys() == expected.keys() and all(
             same(actual[k], expected[k]) for k in actual
         )
-    if not (isinstance(actual, float) and isinstance(expected, float)):
+    if {type(actual), type(expected)} not in ({float}, {int, float}):
         return False
+    if not (abs(actual) < _PAST_FLOAT32 and abs(expected) < _PAST_FLOAT32):
+        return bool(actual != actual and expected != expected)  # both are NaN
     with np.errstate(all="ignore"):
         rounded = np.float32(actual)
-        is_rounding = 0 < abs(rounded) < math.inf and rounded == np.float32(expected)
-    return bool(is_rounding) or (math.isnan(actual) and math.isnan(expected))
+        return bool(rounded != 0 and rounded == np.float32(expected))
 
 
 def compared(name: str, actual: Any, expected: Any, *keys: str, part: str | None = None) -> Setting:

@@ -54,6 +54,8 @@ def against_config(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iterato
     tables = {wanted[saved.name]: saved.tensor for saved in gguf.tensors if saved.name in wanted}
     if (whole := read_config(folder.side_files)) is None:
         yield from _unverified(tables)
+        if "config.json" in folder.beside:
+            yield Note("config", "to compare the GGUF's settings too, name the model's folder")
         return
     name, config = str(keys.get("general.architecture")), text_model(whole)
     try:

@@ -113,7 +113,7 @@ def against_tokenizer(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iter
     is_gemma = str(whole.get("general.architecture")).startswith("gemma")
     for saved in gguf.tensors:
         if saved.name == f"{prefix}token_embd.weight" and saved.content.shape:
-            yield from _rows_for_tokens(saved.content.shape[0], keys["tokens"], is_gemma)
+            yield from _rows_for_tokens(saved.content.shape[0], len(keys["tokens"]))
     yield _token_types(keys, tokenizer, pieces)
     yield from _special_tokens(stated, keys, tokenizer, config, files)
     if not (is_gemma and keys.get("eot_token_id") == _GEMMAS_END_OF_TURN):
@@ -185,14 +185,11 @@ def _vocabulary(keys: Keys, tokenizer: Tokenizer, config: Config) -> Iterator[Fi
         yield Note("vocabulary", f"the converter leaves out T5's {sentinels} <extra_id_N> tokens")
 
 
-def _rows_for_tokens(rows: int, tokens: list[str], is_gemma: bool) -> Iterator[Finding]:
-    """The converter trims Gemma 3's padded rows on purpose, but may leave their tokens."""
+def _rows_for_tokens(rows: int, tokens: int) -> Iterator[Finding]:
     name = "tokens for the embedding"
-    is_trimmed = is_gemma and rows < len(tokens) and all(map(_PADDING.fullmatch, tokens[rows:]))
-    if not is_trimmed:
-        yield compared(name, len(tokens), rows)
-    if rows != len(tokens):
-        counts = f"{len(tokens):,} tokens for {rows:,} rows of token_embd.weight"
+    yield compared(name, tokens, rows)
+    if rows != tokens:
+        counts = f"{tokens:,} tokens for {rows:,} rows of token_embd.weight"
         yield Note(name, f"llama.cpp refuses to load a GGUF that has {counts}")
 
 
@@ -251,6 +248,7 @@ def _special_tokens(
     stated: Keys, keys: Keys, tokenizer: Tokenizer, config: Config, files: Files
 ) -> Iterator[Setting]:
     generation = read_config(files, "generation_config.json") or {}
+    whole_config = read_config(files) or {}  # a multimodal model's may differ from its text's
     tokens, pipeline = tokenizer.vocabulary.tokens, tokenizer.vocabulary.pipeline
     ids = {tokens[at]: at for at in tokenizer.added}
 
@@ -268,7 +266,7 @@ def _special_tokens(
 
     for key, (role, *others) in _ROLE_KEYS.items():
         own = of_tokenizer(role) | of_config(config, role)
-        allowed = own | of_config(generation, role)
+        allowed = own | of_config(generation, role) | of_config(whole_config, role)
         if role != "sep" or not own:
             allowed = allowed.union(*map(of_tokenizer, others))
         if pipeline and role in ("bos", "eos"):

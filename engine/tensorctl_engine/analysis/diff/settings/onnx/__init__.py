@@ -8,7 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from tensorctl_engine.analysis.diff.settings.onnx.constants import setting_names
 from tensorctl_engine.analysis.diff.settings.onnx.conversions import as_floats, unequal_scales
-from tensorctl_engine.analysis.diff.settings.onnx.flow import Operation, Web, web_of, without
+from tensorctl_engine.analysis.diff.settings.onnx.flow import (
+    Operation,
+    Web,
+    unused_count,
+    web_of,
+    without,
+)
 from tensorctl_engine.analysis.diff.settings.onnx.nodes import NodeComparer
 from tensorctl_engine.analysis.diff.settings.setting import (
     Doubt,
@@ -72,19 +78,26 @@ def compare_graphs(
 def _models(actual: Graph, expected: Graph, *, options: SettingsOptions) -> Iterator[Finding]:
     yield from _ports("input", actual.inputs, expected.inputs, options.cast)
     yield from _ports("output", actual.outputs, expected.outputs, options.cast)
-    (ours, miscoded), (theirs, _) = (
-        _plain_web(graph, options.cast) for graph in (actual, expected)
-    )
+    ours, theirs = web_of(actual), web_of(expected)
+    # A wrong wire can cut nodes off, where an optimiser would have removed them.
+    has_loose_ends = unused_count(ours) > unused_count(theirs)
+    (ours, miscoded), (theirs, _) = _plain(ours, options.cast), _plain(theirs, options.cast)
     opsets = actual.opsets.get("", 0), expected.opsets.get("", 0)
     comparer = NodeComparer(ours, theirs, opsets, options)
     partners = comparer.partners_by_wiring()
     differences = comparer.differences(partners)
     kept = [operation for operation in theirs.operations if operation not in comparer.absorbed]
-    if differences and (rewriting := _rewriting(ours.operations, kept, options.cast)):
-        yield rewriting
+    by_name = comparer.partners_by_name() if differences else None
+    is_miswired = has_loose_ends and by_name
+    if (
+        differences
+        and not is_miswired
+        and (doubt := _rewriting(ours.operations, kept, options.cast))
+    ):
+        yield doubt
         return
-    if differences and (by_name := comparer.partners_by_name()):
-        differences = min(comparer.differences(by_name), differences, key=len)
+    if by_name:
+        differences = min(comparer.differences(by_name) or differences, differences, key=len)
     if differences and opsets[0] != opsets[1] and all(each.of_form for each in differences):
         yield _no_verdict(f"ACTUAL is written for opset {opsets[0]}, and EXPECTED for {opsets[1]}")
         return
@@ -96,9 +109,8 @@ def _models(actual: Graph, expected: Graph, *, options: SettingsOptions) -> Iter
             yield Setting(name, Words(operation.type), Words(operation.type), True)
 
 
-def _plain_web(graph: Graph, cast: bool) -> tuple[Web, list[Setting]]:
+def _plain(web: Web, cast: bool) -> tuple[Web, list[Setting]]:
     """Without what only passes values on, and with what was wrong with that."""
-    web = web_of(graph)
     transparent = as_floats(web) if cast else set()
     miscoded = list(unequal_scales(web)) if cast else []
     transparent.update(operation for operation in web.operations if operation.type == "Identity")

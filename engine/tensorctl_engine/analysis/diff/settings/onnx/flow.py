@@ -84,6 +84,11 @@ def without(web: Web, is_transparent: set[Operation]) -> Web:
     return Web(sorted(live, key=order.__getitem__), outputs)
 
 
+def unused_count(web: Web) -> int:
+    """How many operations no output depends on."""
+    return len(web.operations) - len(without(web, set()).operations)
+
+
 def _makers(values: Iterable[Value | None]) -> list[Operation]:
     return [value.maker for value in values if value and value.maker]
 

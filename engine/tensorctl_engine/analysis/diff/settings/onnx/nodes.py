@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -21,11 +20,9 @@ from tensorctl_engine.analysis.diff.settings.onnx.flow import Operation, Value, 
 from tensorctl_engine.analysis.diff.settings.setting import Setting, SettingsOptions, Words, same
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import SavedTensor
+from tensorctl_engine.formats.encodings.onnx_graph import weight_stem
 
 Partners = Mapping[Operation, Operation]  # ACTUAL's operations, each with EXPECTED's
-
-# What ONNX Runtime's quantisers add to a weight's name.
-_ENDING = re.compile(r"(?<=.)(_quantized|(_DQ)?_Q\d)$")
 
 
 class Difference(NamedTuple):
@@ -84,7 +81,7 @@ class NodeComparer:
             return named
 
         ours, theirs = numbered(self._actual), numbered(self._expected)
-        return {ours[key]: theirs[key] for key in ours} if ours.keys() == theirs.keys() else None
+        return {ours[key]: theirs[key] for key in ours} if ours.keys() <= theirs.keys() else None
 
     def differences(self, partners: Partners) -> list[Difference]:
         found: list[Difference] = []
@@ -186,7 +183,7 @@ class NodeComparer:
 
     def _weight_name(self, value: Value) -> str:
         name = (value.constant and value.constant.name) or value.name
-        return _ENDING.sub("", name) if self._options.cast else name
+        return weight_stem(name) if self._options.cast else name
 
 
 def _within_a_step(one: Value, other: Value) -> bool:
