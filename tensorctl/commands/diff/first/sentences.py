@@ -17,7 +17,7 @@ from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.run_facts import Role
 
-_MOST_NODES = 8
+_MOST_NODES = 12
 
 
 def answer_lines(result: RunsDiff) -> Iterator[Line]:
@@ -59,8 +59,7 @@ def _explanation(result: RunsDiff, found: Divergence) -> Iterator[str]:
         yield f"the fault is in {_operation(found.nodes[0])}"
     elif len(found.nodes) > 1:
         kinds = some([each.facts.made_by for each in found.nodes], _MOST_NODES)
-        first = found.nodes[0].facts.node or found.nodes[0].name
-        yield f"the fault is among {len(found.nodes):,} nodes, from {first} on: {kinds}"
+        yield f"the fault is among the {len(found.nodes):,} nodes that lead to it: {kinds}"
     if (tipped := result.tipped) and tipped.tally:
         yield f"earlier, {_label(tipped)} differs in {counted(tipped.tally.mismatches, 'element')}"
         yield "noise can tip such a choice, so this may be no fault; compare in float32"
