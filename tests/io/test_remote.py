@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import Future
 from email.utils import formatdate
 
 import numpy as np
@@ -309,6 +310,18 @@ def test_a_stall_ends(root, server, monkeypatch, in_body):
         tensor.numpy()
 
 
+def test_waiting_for_room_is_no_stall():
+    room, attempts = Future(), []
+
+    async def request(pace):
+        attempts.append(asyncio.get_running_loop().call_later(0.05, room.set_result, None))
+        await pace.wait_for_room()
+        return room.done()
+
+    assert asyncio.run(retries.with_retries(request, "file", 0.01, "", room))
+    assert len(attempts) == 1
+
+
 def test_the_hubs_listing_is_retried_and_may_stall(hub, server, monkeypatch):
     server.fault = lambda handler: len(server.requests) == 1 and handler.answer(502)
     assert (weight_at(hub) == WEIGHT).all()
@@ -465,14 +478,20 @@ def test_output_stays_local(web, server):
 
 
 def test_only_a_url_imports_the_clients_and_then_nothing_forks(web, folder):
+    """It also ends with requests under way, and must do so quietly."""
+    with (folder.parent / "large").open("wb") as large:
+        large.truncate(200 << 20)
     script = f"""
 import sys
 from tensorctl_engine.formats import open_checkpoint
+from tensorctl_engine.io.stores import open_location
 from tensorctl_engine.runtime import parallel
 parallel.owns_process.set(True)
 open_checkpoint({str(folder)!r})
 assert not {{"fsspec", "aiohttp", "huggingface_hub", "asyncio"}} & set(sys.modules)
-open_checkpoint({web!r}).tensors[0].tensor.storage.prefetch(0, 400_000)
+source = open_location({web.replace(COMMIT, "large")!r})
+source.prefetch(0, source.size)
+source.read(1 << 20, 1)
 assert not parallel.can_fork()
 """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

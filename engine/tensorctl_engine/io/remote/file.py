@@ -10,14 +10,14 @@ from __future__ import annotations
 import os
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from itertools import chain, islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from tensorctl_engine.core.errors import FileError
-from tensorctl_engine.io.remote.pieces import BUDGET, Piece
+from tensorctl_engine.io.remote.pieces import BUDGET, Fetch, Piece
 from tensorctl_engine.io.sources import ByteSource
 
 HEAD_BYTES = 128 << 10
@@ -54,9 +54,7 @@ class RemoteFile(ByteSource):
 
     run_weight = 1 << 20
 
-    def __init__(
-        self, name: str, size: int, head: list[bytes], fetch: Callable[[range], Future[list[bytes]]]
-    ) -> None:
+    def __init__(self, name: str, size: int, head: list[bytes], fetch: Fetch) -> None:
         self.name = name
         self.size = size
         self._fetch = fetch
@@ -72,8 +70,8 @@ class RemoteFile(ByteSource):
             arrived.set_result(head)
             with BUDGET.lock:
                 piece = self._add(range(min(size, HEAD_BYTES)))
-                piece.unread_bytes = 0
-                BUDGET.hold(piece, arrived)
+                piece.chunks, piece.unread_bytes = arrived, 0
+                BUDGET.admit(piece)
 
     def mark_tensor(self, start: int, stop: int) -> None:
         tensor = range(start, stop)
@@ -153,7 +151,7 @@ class RemoteFile(ByteSource):
         end = position + _AHEAD_BYTES
         while position < end and (piece := self._piece_at(position)) and piece.is_announced:
             if BUDGET.has_room_for(piece.cost):
-                BUDGET.request(piece)
+                BUDGET.admit(piece)
             position = piece.span.stop
 
     def _request_ahead(self, wanted: range, tensor: range | None) -> None:
@@ -170,7 +168,7 @@ class RemoteFile(ByteSource):
         position, step = wanted.stop, min(ahead, PIECE_BYTES)
         while position < min(wanted.stop + ahead, limit) and BUDGET.has_room_for(step):
             piece = self._piece_at(position) or self._add(range(position, limit)[:step])
-            BUDGET.request(piece)
+            BUDGET.admit(piece)
             position = piece.span.stop
 
     def _take_small(self, tensor: range) -> None:
@@ -197,7 +195,7 @@ class RemoteFile(ByteSource):
         for group in groups:
             if BUDGET.has_room_for(len(group)):
                 for piece in self._covering(group):
-                    BUDGET.request(piece)
+                    BUDGET.admit(piece)
 
     def _covering(self, wanted: range, within: range | None = None) -> list[Piece]:
         """The pieces that hold `wanted`. Those that have to be added reach over `within`."""

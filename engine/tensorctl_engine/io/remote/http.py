@@ -15,7 +15,7 @@ from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from tensorctl_engine.io.remote.replies import Reply, range_header, receive
-from tensorctl_engine.io.remote.retries import Headway, HopelessError, StatusError, TransferError
+from tensorctl_engine.io.remote.retries import HopelessError, Pace, StatusError, TransferError
 from tensorctl_engine.io.remote.store import RemoteStore
 
 _MAX_REDIRECTS = 10
@@ -36,20 +36,20 @@ class HttpStore(RemoteStore):
         self._proxies = urllib.request.getproxies()
         self._redirected: dict[URL, URL] = {}
 
-    async def range_of(self, url: URL, wanted: range, headway: Headway) -> Reply:
+    async def range_of(self, url: URL, wanted: range, pace: Pace) -> Reply:
         """Later ranges go straight to where `url` led, for as long as that holds good."""
         if known := self._redirected.get(url):
             with suppress(_ExpiredError):
-                return await self._range_of(url, known, wanted, headway)
-        return await self._range_of(url, url, wanted, headway)
+                return await self._range_of(url, known, wanted, pace)
+        return await self._range_of(url, url, wanted, pace)
 
-    async def _range_of(self, url: URL, asked: URL, wanted: range, headway: Headway) -> Reply:
+    async def _range_of(self, url: URL, asked: URL, wanted: range, pace: Pace) -> Reply:
         async with self.get(asked, {"Range": range_header(wanted)}) as response:
             if asked != url and response.status in (400, 401, 403, 404, 410):
                 raise _ExpiredError
             self.check_is_file(response)
             reply = await receive(
-                wanted, response.status, response.headers, response.content.readany, headway
+                wanted, response.status, response.headers, response.content.readany, pace
             )
             if response.url != url:
                 self._redirected[url] = response.url

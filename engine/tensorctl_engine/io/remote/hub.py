@@ -25,8 +25,8 @@ from tensorctl_engine.io.remote.http import HttpStore
 from tensorctl_engine.io.remote.replies import Reply, Version
 from tensorctl_engine.io.remote.retries import (
     AbsentError,
-    Headway,
     HopelessError,
+    Pace,
     StatusError,
     TransferError,
     stall_seconds,
@@ -45,7 +45,9 @@ _LOCATION = re.compile(
 def connect(location: str) -> tuple[HubStore, str]:
     parts = _LOCATION.fullmatch(location.rstrip("/"))
     if not parts or {".", ".."} & set(location.split("/")):
-        raise UsageError("a URL names no repository of the hub; write hf://ORG/NAME[@REVISION][/PATH]")
+        raise UsageError(
+            "a URL names no repository of the hub; write hf://ORG/NAME[@REVISION][/PATH]"
+        )
     root = f"hf://{parts['repository']}"
     store = HubStore(root, parts["name"], parts["type"], unquote(parts["revision"] or "main"))
     if store.kind(path := root + (parts["path"] or "")) is Kind.MISSING:
@@ -67,7 +69,7 @@ class HubStore(HttpStore):
         def find_commit() -> str | None:
             return self._api.repo_info(name, revision=revision, repo_type=repository_type).sha
 
-        self._commit = self.ask(lambda headway: _in_thread(find_commit), root)
+        self._commit = self.ask(lambda pace: _in_thread(find_commit), root)
 
     def kind(self, path: str) -> Kind:
         if path == self.root:
@@ -78,7 +80,7 @@ class HubStore(HttpStore):
         except AbsentError:
             return Kind.MISSING
 
-    async def request_entries(self, folder: str, headway: Headway) -> dict[str, Kind]:
+    async def request_entries(self, folder: str, pace: Pace) -> dict[str, Kind]:
         def list_folder() -> dict[str, Kind]:
             entries = {}
             for entry in self._api.list_repo_tree(
@@ -92,7 +94,7 @@ class HubStore(HttpStore):
 
         return await _in_thread(list_folder)
 
-    async def request_range(self, path: str, wanted: range, headway: Headway) -> Reply:
+    async def request_range(self, path: str, wanted: range, pace: Pace) -> Reply:
         url = hf_hub_url(
             self._name,
             self._within(path),
@@ -100,7 +102,7 @@ class HubStore(HttpStore):
             revision=self._commit,
             endpoint=self._api.endpoint,
         )
-        chunks, version = await self.range_of(URL(url, encoded=True), wanted, headway)
+        chunks, version = await self.range_of(URL(url, encoded=True), wanted, pace)
         # The commit pins the bytes, and each of the hub's caches has an ETag of its own.
         return Reply(chunks, Version(version.size))
 

@@ -1,7 +1,8 @@
 """The pieces of remote files that are in memory or on their way, within one budget for all files.
 
-A piece is *wanted* once a sweep has announced it, *unread* from when it is requested, and *read*
-once its bytes were given out. Read pieces stay while there is room, for those who look twice.
+A piece is *wanted* once a sweep has announced it, *unread* from when it has room in memory, and
+*read* once its bytes were given out. Read pieces stay while there is room, for those who look
+twice. The first wanted pieces are requested before they have room, which hides the round trip.
 """
 
 from __future__ import annotations
@@ -11,9 +12,9 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import Future
-from itertools import accumulate
+from itertools import accumulate, islice
 
-# Wanted pieces are requested while less than the first is unread, and those just ahead of a reader
+# Wanted pieces get room while less than the first is unread, and those just ahead of a reader
 # up to the second.
 _WANTED_BYTES = 24 << 20
 _NEAR_BYTES = 32 << 20
@@ -23,6 +24,10 @@ _STALE_BYTES = 192 << 20
 # A reader that has to wait could have read about this much in the time.
 _WAIT_BYTES = 1 << 20
 _OVERHEAD_BYTES = 4 << 10
+_REQUESTED_EARLY = 16
+
+# Requests a range, and receives it once the future that it is given is done.
+Fetch = Callable[[range, Future[None]], Future[list[bytes]]]
 
 
 class Piece:
@@ -31,11 +36,12 @@ class Piece:
     def __init__(
         self,
         span: range,
-        fetch: Callable[[range], Future[list[bytes]]],
+        fetch: Fetch,
         forget: Callable[[Piece], None],
     ) -> None:
         self.span = span
-        self.fetch = fetch
+        self._fetch = fetch
+        self.room: Future[None] = Future()
         self.forget = forget
         self.chunks: Future[list[bytes]] | None = None
         self.is_announced = False
@@ -43,6 +49,9 @@ class Piece:
         # Padding is never asked for.
         self.unread_bytes = len(span) - min(len(span) // 16, 16 << 10)
         self._starts: list[int] = []
+
+    def request(self) -> None:
+        self.chunks = self.chunks or self._fetch(self.span, self.room)
 
     def copy(self, offset: int, target: memoryview) -> None:
         """Fill `target` from byte `offset` of the file on, once the piece has come."""
@@ -73,7 +82,7 @@ class Budget:
     def announce(self, piece: Piece) -> None:
         """Request it when its turn comes."""
         piece.is_announced = True
-        if not piece.chunks:
+        if not piece.room.done():
             self._wanted[piece] = None
             self._settle()
 
@@ -87,19 +96,19 @@ class Budget:
                 break
             self._retire(piece)
 
-    def request(self, piece: Piece) -> None:
-        if not piece.chunks:
-            self.hold(piece, piece.fetch(piece.span))
-
     def demand(self, piece: Piece) -> bool:
-        """Request it for a reader who needs it now, and say whether nobody had yet."""
+        """`admit` it for a reader who needs it now, and say whether it had yet to be requested."""
         is_missed = not piece.chunks
         self._time += _WAIT_BYTES if is_missed else 0
-        self.request(piece)
+        self.admit(piece)
         return is_missed
 
-    def hold(self, piece: Piece, chunks: Future[list[bytes]]) -> None:
-        piece.chunks = chunks
+    def admit(self, piece: Piece) -> None:
+        """Give it room, and request it."""
+        if piece.room.done():
+            return
+        piece.room.set_result(None)
+        piece.request()
         self._wanted.pop(piece, None)
         self._unread[piece] = self._time
         self._unread_bytes += piece.cost
@@ -141,7 +150,9 @@ class Budget:
                 break
             self._retire(piece)
         while self._wanted and self._unread_bytes < _WANTED_BYTES:
-            self.request(next(iter(self._wanted)))
+            self.admit(next(iter(self._wanted)))
+        for piece in islice(self._wanted, _REQUESTED_EARLY):
+            piece.request()
 
 
 BUDGET = Budget()

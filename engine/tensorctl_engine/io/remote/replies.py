@@ -6,7 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
-from tensorctl_engine.io.remote.retries import Headway, HopelessError, StatusError, TransferError
+from tensorctl_engine.io.remote.retries import HopelessError, Pace, StatusError, TransferError
 
 # A server that ignores ranges sends the whole file for each request.
 MAX_WHOLE_BYTES = 16 << 20
@@ -36,7 +36,7 @@ async def receive(
     status: int,
     headers: Mapping[str, str],
     next_chunk: Callable[[], Awaitable[bytes]],
-    headway: Headway,
+    pace: Pace,
 ) -> Reply:
     """The bytes `wanted` of a reply's body, which `next_chunk` gives. Headers are in lower case."""
     tag = headers.get("etag", "").strip('"') or headers.get("last-modified")
@@ -48,24 +48,24 @@ async def receive(
     if headers.get("content-encoding", "identity").lower() not in ("identity", "", "aws-chunked"):
         raise HopelessError("the server sends it compressed, and not by ranges; download it")
     if status == 200:
-        whole = await whole_body(headers, next_chunk, headway)
+        whole = await whole_body(headers, next_chunk, pace)
         return Reply([whole[wanted.start : wanted.stop]], Version(len(whole), tag))
     stated = _RANGE.fullmatch(headers.get("content-range", ""))
     first, last, total = map(int, stated.groups()) if stated else (-1, -1, -1)
     if first != wanted.start or not first <= last < min(wanted.stop, total):
         raise HopelessError("the server sends another range than was asked for; download the file")
     count = last + 1 - first
-    chunks = await _body(count, next_chunk, headway)
+    chunks = await _body(count, next_chunk, pace)
     if sum(map(len, chunks)) != count:
         raise TransferError("the reply is not as long as it says")
     return Reply(chunks, Version(total, tag))
 
 
 async def whole_body(
-    headers: Mapping[str, str], next_chunk: Callable[[], Awaitable[bytes]], headway: Headway
+    headers: Mapping[str, str], next_chunk: Callable[[], Awaitable[bytes]], pace: Pace
 ) -> bytes:
     if int(headers.get("content-length", 0)) <= MAX_WHOLE_BYTES:
-        whole = b"".join(await _body(MAX_WHOLE_BYTES, next_chunk, headway))
+        whole = b"".join(await _body(MAX_WHOLE_BYTES, next_chunk, pace))
         if len(whole) <= MAX_WHOLE_BYTES:
             return whole
     raise HopelessError(
@@ -73,10 +73,9 @@ async def whole_body(
     )
 
 
-async def _body(
-    most: int, next_chunk: Callable[[], Awaitable[bytes]], headway: Headway
-) -> list[bytes]:
+async def _body(most: int, next_chunk: Callable[[], Awaitable[bytes]], pace: Pace) -> list[bytes]:
     """All of it, or as soon as it proves longer than `most`, what has come."""
+    await pace.wait_for_room()
     chunks: list[bytes] = []
     count = counted = 0
     while count <= most and (chunk := await next_chunk()):
@@ -84,5 +83,5 @@ async def _body(
         count += len(chunk)
         if count - counted >= _HEADWAY_BYTES:
             counted = count
-            headway()
+            pace.made_headway()
     return chunks

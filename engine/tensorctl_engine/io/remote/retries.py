@@ -6,6 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
@@ -15,8 +16,6 @@ from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.io.stores import AccessError, without_secrets
 
 Result = TypeVar("Result")
-# A request calls this whenever it has made headway, so that it does not count as stalled.
-Headway = Callable[[], None]
 
 MAX_ATTEMPTS = 5
 MAX_STALLS = 2
@@ -48,6 +47,25 @@ class HopelessError(Exception):
     """A failure that would only come again. Its text says what to do."""
 
 
+class Pace:
+    """How one attempt at a request keeps from counting as stalled."""
+
+    def __init__(self, deadline: asyncio.Timeout, stall: float, room: Future[None] | None) -> None:
+        self._deadline = deadline
+        self._stall = stall
+        self._room = room
+
+    def made_headway(self) -> None:
+        self._deadline.reschedule(asyncio.get_running_loop().time() + self._stall)
+
+    async def wait_for_room(self) -> None:
+        """Until there is memory for the reply's body, which meanwhile waits at the server."""
+        if self._room and not self._room.done():
+            self._deadline.reschedule(None)
+            await asyncio.shield(asyncio.wrap_future(self._room))
+        self.made_headway()
+
+
 def changed(name: str) -> FileError:
     return FileError(f"{name} changed while it was being read; try again")
 
@@ -63,21 +81,24 @@ def stall_seconds(at_least: float = 0) -> float:
 
 
 async def with_retries(
-    request: Callable[[Headway], Awaitable[Result]], name: str, stall: float, advice: str
+    request: Callable[[Pace], Awaitable[Result]],
+    name: str,
+    stall: float,
+    advice: str,
+    room: Future[None] | None = None,
 ) -> Result:
     """The result of `request`, for the file `name`. Any failure ends as a `FileError`.
 
-    `stall` is in seconds. `advice` says how to get access. A library's own exception is never
-    passed on, since its text may have a signed URL in it.
+    `stall` is in seconds. `advice` says how to get access. `room` is done once the body may be
+    received. A library's own exception is never passed on: its text may have a signed URL in it.
     """
-    loop = asyncio.get_running_loop()
     attempts = stalls = 0
     while True:
         wait = FIRST_WAIT_SECONDS * 2**attempts
         attempts += 1
         try:
             async with asyncio.timeout(stall) as deadline:
-                return await request(lambda: deadline.reschedule(loop.time() + stall))
+                return await request(Pace(deadline, stall, room))
         except TimeoutError:
             stalls += 1
             cause = f"the server stalled for {stall:g} s (TENSORCTL_STALL_SECONDS allows more)"

@@ -14,8 +14,8 @@ from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.io.remote.replies import Reply, Version, range_header, receive
 from tensorctl_engine.io.remote.retries import (
     AbsentError,
-    Headway,
     HopelessError,
+    Pace,
     StatusError,
     TransferError,
     stall_seconds,
@@ -59,7 +59,7 @@ class S3Store(RemoteStore):
         super().__init__(f"s3://{bucket}", filesystem, stall)
         self._bucket = bucket
 
-    async def request_entries(self, folder: str, headway: Headway) -> dict[str, Kind]:
+    async def request_entries(self, folder: str, pace: Pace) -> dict[str, Kind]:
         prefix = self._key(f"{folder}/")
         entries: dict[str, Kind] = {}
         with _errors_translated():
@@ -68,7 +68,7 @@ class S3Store(RemoteStore):
                 Bucket=self._bucket, Prefix=prefix, Delimiter="/", **self.filesystem.req_kw
             )
             async for page in pages:
-                headway()
+                pace.made_headway()
                 for item in page.get("Contents", ()):
                     # Consoles make an empty object to stand for a folder.
                     if (name := item["Key"].removeprefix(prefix)) or item["Size"]:
@@ -83,7 +83,7 @@ class S3Store(RemoteStore):
                     entries[name] = Kind.FOLDER
         return entries
 
-    async def request_range(self, path: str, wanted: range, headway: Headway) -> Reply:
+    async def request_range(self, path: str, wanted: range, pace: Pace) -> Reply:
         with _errors_translated():
             client = await self.filesystem.set_session()
             try:
@@ -101,7 +101,7 @@ class S3Store(RemoteStore):
             async with body:
                 next_chunk = partial(body.read, _CHUNK_BYTES)
                 status, headers = stated["HTTPStatusCode"], stated["HTTPHeaders"]
-                return await receive(wanted, status, headers, next_chunk, headway)
+                return await receive(wanted, status, headers, next_chunk, pace)
 
     def _key(self, path: str) -> str:
         return path.removeprefix(f"{self.root}/")

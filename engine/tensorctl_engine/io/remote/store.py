@@ -18,12 +18,12 @@ from fsspec.asyn import AsyncFileSystem
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.io.remote.file import HEAD_BYTES, RemoteFile
 from tensorctl_engine.io.remote.replies import Reply, Version
-from tensorctl_engine.io.remote.retries import AbsentError, Headway, changed, with_retries
+from tensorctl_engine.io.remote.retries import AbsentError, Pace, changed, with_retries
 from tensorctl_engine.io.stores import Kind, Store
 
 Result = TypeVar("Result")
 
-MAX_REQUESTS = 32
+MAX_REQUESTS = 48  # well over those that may be waiting for room
 _FILES_AT_ONCE = 16
 _under_way: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
 
@@ -49,10 +49,10 @@ class RemoteStore(Store):
         self.versions: dict[str, Version] = {}
 
     @abstractmethod
-    async def request_entries(self, folder: str, headway: Headway) -> dict[str, Kind]: ...
+    async def request_entries(self, folder: str, pace: Pace) -> dict[str, Kind]: ...
 
     @abstractmethod
-    async def request_range(self, path: str, wanted: range, headway: Headway) -> Reply: ...
+    async def request_range(self, path: str, wanted: range, pace: Pace) -> Reply: ...
 
     def kind(self, path: str) -> Kind:
         folder, name = os.path.split(path)
@@ -97,7 +97,7 @@ class RemoteStore(Store):
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def ask(self, request: Callable[[Headway], Awaitable[Result]], name: str) -> Result:
+    def ask(self, request: Callable[[Pace], Awaitable[Result]], name: str) -> Result:
         """Make `request` about the file or folder `name`, and wait for its result."""
         return self.start(self._retried(request, name)).result()
 
@@ -106,21 +106,25 @@ class RemoteStore(Store):
         _under_way.add(future)
         return future
 
-    def _start_fetching(self, path: str, wanted: range) -> futures.Future[list[bytes]]:
+    def _start_fetching(
+        self, path: str, wanted: range, room: futures.Future[None]
+    ) -> futures.Future[list[bytes]]:
         async def fetch() -> list[bytes]:
             try:
-                chunks, _ = await self._fetch(path, wanted)
+                chunks, _ = await self._fetch(path, wanted, room)
             except AbsentError:
                 raise changed(path) from None
             return chunks
 
         return self.start(fetch())
 
-    async def _fetch(self, path: str, wanted: range) -> Reply:
+    async def _fetch(
+        self, path: str, wanted: range, room: futures.Future[None] | None = None
+    ) -> Reply:
         """All of `wanted` that the file has. A server may give less than it is asked for."""
         chunks: list[bytes] = []
         while True:
-            reply = await self._retried(partial(self.request_range, path, wanted), path)
+            reply = await self._retried(partial(self.request_range, path, wanted), path, room)
             pinned = self.versions.setdefault(path, reply.version)
             count = sum(map(len, reply.chunks))
             if pinned != reply.version and (pinned.size or reply.version.size):
@@ -131,9 +135,14 @@ class RemoteStore(Store):
             if not count:
                 raise FileError(f"cannot read {path}: the server sends none of the bytes asked for")
 
-    async def _retried(self, request: Callable[[Headway], Awaitable[Result]], name: str) -> Result:
+    async def _retried(
+        self,
+        request: Callable[[Pace], Awaitable[Result]],
+        name: str,
+        room: futures.Future[None] | None = None,
+    ) -> Result:
         async with self._turns:
-            return await with_retries(request, name, self._stall, self.access_advice)
+            return await with_retries(request, name, self._stall, self.access_advice, room)
 
 
 @atexit.register

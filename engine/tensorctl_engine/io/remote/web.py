@@ -15,7 +15,7 @@ from yarl import URL
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.io.remote.http import HttpStore
 from tensorctl_engine.io.remote.replies import Reply, whole_body
-from tensorctl_engine.io.remote.retries import Headway, StatusError, stall_seconds
+from tensorctl_engine.io.remote.retries import Pace, StatusError, stall_seconds
 from tensorctl_engine.io.stores import AccessError, Kind
 
 # What a URL may have as it is. With "%", what the user has quoted is not quoted again.
@@ -64,8 +64,8 @@ class WebStore(HttpStore):
         super().__init__(root, origin, headers, stall_seconds())
         self._query = f"?{query}" if query else ""
 
-    async def request_range(self, path: str, wanted: range, headway: Headway) -> Reply:
-        return await self.range_of(self._url(path), wanted, headway)
+    async def request_range(self, path: str, wanted: range, pace: Pace) -> Reply:
+        return await self.range_of(self._url(path), wanted, pace)
 
     def check_is_file(self, response: aiohttp.ClientResponse) -> None:
         if response.ok and response.url.path.endswith("/") and "html" in response.content_type:
@@ -79,13 +79,13 @@ class WebStore(HttpStore):
                 return Kind.FILE
         return kind
 
-    async def request_entries(self, folder: str, headway: Headway) -> dict[str, Kind]:
+    async def request_entries(self, folder: str, pace: Pace) -> dict[str, Kind]:
         async with self.get(self._url(folder, "/"), {}) as response:
             if response.status not in (200, 403, 404):
                 raise StatusError(response.status, response.headers.get("Retry-After"))
             entries = {}
             if response.ok and "html" in response.content_type:
-                page = await whole_body(response.headers, response.content.readany, headway)
+                page = await whole_body(response.headers, response.content.readany, pace)
                 entries = _linked_entries(page.decode(errors="replace"), str(response.url))
             if not entries and (folder == self.named or not response.ok):
                 raise AccessError(
