@@ -25,8 +25,8 @@ def _jobs() -> dict[str, Callable[[], tuple[Any, dict[str, Any]]]]:
     """Each makes a model with random weights, and a batch."""
     import transformers as hf
 
-    def text(model: Any) -> tuple[Any, dict[str, Any]]:
-        tokens = torch.randint(4096, (8, 128))
+    def text(model: Any, rows: int = 8) -> tuple[Any, dict[str, Any]]:
+        tokens = torch.randint(4096, (rows, 128))
         return model, {"input_ids": tokens, "labels": tokens}
 
     def images(model: Any) -> tuple[Any, dict[str, Any]]:
@@ -37,8 +37,9 @@ def _jobs() -> dict[str, Callable[[], tuple[Any, dict[str, Any]]]]:
     gpt2 = hf.GPT2Config(vocab_size=4096, n_embd=256, n_layer=4, n_head=4)
     resnet = hf.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     return {
-        "GPT-2": lambda: text(hf.GPT2LMHeadModel(gpt2)),
-        "Llama": lambda: text(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))),
+        "a narrow GPT-2": lambda: text(hf.GPT2LMHeadModel(gpt2)),
+        "DistilGPT-2": lambda: text(hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6)), rows=2),
+        "a narrow Llama": lambda: text(hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))),
         "ResNet-18": lambda: images(hf.ResNetForImageClassification(resnet)),
     }
 

@@ -134,7 +134,7 @@ def _finding_sections(finding: Finding) -> Iterator[Section]:
         yield Line(f"  it became a NaN in {_place(finding.became_nan)}")
     if growth := finding.first_to_grow:
         yield Line(
-            f"  first to grow: {growth.module}, from step {growth.step}; its largest output went "
+            f"  first to grow: {growth.module}, from step {growth.step}; its outputs went "
             f"from {number(growth.usual, 3)} to {number(growth.last, 3)}"
         )
     yield from map(Drawing, drawings(finding.history))
@@ -157,11 +157,11 @@ def _healthy_sections(outcome: Outcome) -> Iterator[Section]:
         # A NaN may be what the program failed at, as when a distribution refuses one.
         lead = "until it failed" if outcome.status else "harmless"
         yield Line(f"  {lead}: {', '.join(text for text, count in counts.items() if count)}")
-    # A scaler's skips are made of overflows in the backward pass, which need no listing.
+    # Logarithms of 0 need no listing, nor the overflows that a scaler's skips are made of.
     listed = [
         each
         for each in outcome.harmless
-        if each.link.phase == "forward" or not outcome.skipped_steps
+        if not each.is_intended and (each.link.phase == "forward" or not outcome.skipped_steps)
     ]
     for each in listed[:_MOST_LISTED]:
         yield Line(f"  {_harmless_text(each)}", "warn" if each.clamp else None)

@@ -203,6 +203,41 @@ def fused_optimizer_divides_by_zero():
 
 
 @torch_only
+def optimizer_overflows():
+    model = Net()
+    optimizer = optimizer_of(model, momentum=0.9, rate=0.0)
+    for Clock.step in range(5):
+        clear(optimizer)
+        model(tensor(batch()))
+        (model.last.bias * 1.1e38).sum().backward()
+        optimizer.step()  # born
+
+
+@torch_only
+def optimizer_of_ones_own():
+    class Signs(fw.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                signs = parameter.grad / parameter.grad.abs()  # born
+                parameter.data.sub_(0.01 * signs)
+
+    model = Net(lambda x: x * at(3, 0, 1))
+    train(model, optimizer=Signs(model.parameters(), {}))
+
+
+@torch_only
+def in_an_optimizers_closure():
+    model = Net()
+    optimizer = optimizer_of(model)
+
+    def closure():
+        (square(model(tensor(batch()))) - at(3, 100, 0)).sqrt().backward()  # born
+
+    for Clock.step in range(5):
+        optimizer.step(closure=closure)
+
+
+@torch_only
 def update_by_hand_in_the_last_step():
     model = Net()
     for Clock.step in range(4):

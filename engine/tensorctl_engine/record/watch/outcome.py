@@ -34,7 +34,7 @@ class Link(NamedTuple):
 class Growth(NamedTuple):
     module: str
     step: int  # at which it began
-    usual: float  # the size of its largest output before that
+    usual: float  # the largest of a sample of its outputs, before that
     last: float
 
 
@@ -63,6 +63,7 @@ class Harmless(NamedTuple):
     why: str
     times: int
     clamp: Link | None  # what made an overflow finite again
+    is_intended: bool  # as the logarithm of 0 usually is
 
 
 class Outcome(NamedTuple):
@@ -135,13 +136,19 @@ def _harmless(births: Iterable[Body], clamps: Iterable[Body]) -> list[Harmless]:
     """Clamped overflows come first, and otherwise they are in the order in which they began."""
     clamp_of = {_link(None, each): _link(None, each["clamp"]) for each in clamps}
     counts: Counter[Link] = Counter()
-    whys: dict[Link, str] = {}
+    first: dict[Link, Body] = {}
     for birth in births:
         link = _link(birth["value"], birth)
         counts[link] += birth["count"]
-        whys.setdefault(link, birth["why"])
+        first.setdefault(link, birth)
     found = [
-        Harmless(link, whys[link], count, clamp_of.get(link._replace(value=None)))
+        Harmless(
+            link=link,
+            why=first[link]["why"],
+            times=count,
+            clamp=clamp_of.get(link._replace(value=None)),
+            is_intended=first[link]["kind"] == causes.LOG_OF_ZERO,
+        )
         for link, count in counts.items()
     ]
     return sorted(found, key=lambda each: each.clamp is None)

@@ -92,8 +92,21 @@ class Training:
                 self._hooks.emit("loss_given", loss)
 
     def step(self, original: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if args and callable(args[0]):
+            args = (functools.partial(self._run_closure, args[0]), *args[1:])
+        if callable(kwargs.get("closure")):
+            kwargs["closure"] = functools.partial(self._run_closure, kwargs["closure"])
         with _Step(self._hooks, optimizer):
             return original(optimizer, *args, **kwargs)
+
+    def _run_closure(self, closure: Call, /, *args: Any, **kwargs: Any) -> Any:
+        """An optimizer may call the forward and backward passes itself, as under Lightning."""
+        thread = self._hooks.thread
+        outside, thread.in_optimizer = thread.in_optimizer, False
+        try:
+            return closure(*args, **kwargs)
+        finally:
+            thread.in_optimizer = outside
 
     def scaled_step(self, original: Call, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _Step(self._hooks, args[0] if args else kwargs.get("optimizer")):

@@ -1,20 +1,19 @@
 """Following each NaN and infinity from the operation that made it.
 
-Every output is checked as it is made, and its memory is noted as finite or as holding a `Birth`.
-An output that is not finite inherits the birth of such an input, or is a birth itself. Notes only
-name an origin: whether a tensor is finite is always judged by its values.
+An output is checked as it is made, and its memory is noted as finite or as holding a `Birth`. One
+that is not finite inherits the birth of such an input, or is a birth itself. Notes only name an
+origin and spare a pass: an output of a model and a loss are always judged by their values.
 """
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, NamedTuple
 
-from ...events import BACKWARD, FORWARD, Operation, Operator
+from ...events import BACKWARD, FORWARD, OPTIMIZER, Operation, Operator
 from ...sources import Source, running_line
 from . import causes
 from .causes import ARRIVAL, INTENDED, MASK, NAN, OVERFLOW, Case, Cause
@@ -28,8 +27,24 @@ OUT_OF_SIGHT = (
 _UNWRITTEN = (
     "this memory was never written, or only out of sight, by compiled code or a custom kernel"
 )
+_IN_ITS_STATE = (
+    "the optimizer's state is not finite, though the gradients are, as after an overflow"
+)
 FROM_ANOTHER_RANK = "it came from another rank"
 _DROPPED_IN_VAIN = "that value was dropped, as by `where`, but its gradient is still computed"
+
+# From finite tensors, these give finite ones, in any dtype.
+_KEEP_FINITE = {
+    *("clone", "cat", "stack", "unsafe_view", "embedding", "index_select", "gather", "neg", "abs"),
+    *("relu", "threshold_backward", "tanh", "sigmoid", "silu", "softmax", "safe_softmax"),
+    *("bernoulli", "max_pool2d_with_indices", "select_backward", "slice_backward"),
+}
+# So do these, if their second argument is such a number.
+_SHRINKS_BY: dict[str, Callable[[float], bool]] = {
+    "mul": lambda size: size <= 1,
+    "div": lambda size: size >= 1,
+    "add": lambda size: size <= 1,
+}
 
 
 class Site(NamedTuple):
@@ -67,11 +82,20 @@ class _Traits(NamedTuple):
     clamps: bool
     is_loss: bool
     mixes: bool  # it sums products, so that an infinity means nothing any more
+    keeps_finite: bool
     is_ignored: bool
 
 
-@cache
+_known_traits: dict[str, _Traits] = {}
+
+
 def _traits(operator: Operator) -> _Traits:
+    if operator.full_name not in _known_traits:
+        _known_traits[operator.full_name] = _traits_by_name(operator)
+    return _known_traits[operator.full_name]
+
+
+def _traits_by_name(operator: Operator) -> _Traits:
     name = operator.name.removeprefix("foreach_")
     imports = name in ("lift_fresh", "lift_fresh_copy", "set", "assign_value")
     return _Traits(
@@ -84,6 +108,7 @@ def _traits(operator: Operator) -> _Traits:
         clamps=bool(re.match(r"clamp|clip|nan_to_num|hardtanh|minimum|maximum", name)),
         is_loss=bool(re.search(r"loss|cross_entropy|kl_div", name)) and "backward" not in name,
         mixes=bool(re.match(r"(add|badd)?b?m[mv]$|matmul|linear|conv|dot", name)),
+        keeps_finite=name in _KEEP_FINITE,
         is_ignored=(operator.is_view and not imports) or operator.full_name.startswith("profiler"),
     )
 
@@ -119,6 +144,9 @@ class Origins:
         self.step = 0
         self.faults_written = 0  # how many outputs have held one
         self.latest_gradient: Birth | None = None
+        # While a framework's own optimizer runs, the memory of its parameters. All its operations
+        # have one line of the program, so only those that write a parameter are worth a pass.
+        self.parameters_in_update: set[Hashable] | None = None
         self._forward_births: dict[tuple[str, Source | None], Birth] = {}
         self.counts: Counter[tuple[str, str, Site]] = Counter()  # by kind, value and site
         self.reasons: dict[tuple[str, str, Site], str] = {}  # the first of each
@@ -147,8 +175,10 @@ class Origins:
     def unseen(self, value: str, site: Site) -> Birth:
         """Of a `value` that has turned up at `site`, and that no operation was seen to write."""
         latest = self.latest_gradient
-        if site.phase != FORWARD and latest is not None and latest.step == self.step:
+        if site.phase != FORWARD and latest is not None:
             return latest  # gradients are summed, and moved, out of sight
+        if site.phase == OPTIMIZER and self.parameters_in_update is not None:
+            return Birth(value, site, Cause(OVERFLOW, _IN_ITS_STATE), self.step)
         is_shared = site.phase != FORWARD and self._is_parallel()
         cause = Cause(ARRIVAL, FROM_ANOTHER_RANK if is_shared else OUT_OF_SIGHT)
         return Birth(value, site, cause, self.step, is_fault=value == NAN or site.phase != FORWARD)
@@ -163,7 +193,7 @@ class Origins:
         if traits.overwrites or traits.allocates or traits.imports or traits.communicates:
             return
         tensors = self._tensors
-        for tensor in self._floats(operation.written):
+        for tensor in self._worth_a_pass(operation, operation.written):
             is_known = self._notes.get(tensors.memory(tensor)) is _FINITE
             if not is_known and not tensors.is_finite(tensor):
                 with tensors.quietly():
@@ -179,10 +209,11 @@ class Origins:
         if traits.allocates or traits.communicates:
             self._note_unread(operation, traits)
             return None
-        outputs = self._floats([operation.result, written])
+        outputs = self._worth_a_pass(operation, [operation.result, written])
+        stays_finite = bool(outputs) and self._stays_finite(operation, traits, outputs[0].dtype)
         loss = None
         for at, output in enumerate(outputs):
-            if tensors.is_finite(output):
+            if stays_finite or tensors.is_finite(output):
                 if tensors.fills_memory(output):
                     self._notes[tensors.memory(output)] = _FINITE
                 if traits.clamps and self.faults_written:
@@ -197,8 +228,33 @@ class Origins:
         return loss
 
     def _floats(self, values: Iterable[Any]) -> list[Any]:
-        distinct = {id(value): value for value in _flat(values)}.values()
-        return [each for each in map(self._tensors.floats, distinct) if each is not None]
+        found: dict[int, Any] = {}
+        for value in _flat(values):
+            if id(value) not in found:
+                found[id(value)] = self._tensors.floats(value)
+        return [each for each in found.values() if each is not None]
+
+    def _worth_a_pass(self, operation: Operation, values: Iterable[Any]) -> list[Any]:
+        wanted, found = self.parameters_in_update, self._floats(values)
+        if wanted is None or operation.phase != OPTIMIZER:
+            return found
+        return [each for each in found if self._tensors.memory(each) in wanted]
+
+    def _stays_finite(self, operation: Operation, traits: _Traits, dtype: Any) -> bool:
+        """Whether its inputs were finite in this `dtype`, and it can make nothing else of such."""
+        inputs = operation.args
+        if traits.name in _SHRINKS_BY:
+            if operation.kwargs or len(inputs) != 2 or type(inputs[1]) not in (int, float):
+                return False
+            if not _SHRINKS_BY[traits.name](abs(inputs[1])):
+                return False
+        elif not traits.keeps_finite:
+            return False
+        notes, memory = self._notes, self._tensors.memory
+        found = self._floats([inputs, list(operation.kwargs.values())])
+        return bool(found) and all(
+            each.dtype == dtype and notes.get(memory(each)) is _FINITE for each in found
+        )
 
     def _note_unread(self, operation: Operation, traits: _Traits) -> None:
         """For memory that is written later, and out of sight."""
@@ -284,9 +340,7 @@ class Origins:
                 cause = causes.of_gradient(site.operation, case.output, cause)
         if parent is not None and not cause.why:
             return replace(parent, is_fault=True)  # it arrived during this backward pass
-        birth = self._born(operation, Birth(case.value, site, cause, self.step, parent))
-        self.latest_gradient = birth
-        return birth
+        return self._born(operation, Birth(case.value, site, cause, self.step, parent))
 
     def _likeliest(self, spoilt: Sequence[_Input], output: Any) -> _Input:
         """The input that the output's values came from. `where` may have dropped another's."""
@@ -310,6 +364,8 @@ class Origins:
         self.reasons.setdefault((kind, birth.value, site), birth.cause.why)
         if site.phase == FORWARD and kind != MASK:
             self._forward_births[site.operation, site.source] = birth
+        if site.phase != FORWARD and birth.is_fault:
+            self.latest_gradient = birth
         if kind != MASK:
             self._on_birth(birth, operation)
         return birth

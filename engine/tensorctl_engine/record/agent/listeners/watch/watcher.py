@@ -36,6 +36,8 @@ _SECONDS_BETWEEN_STATES = 5
 # A rank that ends makes its launcher end the others, one of which may know more.
 _SECONDS_FOR_OTHER_RANKS, _SECONDS_FOR_THE_ORIGIN = 1, 15
 
+_SAMPLED_VALUES = 1 << 15
+
 _Event = TypeVar("_Event", bound=Callable[..., None])
 
 
@@ -149,7 +151,7 @@ class Watcher(Listener):
     def module_left(self, call: ModuleCall, result: Any) -> None:
         first = result[0] if isinstance(result, (tuple, list)) and result else result
         if (tensor := self._tensors.floats(first)) is not None:
-            least, most = self._tensors.extremes(tensor)
+            least, most = self._tensors.extremes(_leading_part(tensor))
             if math.isfinite(most - least):
                 self._history.add_size(self._steps.current, call.label, max(-least, most))
         if call.outer is None:
@@ -213,6 +215,7 @@ class Watcher(Listener):
                 birth = self._origins.birth_of(gradient, value, site)
                 self._origins.note(gradient, birth)
                 self._spoilt_gradient = self._spoilt_gradient or birth
+        self._origins.latest_gradient = self._spoilt_gradient
         if self._unseen:  # compiled code may update the weights too
             self._weights.suspect(by_values=True)
 
@@ -226,9 +229,14 @@ class Watcher(Listener):
         self._steps.optimizer_entered(optimizer)
         self._origins.step = self._steps.current
         self._weights.add_optimizer(optimizer)
+        if type(optimizer).__module__.partition(".")[0] == self.context.framework:
+            parameters = map(self._tensors.floats, self._tensors.updated_by(optimizer))
+            memories = {self._tensors.memory(each) for each in parameters if each is not None}
+            self._origins.parameters_in_update = memories
 
     @_while_watching
     def optimizer_left(self, optimizer: Any) -> None:
+        self._origins.parameters_in_update = self._origins.latest_gradient = None
         self._check_weights()
         self._replicas.publish(optimizer, self._steps.current, self.framework.rank())
         self._checked()
@@ -343,6 +351,19 @@ class Watcher(Listener):
                 name.endswith(files.FINDING) for name in os.listdir(self.context.folder)
             ):
                 time.sleep(0.1)
+
+
+def _leading_part(tensor: Any) -> Any:
+    """Enough of a tensor to show how large its values are, at a fraction of a pass."""
+    index, size = [], math.prod(tensor.shape)
+    if size <= _SAMPLED_VALUES:
+        return tensor
+    for length in tensor.shape:
+        size //= length
+        index.append(slice(max(1, _SAMPLED_VALUES // size)))
+        if size <= _SAMPLED_VALUES:
+            break
+    return tensor[tuple(index)]
 
 
 def _is_loss(call: ModuleCall) -> bool:
