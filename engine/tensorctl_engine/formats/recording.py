@@ -162,7 +162,7 @@ def as_recorded(checkpoint: Checkpoint, file: str) -> Checkpoint:
 
 def _upgraded(body: Json) -> Json:
     """Version 1, with what its names and notes imply."""
-    tensors, step, inputs_seen = [], 0, set()
+    tensors, step, inputs_seen = [], 0, set[str]()
     for each in body["tensors"]:
         name, role = re.sub(r"#\d+", "", each["name"]), Role.LAYER
         if name.endswith(".grad"):

@@ -70,7 +70,7 @@ class Journal:
 
     def _with_steps(self) -> Iterator[tuple[int, Event]]:
         """A step lasts until the main model is called again in the same way."""
-        step, called = 0, set()
+        step, called = 0, set[str]()
         for event in self._events:
             if "began" in event and "model" in event and self._is_main(event["model"]):
                 if event["began"] in called:

@@ -102,6 +102,18 @@ def test_a_square_output_that_is_transposed_is_a_fault():
     assert parted_at(*tapes) == "output"
 
 
+def test_an_output_in_another_order_passes_only_as_the_convention_of_a_whole_run():
+    def turned(model, names):
+        for name in names:
+            model.tape.values[name] = model.tape.values[name].swapaxes(1, 2).copy()
+        return model
+
+    last_ones = turned(Transformer()(), ["h.3", "head", "output"])
+    assert compared(last_ones, GOOD).divergence.kind == "shape"
+    floats = [name for name in GOOD.tape.values if not name.startswith("input")]
+    assert compared(turned(Transformer()(), floats), GOOD).passed
+
+
 def test_one_more_member_of_a_sequential_does_not_shift_the_pairs():
     x = np.random.default_rng(0).normal(size=(8, 8))
     layers = [("Linear", x), ("Tanh", np.tanh(x)), ("Linear", np.tanh(x) @ x)]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from tensorctl_engine.analysis.runs.steps import IncomparableRunsError
+from tensorctl_engine.formats.run_facts import Role
 from tests.analysis.runs.made_up_runs import TOKENS, Transformer, compared, parted_at, times
 
 ROW = TOKENS[:1]
@@ -83,3 +84,14 @@ def test_what_the_mask_hides_is_left_out_and_the_rest_is_not(kind):
 def test_a_prompt_that_is_not_in_the_batch_gets_no_verdict():
     with pytest.raises(IncomparableRunsError, match="different inputs"):
         compared(padded("left"), Transformer()(TOKENS[1:, :4] + 1, np.ones((1, 4), int)))
+
+
+def test_a_decoders_slice_is_found_beside_an_encoders_states():
+    states = np.random.default_rng(0).normal(size=(1, 9, 32))
+
+    class Decoder(Transformer):
+        def __call__(self, *arguments, **options):
+            self.tape.keep("input.encoder_outputs", states, Role.INPUT)
+            return super().__call__(*arguments, **options)
+
+    assert compared(Decoder()(ROW[:, :6]), Decoder()(ROW)).overlaps[0].sliced

@@ -37,7 +37,7 @@ class AxisOrder(NamedTuple):
         if not self.moves:
             return positions
         strides = Layout.dense(self.split).permuted(self.order).strides
-        return np.array(strides) @ np.array(np.unravel_index(positions, self.permuted))
+        return np.asarray(np.dot(strides, np.unravel_index(positions, self.permuted)))
 
     def undone(self, other: Tensor, shape: Shape) -> Tensor:
         """The other tensor, laid out as this one, whose shape is `shape`."""

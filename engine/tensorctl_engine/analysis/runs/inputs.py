@@ -151,10 +151,18 @@ def _data_pairs(actual: Inputs, expected: Inputs) -> list[tuple[RunTensor, RunTe
         [each for each in side if not is_auxiliary(each)] or list(side)
         for side in (actual, expected)
     )
-    pairs = _namesakes(ours, theirs) or list(product(ours, theirs))
+    if namesakes := _namesakes(ours, theirs):
+        return sorted(namesakes, key=_unlike_data)
+    pairs = list(product(ours, theirs))
     # Two runs of other data may still share a small input, such as a time step.
     largest = max((each.values.size for pair in pairs for each in pair), default=0)
     return [pair for pair in pairs if any(each.values.size == largest for each in pair)]
+
+
+def _unlike_data(pair: tuple[RunTensor, RunTensor]) -> tuple[bool, bool, int]:
+    """A slice is in the input whose shape differs: a decoder's tokens, not the encoder's states."""
+    ours, theirs = (each.values for each in pair)
+    return ours.shape == theirs.shape, ours.dtype.inexact, -ours.size
 
 
 def same_values(ours: Tensor, theirs: Tensor, *, reordered: bool) -> bool:

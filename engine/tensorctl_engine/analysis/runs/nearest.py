@@ -23,6 +23,7 @@ from tensorctl_engine.core.workspace import Array
 
 _SAMPLE_SIZE = 256
 _SOUGHT_AT_ONCE = 128
+_MOST_TWINS = 64
 # Among the candidates of one shape, how far from its own share of the run a tensor is sought.
 _REACH = 2048
 # Squared relative distances that differ by less are equal, as far as the product can tell.
@@ -119,7 +120,8 @@ def _matches(
         for (shape, way), (first, squares) in zip(ways, found, strict=True):
             tied = squares <= (least * (1 + 1e-9) + _RESOLUTION)[:, np.newaxis]
             for row in np.flatnonzero(tied.any(axis=1)).tolist():
-                twins = [candidates[shape][first + at] for at in np.flatnonzero(tied[row]).tolist()]
+                places = first + np.flatnonzero(tied[row])[:_MOST_TWINS]
+                twins = [candidates[shape][at] for at in places.tolist()]
                 chosen = next((t for t in twins if t.of.name == batch[row].of.name), twins[0])
                 distance = float(least[row]) ** 0.5
                 owners = [twin.of for twin in twins]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import product
 
 from tensorctl_engine.analysis.runs.axes import axis_orders, unmoved
@@ -45,6 +46,8 @@ class StepLinks:
         self._add(self._by_value())
         self._add(self._gradients())
         self.links.sort(key=lambda link: link.guide.of.position)
+        if marks_outputs and not self._has_other_order():
+            self.links = list(filter(None, map(_unless_turned_output, self.links)))
 
     def parts(self, side: Side, tensors: Iterable[RunTensor]) -> list[Part]:
         return [part for each in tensors for part in self.overlap.windows[side].parts(each)]
@@ -66,6 +69,14 @@ class StepLinks:
     ) -> list[Match]:
         parts = self.parts(self._guide, sought), self.parts(self._guide.other, among)
         return list(nearest(*parts, self.overlap.visible, turn_squares=turn_squares).values())
+
+    def _has_other_order(self) -> bool:
+        """Whether one run keeps its axes in another order from the start, as a convention."""
+        layers = (
+            link for link in self.links if link.guide.of.role == Role.LAYER and link.plausible
+        )
+        first = next(layers, None)
+        return self.overlap.reordered or bool(first and first.way and first.way.moves)
 
     def _add(self, links: Iterable[Link]) -> None:
         for link in list(links):
@@ -216,6 +227,14 @@ class StepLinks:
                 partner := theirs.get(partners[layer] + ours.name.removeprefix(layer))
             ):
                 yield from (self.link(m, certain=True) for m in self._nearest([ours], [partner]))
+
+
+def _unless_turned_output(link: Link) -> Link | None:
+    """Its caller would read the wrong elements. A namesake then differs in shape."""
+    is_output = link.guide.of.role == Role.OUTPUT
+    if not (is_output and link.way and link.way.moves):
+        return link
+    return replace(link, way=None) if link.named else None
 
 
 def _is_turned(namesakes: Namesakes) -> bool:

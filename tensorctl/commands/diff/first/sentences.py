@@ -173,8 +173,8 @@ def scope_lines(result: RunsDiff) -> Iterator[Line]:
     if nonfinite := next((link for link in result.followed if _shares_nonfinite(link)), None):
         yield Line(f"both runs have NaN or infinity in {_label(nonfinite)}", "warn")
     if not any(run.recorded for run in result.runs) and len(result.followed) > 1:
-        side = result.followed[0].guide_side.name
-        yield Line(f"neither side is a recording, so the order is taken from {side}", "warn")
+        guide = result.followed[0].guide_side.name
+        yield Line(f"neither side is a recording, so the order is taken from {guide}", "warn")
 
 
 def _number_of(overlap: object, result: RunsDiff) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from ...events import FORWARD, Context, Listener, ModuleCall, Operation
@@ -61,7 +62,7 @@ class Recorder(Listener):
             self._begin(call, args, kwargs)
         elif isinstance(outer := call.outer.state, _Saved):
             call.model.calls[call.name] += 1
-            given = self.writer.tensors_in([args, kwargs], "")
+            given = self.writer.tensors_in(args[0] if args else kwargs, "")
             sources = self.writer.save_source(call.model, call.name, given[0][1]) if given else []
             call.state = _Saved(sources, outer.with_operations or self._wants_operations(call))
 
@@ -103,6 +104,7 @@ class Recorder(Listener):
     def _save_outputs(self, call: ModuleCall, result: Any) -> None:
         writer, module, kind = self.writer, call.name or "output", type(call.module).__name__
         tensors = writer.tensors_in(result, module)
+        weight = vars(call.module).get("_parameters", {}).get("weight")
         for name, tensor in tensors:
             awaits = self._choices.gradients and self.framework.wants_gradient(tensor)
             number = writer.save(
@@ -114,7 +116,7 @@ class Recorder(Listener):
                 made_by=kind,
                 # An outermost module's result is that of a module inside it, or else its own.
                 sources=call.state.sources if call.outer else writer.source_number(tensor),
-                weight_rounding=_weight_rounding(call.module),
+                weight_rounding=_weight_rounding(type(call.module), type(weight)),
                 awaits=awaits or None,
             )
             if number and awaits:
@@ -166,20 +168,21 @@ class Recorder(Listener):
         for name, module in modules:
             if any(name.startswith(f"{outer}.") or not outer for outer in sealed):
                 continue
-            is_container = type(module).forward is framework.Module.forward
-            was_called = (model.name_of(module) or name) in active
             if how := framework.sealed(module):
                 sealed[name] = how
-            elif not (is_container or was_called) and self.writer.wants(model, name):
+                continue
+            is_container = type(module).forward is framework.Module.forward
+            was_called = (model.name_of(module) or name) in active
+            if not (is_container or was_called) and self.writer.wants(model, name):
                 idle.append(name)
         self.writer.spool.log(idle=idle, sealed=sealed, of=model.number)
 
 
-def _weight_rounding(module: Any) -> float | None:
-    kind, weight = type(module), vars(module).get("_parameters", {}).get("weight")
-    from_a_library = kind.__module__.startswith(("torch.ao.", "bitsandbytes."))
-    classes = f"{kind.__module__}.{kind.__name__} " if from_a_library else ""
-    classes += type(weight).__name__
+@cache
+def _weight_rounding(module_class: type, weight_class: type) -> float | None:
+    classes = weight_class.__name__
+    if module_class.__module__.startswith(("torch.ao.", "bitsandbytes.")):
+        classes += f" {module_class.__module__}.{module_class.__name__}"
     return next((error for pattern, error in _WEIGHT_ROUNDINGS if pattern.search(classes)), None)
 
 

@@ -20,7 +20,7 @@ from .nan import holds_nan
 from .setup import made_with
 
 _FINGERPRINT_PIECES = 16
-_FINGERPRINT_PIECE_BYTES = 256
+_FINGERPRINT_PIECE_BYTES = 255
 # The count of left-out calls is logged as it grows, in case the process is killed.
 _CALLS_LOGGED_AT_ONCE = 16
 _SECONDS_BETWEEN_COUNTS = 1
@@ -125,6 +125,8 @@ class Writer:
         self.spool.log(left_out=list(self._left_out.items()))
 
     def tensors_in(self, nest: Any, name: str) -> list[tuple[str, Any]]:
+        if isinstance(nest, self._framework.Tensor):
+            return [(name, nest)]
         return [each for each in leaves(nest, name) if isinstance(each[1], self._framework.Tensor)]
 
     def wants(self, model: ModelLike, *names: str) -> bool:
@@ -226,7 +228,8 @@ class Writer:
 def _fingerprint(values: Values) -> Hashable:
     """Identity would miss a change in place, and a copy."""
     data, checksum = values.data, 0
-    step = max(data.nbytes // _FINGERPRINT_PIECES, _FINGERPRINT_PIECE_BYTES) + 1
+    # An odd step falls in step with no axis.
+    step = max(data.nbytes // _FINGERPRINT_PIECES, _FINGERPRINT_PIECE_BYTES) | 1
     for start in range(0, data.nbytes, step):
-        checksum = zlib.crc32(data[start : start + _FINGERPRINT_PIECE_BYTES + 1], checksum)
+        checksum = zlib.crc32(data[start : start + _FINGERPRINT_PIECE_BYTES], checksum)
     return values.dtype, tuple(values.shape), checksum
