@@ -31,14 +31,16 @@ def run(folder: Path, nbytes: int = GIB) -> Iterator[Row]:
         _write(path, kinds, blocks)
         save_file({f"t{at}": weight for at in range(len(kinds))}, original)
         os.sync()
-        ours = time_process(tensorctl("diff", path, original, "--json"))
+        ours = time_process(tensorctl("diff", path, original))
+        measured = time_process(tensorctl("diff", path, original, "--json"))
         theirs = time_process([*PEER, path, original])
-        rows = {row["name"]: row for row in json.loads(ours.output)["tensors"]}
+        rows = {row["name"]: row for row in json.loads(measured.output)["tensors"]}
         for name, rel_l2, _ in map(str.split, theirs.output.splitlines()):
             np.testing.assert_equal(rows[name]["verdict"], "quantized")
             np.testing.assert_allclose(rows[name]["rel_l2"], float(rel_l2), 1e-3)
         job = f"diff {path.stat().st_size / 1e9:.1f} GB {label} against bfloat16"
         yield versus(job, ours, {"gguf-py": theirs})
+        yield versus(f"{job}, with distances", measured, {"gguf-py": theirs})
     ours = time_process(tensorctl("inspect", path, "--no-stats"))
     job = f"inspect --no-stats, vocabulary of {VOCABULARY:,}"
     yield versus(job, ours, {"GGUFReader": time_process([*PEER, path])})

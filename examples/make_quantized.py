@@ -1,4 +1,4 @@
-"""Writes the files that docs/quantized.md names: python examples/make_quantized.py"""
+"""Writes the files that docs/reference/encodings.md names: python examples/make_quantized.py"""
 
 import json
 from pathlib import Path

@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from tensorctl_engine.analysis.diff.quantized import columns, compare_quantized
+from tensorctl_engine.analysis.diff.quantized import compare_quantized
+from tensorctl_engine.analysis.diff.quantized.columns import Columns
 from tensorctl_engine.analysis.diff.quantized.encoders import limits_of
 from tensorctl_engine.analysis.diff.quantized.ggml_limits import TYPES
 from tensorctl_engine.analysis.diff.quantized.survey import Survey
@@ -132,7 +133,7 @@ FAULTS: dict[str, Callable[[Array], Array]] = {
     "tripled column": lambda weight: _with_column(weight, 3),
     "halved row": _with_row_halved,
 }
-FACTORS = (1.03, 1.12, 1.25, 1.4)
+FACTORS = (1.03, 1.06, 1.12, 1.2, 1.3, 1.5)
 
 
 def passes(tensor: Tensor, original: Array) -> bool:
@@ -152,7 +153,9 @@ def measures(tensor: Tensor, weight: Array) -> dict[str, Array]:
         lost, held = (np.linalg.norm(each.reshape(-1, size), axis=1) for each in (error, weight))
         found[name] = (lost - limits.floor * size**0.5).clip(0) / held.clip(1e-30)
     if survey.column_sums is not None:
-        found["column"] = columns.gains_of(survey.column_sums)[0]
+        found["row gain"] = np.abs(tensor.numpy()).sum(axis=1) / np.abs(weight).sum(axis=1)
+        found["gain"], median = Columns.of(survey.column_sums)
+        found["median_slope"] = np.array([median], float)
     return found
 
 
@@ -177,10 +180,13 @@ def report(kind: str, weighted: bool, cases: Sequence[Case]) -> str:
         f"{name} {every[name].max():.3g} of {getattr(limits.noise, name)}"
         for name in ("tensor", "row", "block")
     ]
-    for name, allowed in (("slope", limits.noise.slope), ("column", limits.column_gain)):
+    ranges = {"slope": limits.noise.slope, **(limits.columns._asdict() if limits.columns else {})}
+    for name, allowed in ranges.items():
         if allowed:
             low, high = np.nanmin(every[name]), np.nanmax(every[name])
             worst.append(f"{name} {low:.3f} to {high:.3f} of {allowed[0]} to {allowed[1]}")
+    if limits.least_row_gain:
+        worst.append(f"row gain {np.nanmin(every['row gain']):.3f} of {limits.least_row_gain}")
     missed = ", ".join(f"{name} {count}" for name, count in misses.items() if count)
     return (
         f"{kind}{' with an importance matrix' if weighted else ''}: {', '.join(worst)}\n"

@@ -4,7 +4,7 @@ import pytest
 
 from tensorctl_engine.analysis.diff.compare import compare
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
-from tensorctl_engine.analysis.diff.quantized import survey
+from tensorctl_engine.analysis.diff.quantized import compare_quantized, survey
 from tensorctl_engine.analysis.rules.views import rearranged
 from tensorctl_engine.core.storage import HostStorage
 from tensorctl_engine.core.tensor import share_array
@@ -31,8 +31,10 @@ BLOCKS = {
 CODEBOOKS = [key for key in BLOCKS if key[0].startswith(("IQ1", "IQ2", "IQ3"))]
 SEARCHED = [(kind, True) for kind in ("Q4_0", "Q4_1", "Q5_0", "Q5_1")]
 NEAREST = [key for key in BLOCKS if key not in CODEBOOKS + SEARCHED]
-CALIBRATED = ["awq", "gptq3", "gptq4", "gptq8"]
-ROUNDED = [name for name in DECODED if name not in (*CALIBRATED, "gpt_oss")]
+KEEP_SIGNS = [key for key in CODEBOOKS if not key[0].startswith("IQ1")]
+KEEP_EVERY_SIGN = [key for key in KEEP_SIGNS if key[0].endswith("_S")]
+CALIBRATED = ["awq", "gptq3", "gptq4", "gptq8", "gptqmodel4"]
+ROUNDED = [name for name in DECODED if not name.startswith(("awq", "gpt", "bnb_ragged"))]
 
 
 def ggml(kind, weighted=False, blocks=None):
@@ -118,10 +120,64 @@ def test_three_percent_is_found(key, factor):
         assert why.startswith(f"scaled: ACTUAL is about {slope:.3g} times EXPECTED")
 
 
-@pytest.mark.parametrize("key", NEAREST, ids=str)
+@pytest.mark.parametrize("key", [*NEAREST, *SEARCHED, *KEEP_EVERY_SIGN], ids=str)
 def test_a_fine_tune_under_the_noise_is_found(key):
-    tuned = WIDE + np.random.default_rng(0).normal(0, 0.01 * WIDE.std(), WIDE.shape)
-    assert failure(ggml(*key), tuned.astype("float32"))
+    original = np.tile(WIDE, (4, 1))
+    tuned = original + np.random.default_rng(0).normal(0, 0.01 * WIDE.std(), original.shape)
+    assert failure(ggml(*key, np.tile(BLOCKS[key], (4, 1))), tuned.astype("float32"))
+
+
+@pytest.mark.parametrize("key", KEEP_SIGNS, ids=str)
+def test_a_column_with_the_other_sign_is_found(key):
+    negated = WIDE * np.where(np.arange(512) == 9, -1, 1).astype("float32")
+    assert "columns 0 to 255" in failure(
+        ggml(*key, np.tile(BLOCKS[key], (2, 1))), np.tile(negated, (2, 1))
+    )
+
+
+@pytest.mark.parametrize("key", KEEP_SIGNS, ids=str)
+def test_a_column_or_a_row_that_keeps_only_its_signs_is_found(key):
+    tensor, original = ggml(*key, np.tile(BLOCKS[key], (8, 1))), np.tile(WIDE, (8, 1))
+    assert judged(tensor, original).passed
+    doubled = original.copy()
+    doubled[2] *= 2
+    assert "row 2 of ACTUAL" in failure(tensor, doubled)
+    # Where the values are at their smallest, the originals are as large as their neighbours.
+    values = np.abs(tensor.numpy())
+    column = int(values.mean(axis=0).argmin())
+    neighbours = values[:, column // 16 * 16 :][:, :16]
+    original[:, column] = np.copysign(neighbours.max(axis=1), original[:, column])
+    assert f"column {column} of ACTUAL are too small" in failure(tensor, original)
+
+
+@pytest.mark.parametrize("key", SEARCHED, ids=str)
+def test_two_values_out_of_order_are_found(key):
+    original = WIDE.copy()
+    order = 32 + original[4, 32:64].argsort()
+    original[4, order[[8, 24]]] = original[4, order[[24, 8]]]
+    assert "row 4, columns 32 to 63" in failure(ggml(*key), original)
+
+
+@pytest.mark.parametrize("key", [*SEARCHED, *KEEP_SIGNS], ids=str)
+def test_order_and_signs_allow_for_an_original_that_was_rounded(key):
+    finer = WIDE * np.random.default_rng(0).uniform(1 - 2**-9, 1 + 2**-9, WIDE.shape).astype("f")
+    assert judged(ggml(*key), finer).passed
+
+
+@pytest.mark.parametrize("key", BLOCKS, ids=str)
+def test_nothing_vouches_for_iq1_but_its_own_decoding(key):
+    assert bool(judged(ggml(*key), WIDE).doubt) == key[0].startswith("IQ1")
+    assert not judged(ggml(*key), ggml(*key).numpy()).doubt
+
+
+@pytest.mark.parametrize("key", BLOCKS, ids=str)
+def test_the_verdict_is_the_same_without_distances(key):
+    tensor, chance = ggml(*key), np.random.default_rng(0)
+    nudged, with_nan = WIDE + chance.normal(0, 3e-4, WIDE.shape).astype("f"), WIDE.copy()
+    with_nan[1, 1] = np.nan
+    for original in map(share_array, (WIDE, WIDE * 1.03, nudged, with_nan, tensor.numpy())):
+        quick, full = (compare_quantized(tensor, original, distances=d) for d in (False, True))
+        assert (quick.verdict, quick.why, quick.doubt) == (full.verdict, full.why, full.doubt)
 
 
 def test_one_wrong_code_is_found():
@@ -315,6 +371,22 @@ def test_a_float16_scale_may_be_subnormal(tmp_path):
     parts = int8_rows(weight, "float16")
     parts["weight_scale"][5] *= 1.1
     assert "row 5 of ACTUAL" in failure(joined(parts, tmp_path).tensor, weight)
+
+
+@pytest.mark.parametrize(("size", "passes"), [(1e-5, True), (1e-2, False)])
+def test_a_stand_in_for_a_scale_suits_only_values_whose_scale_underflowed(tmp_path, size, passes):
+    weight = WEIGHT.astype("float32")
+    weight[5] *= size
+    scales = (abs(weight).max(axis=1, keepdims=True) / 448).astype("float16")
+    scales[5] = 2**-7
+    parts = {"weight": (weight / scales).astype("float8_e4m3fn"), "weight_scale": scales}
+    assert judged(joined(parts, tmp_path).tensor, weight).passed == passes
+
+
+def test_an_overall_scale_under_which_every_scale_underflows_fails(tmp_path):
+    parts = {name: np.zeros_like(part) for name, part in parts_of("nvfp4").items()}
+    parts["weight_global_scale"] += 1e-3
+    assert failure(joined(parts, tmp_path).tensor, WEIGHT)
 
 
 def test_one_clipped_outlier_is_no_factor_on_the_whole():

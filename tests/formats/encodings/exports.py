@@ -10,7 +10,7 @@ from tensorctl_engine.formats.encodings.dequantize import dequantize
 from tests.formats.samples import FIXTURES, by_name
 
 FOLDER = FIXTURES / "quantized"
-DECODED = by_name(FOLDER / "decoded.safetensors")
+DECODED = by_name(FOLDER / "decoded.safetensors") | by_name(FOLDER / "decoded_more.safetensors")
 ORIGINALS = {name: s.tensor.numpy() for name, s in by_name(FOLDER / "original.safetensors").items()}
 
 
@@ -28,17 +28,25 @@ def parts_of(export):
 
 
 def config_of(export):
-    return json.loads((FOLDER / export / "config.json").read_bytes())["quantization_config"]
+    model = json.loads((FOLDER / export / "config.json").read_bytes())
+    return model.get("quantization_config") or model["quantization"]
 
 
-def checkpoint_of(parts, folder, config=None):
+def metadata_of(export):
+    return open_checkpoint(str(FOLDER / export)).metadata
+
+
+def checkpoint_of(parts, folder, config=None, metadata=None):
     """As if these arrays had been saved in `folder`, beside that quantization_config."""
     if config is not None:
-        (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+        is_mlx = "scales" in parts and "qweight" not in parts
+        key = "quantization" if is_mlx else "quantization_config"
+        (folder / "config.json").write_text(json.dumps({key: config}))
     file = str(folder / "model.safetensors")
     (folder / "model.safetensors").touch()
     arrays = {f"layer.{name}": share_array(np.asarray(part)) for name, part in parts.items()}
-    return Checkpoint([SavedTensor(file, name, tensor) for name, tensor in arrays.items()])
+    tensors = [SavedTensor(file, name, tensor) for name, tensor in arrays.items()]
+    return Checkpoint(tensors, metadata or {})
 
 
 def joined(parts, folder, config=None):

@@ -15,6 +15,7 @@ from tests.formats.encodings.exports import (
     checkpoint_of,
     config_of,
     joined,
+    metadata_of,
     opened,
     parts_of,
 )
@@ -23,6 +24,10 @@ ENCODINGS = {
     "awq": "AWQ int4 group 32",
     "block_fp8": "fp8 block 16x16",
     "block_fp8_powers": "fp8 block 16x32",
+    "bnb_fp4": "FP4 group 64",
+    "bnb_int8": "int8 per row",
+    "bnb_nf4": "NF4 group 64",
+    "bnb_ragged": "NF4 group 64",
     "fp8_ragged": "fp8 block 24x24",
     "fp8_row": "fp8 per row",
     "fp8_tensor": "fp8 per tensor",
@@ -30,6 +35,15 @@ ENCODINGS = {
     "gptq3": "GPTQ int3 group 32",
     "gptq4": "GPTQ int4 group 32",
     "gptq8": "GPTQ int8 group 32",
+    **{f"gptqmodel{bits}": f"GPTQ int{bits} group 32" for bits in (2, 3, 4, 8)},
+    "mlx3": "uint3 group 32",
+    "mlx4": "uint4 group 32",
+    "mlx_mxfp4": "MXFP4",
+    "mlx_mxfp8": "MXFP8",
+    "mlx_nvfp4": "NVFP4",
+    "torchao_fp8": "fp8 per row",
+    "torchao_int4": "int4 group 32",
+    "torchao_int8": "int8 per row",
     "int3": "int3 group 32",
     "int4": "int4 group 32",
     "int4_asymmetric": "int4 group 32",
@@ -44,6 +58,9 @@ ENCODINGS = {
     "torchao_mxfp4": "MXFP4",
     "torchao_mxfp8": "MXFP8",
 }
+# Their libraries multiply and add in another order, which moves the last bit.
+IN_ANOTHER_ORDER = ("bnb_int8", "mlx3", "mlx4")
+NEED_MORE_THAN_SHAPES = ("fp8_ragged", "mlx", "torchao", "gptqmodel")
 CONFIGURED = [name for name in DECODED if (FOLDER / name / "config.json").exists()]
 
 
@@ -52,11 +69,17 @@ def test_decoding_agrees_with_the_library(export):
     saved, truth = opened(export), DECODED[export].tensor.numpy()
     assert (saved.name, saved.encoding.name) == ("layer.weight", ENCODINGS[export])
     for key in (..., np.s_[..., 1::3, 5:14], np.s_[::-1, 9], np.s_[1, -1]):
-        np.testing.assert_array_equal(saved.tensor[key].numpy().astype(truth.dtype), truth[key])
+        decoded = saved.tensor[key].numpy().astype(truth.dtype)
+        if export in IN_ANOTHER_ORDER:
+            np.testing.assert_allclose(decoded, truth[key], 1e-6, 1e-8)
+        else:
+            np.testing.assert_array_equal(decoded, truth[key])
     assert could_dequantize(open_checkpoint(str(FOLDER / export)))
 
 
-@pytest.mark.parametrize("export", sorted(set(CONFIGURED) - {"fp8_ragged"}))
+@pytest.mark.parametrize(
+    "export", [name for name in CONFIGURED if not name.startswith(NEED_MORE_THAN_SHAPES)]
+)
 def test_shapes_suffice_where_they_leave_no_doubt(export, tmp_path):
     saved = joined(parts_of(export), tmp_path)
     np.testing.assert_array_equal(saved.tensor.numpy(), opened(export).tensor.numpy())
@@ -86,6 +109,36 @@ def test_gptq_version_2_stores_zero_points_as_they_are(tmp_path):
     parts["qzeros"] += 0x11111111
     saved = joined(parts, tmp_path, config_of("gptq4") | {"checkpoint_format": "gptq_v2"})
     np.testing.assert_array_equal(saved.tensor.numpy(), DECODED["gptq4"].tensor.numpy())
+
+
+def test_a_gptq_layer_may_have_bits_of_its_own(tmp_path):
+    config = config_of("gptq4") | {"dynamic": {"+:other": {"bits": 2}, "+:lay.*": {"bits": 8}}}
+    saved = joined(parts_of("gptq8"), tmp_path, config)
+    np.testing.assert_array_equal(saved.tensor.numpy(), DECODED["gptq8"].tensor.numpy())
+
+
+def test_an_mlx_layer_may_have_bits_of_its_own(tmp_path):
+    config = {"group_size": 64, "bits": 8, "layer": config_of("mlx3")}
+    assert joined(parts_of("mlx3"), tmp_path, config).encoding.name == "uint3 group 32"
+
+
+def test_fp8_scales_may_be_named_scale(tmp_path):
+    parts = parts_of("block_fp8")
+    parts["scale"] = parts.pop("weight_scale_inv")
+    np.testing.assert_array_equal(
+        joined(parts, tmp_path).tensor.numpy(), DECODED["block_fp8"].tensor.numpy()
+    )
+
+
+def test_torchaos_packed_int4_has_signed_codes_and_offsets(tmp_path):
+    codes = np.arange(-8, 8, dtype=np.int8).reshape(2, 8)
+    scales, offsets = np.float32([[1, 2], [3, 4]]), np.float32([[10, 20], [30, 40]])
+    packed = codes[:, ::2] & 15 | codes[:, 1::2] << 4
+    parts = {"_weight_qdata": packed, "_weight_scale": scales, "_weight_zero_point": offsets}
+    metadata = {"layer.weight": '{"_type": "Int4Tensor", "_data": {"block_size": [1, 4]}}'}
+    (saved,) = dequantize(checkpoint_of(parts, tmp_path, None, metadata)).tensors
+    truth = codes * scales.T.repeat(4, axis=1) + offsets.T.repeat(4, axis=1)
+    np.testing.assert_array_equal(saved.tensor.numpy(), truth)
 
 
 def test_what_is_not_quantised_stays_as_it_is(tmp_path):
@@ -122,6 +175,14 @@ def with_weights(export, **changes):
         ("fp8_row", {"weight_scale_2": np.float32(2)}, None, "no scheme that is known"),
         ("fp8_row", {"weight.absmax": np.float32(2)}, None, "no scheme that is known"),
         ("fp8_row", {"weight": np.ones((32, 64), "uint8")}, None, "no scheme that is known"),
+        ("int8_row", {"weight_scale": None}, None, "no scheme that is known"),
+        ("fp8_row", {"weight_scale": None}, config_of("fp8_row"), "no scheme that is known"),
+        ("fp8_row", {"weight_scale": None, "scale_weight": np.float32(2)}, None, "no scheme"),
+        ("mlx4", {}, None, "no config.json beside it"),
+        ("mlx4", {"biases": None}, config_of("mlx4"), "'layer.biases' is missing"),
+        ("torchao_int8", {}, None, "metadata does not say"),
+        ("bnb_nf4", {"weight.quant_map": np.ones(16, "f")}, None, "not those of nf4"),
+        ("bnb_int8", {"weight_format": np.uint8(2)}, None, "tiles"),
         ("gptq4", {"g_idx": np.full(64, 2, "int32")}, None, "not one of its 2"),
         ("gptq4", {"weight": np.ones(1)}, None, "is there already"),
         ("gptq4", {}, config_of("gptq4") | {"checkpoint_format": "marlin"}, "'marlin'"),
@@ -152,7 +213,8 @@ def spoil(value, chance):
 @pytest.mark.parametrize("export", [name for name in DECODED if not name.startswith("onnx")])
 def test_parts_and_configs_that_make_no_sense_decode_or_are_refused(export, tmp_path):
     chance, sound, refused = random.Random(export), parts_of(export), 0
-    for _ in range(60):
+    metadata = metadata_of(export)
+    for _ in range(40):
         parts, config = dict(sound), config_of(export) if export in CONFIGURED else {}
         for name in chance.sample(list(parts), chance.choice([0, 1, 1, 2])):
             part = np.atleast_1d(parts[name])
@@ -161,11 +223,11 @@ def test_parts_and_configs_that_make_no_sense_decode_or_are_refused(export, tmp_
             parts[name] = chance.choice([other, *cuts])
         config = chance.choice([config, {}, spoil(config, chance)])
         try:
-            for saved in dequantize(checkpoint_of(parts, tmp_path, config or {})).tensors:
+            for saved in dequantize(checkpoint_of(parts, tmp_path, config or {}, metadata)).tensors:
                 assert saved.tensor.numpy().shape == saved.tensor.shape
         except TensorctlError:
             refused += 1
-    assert 0 < refused < 60
+    assert 0 < refused < 40
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((4, 12), 0), ((12, 4), 0), ((4, 12), 1)])

@@ -224,9 +224,10 @@ class _Reader:
         parts = Parts(
             codes=Field(self._shaped(stored.tensor, grouping.matrix)),
             scales=Field(self._shaped(scales, grouping.scales)),
-            zeros=zeros and Field(self._shaped(zeros, grouping.scales, repeats=True)),
             divisor=divisor,
         )
+        if zeros is not None:
+            parts = parts._replace(zeros=Field(self._shaped(zeros, grouping.scales, repeats=True)))
         name = encoding_name(kind, scales.dtype, grouping.group, grouping.matrix)
         self._method = grouping, divisor, is_rounded
         arithmetic = RoundedOnLoad if is_rounded else Scaled

@@ -61,7 +61,11 @@ def scaled_by(encoding: Encoding, limits: Limits, fit: Fit, side: Side) -> Why:
     if noise and noise.slope and fit.squared_sine > (noise.tensor / 10) ** 2:
         low, high = (end + noise.lean * fit.squared_sine for end in noise.slope)
         verdict = f"where {encoding.name} gives {low:.3g} to {high:.3g}"
-    detail = f"{side.name} is about {fit.slope:.3g} times {side.other.name}, {verdict}"
+    return scaled(fit.slope, verdict, side)
+
+
+def scaled(slope: float, verdict: str, side: Side) -> Why:
+    detail = f"{side.name} is about {slope:.3g} times {side.other.name}, {verdict}"
     return Why(WhyKind.SCALED, detail)
 
 
@@ -75,12 +79,6 @@ def scale_too_large(encoding: Encoding, group: Index, peak: float) -> Why:
         f"the scale of {_place(encoding, rows, columns)} is too large for its values, which reach "
         f"only level {peak:.3g} of {encoding.name}",
     )
-
-
-def column_astray(encoding: Encoding, column: int, gain: float, side: Side) -> Why:
-    size = "small" if gain < 1 else "large"
-    detail = f"the values in column {column} of {side.name} are too {size} for {encoding.name}"
-    return Why(WhyKind.CONFINED, detail)
 
 
 def unbounded(cause: str) -> Why:

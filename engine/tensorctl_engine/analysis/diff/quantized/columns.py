@@ -1,9 +1,12 @@
-"""The test of each column's magnitudes, for codebooks, whose other tests see only signs and rows.
+"""The tests of columns, for codebooks, whose other tests see only signs and rows.
 
-An importance matrix may have the encoder change every sign of a column, so signs are left out.
+An importance matrix may have the encoder give up on some columns, and change all their signs.
+So each column is tested by its magnitudes alone, and the tensor's factor by the median column.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,48 +15,49 @@ from tensorctl_engine.core.workspace import Array
 
 # So many values share a scale, or twice as many do.
 _SUB_BLOCK = 16
-# How far chance may move a column's gain, times the root of the number of rows.
-_CHANCE = 2.0
+# With fewer values of full weight in a column, or fewer such columns, chance would decide.
+_FEWEST_VALUES, _FEWEST_COLUMNS = 12, 64
 # The largest ratio of a value to its original that is counted, so that no one row decides.
 _MOST_GAIN = 3.0
 
 
 def column_sums(pair: Compared, floor: float) -> Array:
-    """Three rows, which add up from patch to patch: each column's weighted gains, their weights
-    and the squares of these. `floor` is the error that any value may have.
-    """
-    shape = pair.original.shape
-    values = np.abs(pair.patch.values).reshape(-1, _SUB_BLOCK)
-    wanted = np.abs(pair.original).reshape(values.shape)
-    # No level is 0, and none is larger than the largest, so neither is any right value.
-    least, most = _folded(values, np.minimum), _folded(values, np.maximum)
-    wanted.clip(least, most, out=wanted)
-    weights = (wanted / most) ** 2
-    usable = np.broadcast_to(least > floor, values.shape)
+    """What `Columns.of` takes, and adds up from patch to patch. Any value may be `floor` off."""
+    values, original = pair.patch.values, pair.original
+    sizes = np.abs(values).reshape(-1, _SUB_BLOCK)
+    # No level is 0, and none is beyond the last, so neither is any right value.
+    least, most = _of_each_row(sizes, np.minimum), _of_each_row(sizes, np.maximum)
+    wanted = np.abs(original).reshape(sizes.shape).clip(least, most)
+    usable = np.broadcast_to(least > floor, sizes.shape).reshape(values.shape)
     if pair.known is not None:
-        usable = usable & pair.known.reshape(values.shape)
-    gains = np.where(usable, np.minimum(values / wanted, _MOST_GAIN) * weights, 0).reshape(shape)
-    weights = np.where(usable, weights, 0).reshape(shape)
-    return np.array([gains.sum(0), weights.sum(0), np.vecdot(weights, weights, axis=0)])
+        usable = usable & pair.known
+    gains = np.minimum(sizes / wanted, _MOST_GAIN).reshape(values.shape)
+    weights = np.square(wanted / most).reshape(values.shape)
+    if not usable.all():
+        gains, weights, values, original = (
+            np.where(usable, each, 0) for each in (gains, weights, values, original)
+        )
+    factors = (gains, weights), (weights, weights), (values, original), (original, original)
+    return np.array([weights.sum(0), *(np.einsum("ij,ij->j", *two) for two in factors)])
 
 
-def _folded(rows: Array, pick: np.ufunc) -> Array:
-    """The least or the most of each row. NumPy's own reduction is slow along short rows."""
+def _of_each_row(rows: Array, pick: np.ufunc) -> Array:
+    """The least or the most. NumPy's own reduction is slow along short rows."""
     flat = rows.reshape(-1)
     while flat.size > len(rows):
         flat = pick(flat[::2], flat[1::2])
     return flat[:, np.newaxis]
 
 
-def gains_of(sums: Array) -> tuple[Array, Array]:
-    """Each column's gain, and how far chance may have moved it. NaN where it has no value."""
-    gains, weights, squares = sums
-    with np.errstate(all="ignore"):
-        return gains / weights, _CHANCE * np.sqrt(squares) / weights
+class Columns(NamedTuple):
+    gains: Array  # from each one's original magnitudes to its values'; NaN where it has too few
+    median_slope: float | None
 
-
-def stray_column(sums: Array, allowed: tuple[float, float]) -> tuple[int, float] | None:
-    """The first column whose gain is out of that range, with its gain."""
-    (low, high), (gains, chance) = allowed, gains_of(sums)
-    stray = np.flatnonzero((gains + chance < low) | (gains - chance > high))
-    return (int(stray[0]), float(gains[stray[0]])) if stray.size else None
+    @classmethod
+    def of(cls, sums: Array) -> Columns:
+        weights, gains, squared_weights, products, squares = sums
+        with np.errstate(all="ignore"):
+            counted = weights * weights / squared_weights >= _FEWEST_VALUES
+            slopes = (products / squares)[counted & (squares > 0)]
+            median = float(np.median(slopes)) if slopes.size >= _FEWEST_COLUMNS else None
+            return cls(np.where(counted, gains / weights, np.nan), median)

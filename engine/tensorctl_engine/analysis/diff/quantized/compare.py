@@ -8,12 +8,12 @@ from math import prod
 import numpy as np
 
 from tensorctl_engine.analysis.diff.quantized import causes
-from tensorctl_engine.analysis.diff.quantized.columns import stray_column
+from tensorctl_engine.analysis.diff.quantized.columns import Columns
 from tensorctl_engine.analysis.diff.quantized.encoders import limits_of
 from tensorctl_engine.analysis.diff.quantized.limits import BFLOAT16_ROUNDING, Limits
 from tensorctl_engine.analysis.diff.quantized.peaks import are_too_low
 from tensorctl_engine.analysis.diff.quantized.survey import Found, Survey, Watch
-from tensorctl_engine.analysis.diff.quantized.whole import fault_of_the_whole
+from tensorctl_engine.analysis.diff.quantized.whole import fault_of_columns, fault_of_the_whole
 from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.views import reshaped
 from tensorctl_engine.backends.host.judge import Judge
@@ -103,9 +103,8 @@ def _fault_in_no_value(
     encoding = quantized.storage.encoding
     if why := fault_of_the_whole(encoding, limits, found.fit, side, tallied):
         return why
-    if limits.column_gain and survey.column_sums is not None:
-        stray = stray_column(survey.column_sums, limits.column_gain)
-        return stray and causes.column_astray(encoding, *stray, side)
+    if limits.columns and survey.column_sums is not None and not _is_own_decoding(found):
+        return fault_of_columns(encoding, limits.columns, Columns.of(survey.column_sums), side)
     if not limits.rounding or survey.peaks is None:
         return None
     too_low = are_too_low(survey.peaks, limits.rounding)
@@ -124,14 +123,18 @@ def _passed(encoding: Encoding, limits: Limits, found: Found, judge: Judge) -> C
     verdict = Verdict.ROUNDED if limits.is_calibrated else Verdict.QUANTIZED
     if found.tally.identical:
         verdict = Verdict.IDENTICAL
-    is_own_decoding = found.fit.distance <= BFLOAT16_ROUNDING * found.fit.length
     doubt = None
-    if not (limits.tests_each_value or limits.is_calibrated or is_own_decoding):
+    if not (limits.tests_each_value or limits.is_calibrated or _is_own_decoding(found)):
         doubt = (
             f"no fault was found, but {encoding.name} loses so much that a fine-tune would pass "
             f"too; leave such tensors out with {option('skip')}, or give {option('max_rel_l2')}"
         )
     return Comparison(verdict, found.tally.actual_finite, judge, found.tally, doubt=doubt)
+
+
+def _is_own_decoding(found: Found) -> bool:
+    """Whether the other side is this very tensor, as its library decodes it."""
+    return found.fit.distance <= BFLOAT16_ROUNDING * found.fit.length
 
 
 def _encoding(tensor: Tensor) -> Encoding | None:

@@ -15,7 +15,7 @@ from tensorctl_engine.analysis.diff.quantized.limits import (
     Limits,
 )
 from tensorctl_engine.analysis.diff.quantized.nearest import misrounded
-from tensorctl_engine.analysis.diff.quantized.noise import too_noisy
+from tensorctl_engine.analysis.diff.quantized.noise import too_faint, too_noisy
 from tensorctl_engine.analysis.diff.quantized.order import out_of_order, wrong_signs
 from tensorctl_engine.analysis.diff.quantized.peaks import are_too_low, peaks_of
 from tensorctl_engine.core.workspace import Array, Workspace
@@ -31,11 +31,11 @@ class Judged(NamedTuple):
 
 def judge_patch(pair: Compared, encoding: Encoding, limits: Limits, workspace: Workspace) -> Judged:
     """The values that `pair` knows must be finite on both sides."""
-    flags = np.zeros(pair.error.shape, np.bool_)
+    flags: Array = np.zeros(pair.error.shape, np.bool_)
 
     def flag_blocks(blocks: Array) -> None:
         if blocks.any():
-            spread = blocks.repeat(encoding.alignment, axis=1)[:, : flags.shape[1]]
+            spread = blocks.repeat(encoding.alignment, axis=1)[:, : pair.error.shape[1]]
             np.logical_or(flags, spread & (pair.error != 0), out=flags)
 
     if limits.is_calibrated:  # only its own decoding passes, rounded to bfloat16 or float16
@@ -45,13 +45,17 @@ def judge_patch(pair: Compared, encoding: Encoding, limits: Limits, workspace: W
         flags.put(positions, True)
     if limits.noise:
         flag_blocks(too_noisy(pair, limits.noise, limits.floor, encoding.alignment))
+    if limits.least_row_gain:
+        # As in `too_noisy`, a row whose fault has been placed is not blamed as a whole.
+        rows = too_faint(pair, limits.least_row_gain, limits.floor) & ~flags.any(axis=1)
+        flags[rows] = pair.error[rows] != 0
     peaks = None
     if limits.rounding and limits.rounding.least_peak:
         peaks = peaks_of(pair, encoding.group, limits.rounding, workspace)
         if not encoding.has_wide_groups:
             flag_blocks(are_too_low(peaks, limits.rounding))
             peaks = None
-    columns = column_sums(pair, limits.floor) if limits.column_gain else None
+    columns = column_sums(pair, limits.floor) if limits.columns else None
     return Judged(flags if flags.any() else None, peaks, columns)
 
 

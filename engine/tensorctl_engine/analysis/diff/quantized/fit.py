@@ -10,7 +10,7 @@ from tensorctl_engine.core.workspace import Array
 
 
 class Fit(NamedTuple):
-    count: int = 0
+    pairs: int = 0
     lost: float = 0.0  # the sum of the squared errors
     held: float = 0.0  # the sum of the squared originals
     gained: float = 0.0  # the sum of the errors times the originals
@@ -25,7 +25,7 @@ class Fit(NamedTuple):
 
     def merged(self, other: Fit) -> Fit:
         return Fit(
-            self.count + other.count,
+            self.pairs + other.pairs,
             self.lost + other.lost,
             self.held + other.held,
             self.gained + other.gained,
@@ -34,12 +34,12 @@ class Fit(NamedTuple):
     @property
     def distance(self) -> float:
         """The root mean square of the errors."""
-        return math.sqrt(self.lost / (self.count or 1))
+        return math.sqrt(self.lost / (self.pairs or 1))
 
     @property
     def length(self) -> float:
         """The root mean square of the originals."""
-        return math.sqrt(self.held / (self.count or 1))
+        return math.sqrt(self.held / (self.pairs or 1))
 
     @property
     def slope(self) -> float:

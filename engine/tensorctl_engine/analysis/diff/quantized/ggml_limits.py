@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.quantized.limits import (
     FLOAT16_UNDERFLOW,
+    ColumnLimits,
     Limits,
     Noise,
     Rounding,
@@ -23,8 +24,9 @@ _SLACK = 2.0**-10
 _NVFP4_SLACK = 2.0**-7
 # A searched scale may leave the largest original past the last level, but not by this factor.
 _SEARCH_CLIPS = 1.5
-# For the types with a codebook: see `columns.py`.
-COLUMN_GAIN = 0.5, 1.5
+# In the types that keep signs. A zeroed column gives 0.15 to 0.35, as no level is 0.
+_COLUMN_GAIN = 0.42, 2.2
+_LEAST_ROW_GAIN = 0.7
 
 
 class _Type(NamedTuple):
@@ -34,6 +36,7 @@ class _Type(NamedTuple):
     weighted: Noise | None = None  # with an importance matrix, which lets it give up on a block
     overshoot: float | None = None
     sign_changes: int | None = None
+    median_slope: tuple[float, float] | None = None
 
 
 TYPES = {
@@ -41,25 +44,25 @@ TYPES = {
     "Q5_0": _Type(
         reach=16,
         noise=Noise(tensor=0.09, row=0.14, block=0.18),
-        weighted=Noise(tensor=0.09, row=0.2, block=0.85, slope=(0.985, 1.01), lean=-1),
+        weighted=Noise(tensor=0.09, row=0.29, block=0.85, slope=(0.985, 1.01), lean=-1),
         overshoot=1,
     ),
     "Q5_1": _Type(
         reach=32,
         noise=Noise(tensor=0.08, row=0.12, block=0.19),
-        weighted=Noise(tensor=0.08, row=0.15, block=0.85, slope=(0.988, 1.009), lean=-1),
+        weighted=Noise(tensor=0.08, row=0.19, block=0.85, slope=(0.988, 1.009), lean=-1),
         overshoot=0,
     ),
     "Q4_0": _Type(
         reach=8,
         noise=Noise(tensor=0.17, row=0.24, block=0.36),
-        weighted=Noise(tensor=0.17, row=0.3, block=0.85, slope=(0.981, 1.017), lean=-1),
+        weighted=Noise(tensor=0.17, row=0.38, block=0.85, slope=(0.978, 1.017), lean=-1),
         overshoot=1,
     ),
     "Q4_1": _Type(
         reach=16,
         noise=Noise(tensor=0.16, row=0.23, block=0.38),
-        weighted=Noise(tensor=0.16, row=0.25, block=0.85, slope=(0.985, 1.014), lean=-1),
+        weighted=Noise(tensor=0.16, row=0.36, block=0.85, slope=(0.985, 1.014), lean=-1),
         overshoot=0,
     ),
     "Q6_K": _Type(
@@ -75,23 +78,23 @@ TYPES = {
     "Q4_K": _Type(
         reach=63 * 16,
         noise=Noise(tensor=0.125, row=0.17, block=0.24),
-        weighted=Noise(tensor=0.14, row=0.25, block=0.8),
+        weighted=Noise(tensor=0.14, row=0.33, block=0.8),
     ),
     "Q3_K": _Type(
         reach=32 * 4,
         noise=Noise(tensor=0.25, row=0.33, block=0.45),
-        weighted=Noise(tensor=0.27, row=0.4, block=0.85),
+        weighted=Noise(tensor=0.27, row=0.79, block=0.97),
     ),
     "Q2_K": _Type(reach=15 * 4, noise=Noise(tensor=0.5, row=0.7, block=0.97)),
     "IQ4_NL": _Type(
         reach=127,
         noise=Noise(tensor=0.14, row=0.19, block=0.3),
-        weighted=Noise(tensor=0.15, row=0.28, block=0.99),
+        weighted=Noise(tensor=0.15, row=0.36, block=0.99),
     ),
     "IQ4_XS": _Type(
         reach=32 * 127,
         noise=Noise(tensor=0.14, row=0.19, block=0.26),
-        weighted=Noise(tensor=0.15, row=0.28, block=0.85),
+        weighted=Noise(tensor=0.15, row=0.36, block=0.85),
     ),
     "MXFP4": _Type(reach=0, noise=Noise(tensor=0.19, row=0.3, block=0.4), overshoot=2),
     # Its scale is a float8, which underflows 2^15 times sooner.
@@ -101,34 +104,39 @@ TYPES = {
     "IQ3_S": _Type(
         reach=31 * 15,
         noise=Noise(tensor=0.46, row=0.62, block=0.7, slope=(1.013, 1.038), lean=0.16),
-        weighted=Noise(tensor=0.46, row=0.62, block=0.9, slope=(0.94, 1.035), lean=0.16),
+        weighted=Noise(tensor=0.46, row=0.62, block=0.9, slope=(0.9, 1.035), lean=0.16),
+        median_slope=(0.97, 1.05),
         sign_changes=0,
     ),
     # It stores seven signs of each eight, and the last makes the number of negative ones even.
     "IQ3_XXS": _Type(
         reach=8 * 62,
         noise=Noise(tensor=0.54, row=0.72, block=0.8, slope=(0.975, 1.009), lean=0.4),
-        weighted=Noise(tensor=0.54, row=0.72, block=1.2, slope=(0.89, 1.005), lean=0.4),
+        weighted=Noise(tensor=0.54, row=0.72, block=1.2, slope=(0.72, 1.005), lean=0.4),
+        median_slope=(0.945, 1.035),
         sign_changes=1,
     ),
     "IQ2_S": _Type(
         reach=4 * 43,
         noise=Noise(tensor=0.85, row=0.95, block=1.5, slope=(0.99, 1.04), lean=0.18),
-        weighted=Noise(tensor=0.85, row=0.95, block=1.5, slope=(0.82, 1.04), lean=0.18),
+        weighted=Noise(tensor=0.85, row=0.95, block=1.5, slope=(0.72, 1.04), lean=0.18),
+        median_slope=(0.87, 1.06),
         sign_changes=0,
     ),
     "IQ2_XS": _Type(
         reach=4 * 43,
-        noise=Noise(tensor=0.6, row=0.95, block=1.5, slope=(0.81, 1.02), lean=0.18),
+        noise=Noise(tensor=0.6, row=0.95, block=1.5, slope=(0.64, 1.02), lean=0.18),
+        median_slope=(0.87, 1.04),
         sign_changes=1,
     ),
     "IQ2_XXS": _Type(
         reach=4 * 43,
-        noise=Noise(tensor=0.75, row=1.5, block=2.2, slope=(0.75, 1.0), lean=0.18),
+        noise=Noise(tensor=0.75, row=1.5, block=2.2, slope=(0.6, 1.0), lean=0.18),
+        median_slope=(0.84, 1.03),
         sign_changes=1,
     ),
-    "IQ1_M": _Type(reach=17, noise=Noise(tensor=0.75, row=0.9, block=2, slope=(0.72, 1.14))),
-    "IQ1_S": _Type(reach=17, noise=Noise(tensor=0.8, row=1.1, block=2, slope=(0.7, 1.02))),
+    "IQ1_M": _Type(reach=17, noise=Noise(tensor=0.75, row=0.9, block=2, slope=(0.6, 1.14))),
+    "IQ1_S": _Type(reach=17, noise=Noise(tensor=0.8, row=1.1, block=2, slope=(0.6, 1.02))),
 }
 
 
@@ -141,8 +149,14 @@ def ggml_limits(encoding: Encoding) -> Limits:
     if noise.slope or kind.overshoot is None:
         floor *= _SEARCH_CLIPS
     limits = Limits(noise=noise, floor=floor)
+    if kind.median_slope:
+        return limits._replace(
+            sign_changes=kind.sign_changes,
+            columns=ColumnLimits(_COLUMN_GAIN, kind.median_slope),
+            least_row_gain=_LEAST_ROW_GAIN,
+        )
     if levels is None:
-        return limits._replace(sign_changes=kind.sign_changes, column_gain=COLUMN_GAIN)
+        return limits
     if noise.slope:  # it rounds under one scale, and then stores another that fits better
         return limits._replace(keeps_order=True)
     slack = _SLACK if encoding.overall_scale is None else _NVFP4_SLACK

@@ -46,6 +46,13 @@ class Noise(NamedTuple):
     lean: float = 0.0
 
 
+class ColumnLimits(NamedTuple):
+    """Each is a range."""
+
+    gain: tuple[float, float]  # from a column's original magnitudes to those of its values
+    median_slope: tuple[float, float]  # of the least-squares factors of all the columns
+
+
 class Limits(NamedTuple):
     rounding: Rounding | None = None
     noise: Noise | None = None
@@ -53,8 +60,9 @@ class Limits(NamedTuple):
     keeps_order: bool = False
     # The most signs that change among each eight values, where that is bounded.
     sign_changes: int | None = None
-    # The range of the factor from a column's original magnitudes to its values' magnitudes.
-    column_gain: tuple[float, float] | None = None
+    columns: ColumnLimits | None = None
+    # The least that a row's magnitudes add up to, as a share of those of its originals.
+    least_row_gain: float | None = None
     # An error that any element may have, as scales are stored in a type that underflows.
     floor: float = 0.0
     # The most rel_l2 of the whole, with no allowance for `floor`: an overall scale prevents that.

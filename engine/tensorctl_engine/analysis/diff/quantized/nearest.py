@@ -22,6 +22,7 @@ def misrounded(
     with workspace:
         # Most values plainly pass, and only the others get the whole test.
         size = np.abs(grid.scale, out=workspace.take(grid.scale.shape, np.float32))
+        allowed: Array | float
         if levels.evenly_spaced:
             allowed = levels.least_half_gap * size
             if grid.offset is not None:

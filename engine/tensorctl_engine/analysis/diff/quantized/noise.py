@@ -40,6 +40,13 @@ def too_noisy(pair: Compared, noise: Noise, floor: float, block_size: int) -> Ar
     return flags
 
 
+def too_faint(pair: Compared, least_gain: float, floor: float) -> Array:
+    """Flags for rows. An encoder that gives up on a row's signs still keeps its magnitudes."""
+    kept, wanted = (np.abs(each).sum(axis=1) for each in (pair.patch.values, pair.original))
+    flags: Array = ~(kept + floor * pair.original.shape[1] >= least_gain * wanted)
+    return flags
+
+
 def noise_limit(limit: float, noise: Noise, block_share: float) -> float:
     """A limit for many blocks, with room for one of them, of that share, to be at its worst."""
     return math.hypot(limit, noise.block * block_share**0.5)

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorctl_engine.analysis.diff.quantized.compared import Compared, flagged
-from tensorctl_engine.analysis.diff.quantized.limits import BFLOAT16_ROUNDING, FLOAT16_UNDERFLOW
+from tensorctl_engine.analysis.diff.quantized.limits import FLOAT16_UNDERFLOW
 from tensorctl_engine.core.workspace import Array, Workspace
 
 # Enough for 32 levels on either side of 0, as a scale may be negative.
 _RANK_BITS = 6
 _BLOCKS_AT_ONCE = 1 << 10
+# Rounding keeps order and signs. But a sum, as of a merged LoRA, may have had a term rounded
+# first, which moves it by up to this share of its neighbours' size.
+_SUM_ERROR = 2.0**-11
 
 
 def out_of_order(pair: Compared, workspace: Workspace) -> Iterator[Array]:
@@ -47,8 +50,8 @@ def out_of_order(pair: Compared, workspace: Workspace) -> Iterator[Array]:
 
 
 def _inversions(values: Array, original: Array) -> Array:
-    """Originals that one rounding could exchange are in no order, and neither is NaN."""
-    spare = BFLOAT16_ROUNDING * np.abs(original) + FLOAT16_UNDERFLOW
+    """Originals that are all but equal are in no order, and neither is NaN."""
+    spare = _SUM_ERROR * np.abs(values).max(axis=1, keepdims=True) + FLOAT16_UNDERFLOW
     order = np.argsort(values, axis=1)
     values, lowest, highest = (
         np.take_along_axis(each, order, 1) for each in (values, original - spare, original + spare)
@@ -75,8 +78,7 @@ def wrong_signs(pair: Compared, most: int, workspace: Workspace) -> Array:
     with workspace:
         product = np.multiply(values, pair.original, out=workspace.take(values.shape, np.float32))
         changed = np.flatnonzero(product < 0)
-    # An original this near to 0 may have been on its other side when the encoder saw it.
-    spare = BFLOAT16_ROUNDING * np.abs(values.take(changed)) + FLOAT16_UNDERFLOW
+    spare = _SUM_ERROR * np.abs(values.take(changed)) + FLOAT16_UNDERFLOW
     changed = changed[np.abs(pair.original.take(changed)) > spare]
     eights = changed // 8
     return changed[np.bincount(eights)[eights] > most]

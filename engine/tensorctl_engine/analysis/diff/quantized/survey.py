@@ -131,11 +131,12 @@ class Survey:
         for block, (stored,) in blocks:
             for box in patch_boxes(self._encoding, self._quantized.layout, block):
                 within = [
-                    slice(part.start - whole.start, part.stop - whole.start)
-                    for part, whole in zip(box, block, strict=True)
+                    slice(cut.start - whole.start, cut.stop - whole.start)
+                    for cut, whole in zip(box, block, strict=True)
                 ]
+                part = np.asarray(stored[tuple(within)])
                 with workspace, np.errstate(all="ignore"):
-                    found, rest = self._visit(box, stored[(*within, ...)], total.tally, workspace)
+                    found, rest = self._visit(box, part, total.tally, workspace)
                 total = total.merged(found)
                 undecided.append(rest)
             if total.faults and not self._measures:

@@ -6,9 +6,15 @@ import math
 
 import numpy as np
 
-from tensorctl_engine.analysis.diff.quantized.causes import scaled_by
+from tensorctl_engine.analysis.diff.quantized.causes import scaled, scaled_by
+from tensorctl_engine.analysis.diff.quantized.columns import Columns
 from tensorctl_engine.analysis.diff.quantized.fit import Fit
-from tensorctl_engine.analysis.diff.quantized.limits import BFLOAT16_ROUNDING, Limits, Rounding
+from tensorctl_engine.analysis.diff.quantized.limits import (
+    BFLOAT16_ROUNDING,
+    ColumnLimits,
+    Limits,
+    Rounding,
+)
 from tensorctl_engine.analysis.diff.quantized.noise import noise_limit
 from tensorctl_engine.analysis.diff.verdict import Why, WhyKind
 from tensorctl_engine.backends.tally import Tally
@@ -32,7 +38,7 @@ def fault_of_the_whole(
     if found and limits.rounding and fit.lost < _FEWEST_FOR_A_WHOLE * found.max_abs * found.max_abs:
         return None
     off_by = fit.slope - 1
-    if 10 * fit.squared_sine < off_by * off_by and fit.count >= _FEWEST_FOR_A_FACTOR:
+    if 10 * fit.squared_sine < off_by * off_by and fit.pairs >= _FEWEST_FOR_A_FACTOR:
         if found and limits.rounding and _is_one_rounding(limits.rounding, fit, found):
             return None
         return scaled_by(encoding, limits, fit, side)
@@ -40,13 +46,29 @@ def fault_of_the_whole(
         return None
     if noise.slope and fit.length:
         low, high = noise.slope
-        chance = 4 * math.sqrt(fit.squared_sine / fit.count) + (limits.floor / fit.length) ** 2
+        chance = 4 * math.sqrt(fit.squared_sine / fit.pairs) + (limits.floor / fit.length) ** 2
         if not low - chance <= fit.slope - noise.lean * fit.squared_sine <= high + chance:
             return scaled_by(encoding, limits, fit, side)
-    limit = noise_limit(noise.tensor, noise, encoding.alignment / fit.count)
+    limit = noise_limit(noise.tensor, noise, encoding.alignment / fit.pairs)
     return (
         None if fit.distance <= limit * fit.length + limits.floor else _lost(encoding, fit, limit)
     )
+
+
+def fault_of_columns(
+    encoding: Encoding, limits: ColumnLimits, columns: Columns, side: Side
+) -> Why | None:
+    """`side` is the quantised one."""
+    low, high = limits.median_slope
+    if (slope := columns.median_slope) is not None and not low <= slope <= high:
+        return scaled(slope, f"where {encoding.name} gives {low} to {high}", side)
+    low, high = limits.gain
+    if not (stray := np.flatnonzero((columns.gains < low) | (columns.gains > high))).size:
+        return None
+    size = "small" if columns.gains[stray[0]] < low else "large"
+    detail = f"the values in column {stray[0]} of {side.name} are too {size} for {encoding.name}"
+    more = f", and {stray.size - 1:,} more columns are off" if stray.size > 1 else ""
+    return Why(WhyKind.CONFINED, detail + more)
 
 
 def _lost(encoding: Encoding, fit: Fit, limit: float) -> Why:
