@@ -22,8 +22,8 @@ def files(cli):
     np.savez("bad.npz", **port | {UNTURNED: port[UNTURNED].T})
 
 
-def write_gguf(path, tensors):
-    writer = gguf.GGUFWriter(path, "llama")
+def write_gguf(path, tensors, architecture="llama"):
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_head_count(4)
     writer.add_head_count_kv(2)
     for name, array in tensors.items():
@@ -116,3 +116,33 @@ def test_an_onnx_export_with_int8_weights_pairs_with_its_original(cli):
     assert "quantized" in {row["verdict"] for row in report["tensors"]}
     joined = open_checkpoint(str(export), ReadOptions(dequantize=True)).tensors
     assert {saved.format for saved in joined} == {"onnx"}
+
+
+def test_an_unknown_architecture_has_no_verdict_until_its_rules_have_been_read(cli):
+    write_gguf("m.gguf", as_in_gguf(MODEL), architecture="novel")
+    found = cli("match", "m.gguf", "original.safetensors", "-o", "novel.toml")
+    assert found.code == 2
+    assert "novel GGUFs are not known; check the rules in novel.toml" in found.err
+    assert "blk.{n}.attn_q.weight" in found.out
+    assert cli("diff", "m.gguf", "original.safetensors", "--rules", "novel.toml").code == 0
+    assert not cli("match", "m.gguf", "original.safetensors", "--json").json["ok"]
+
+
+def test_a_constant_is_exit_1_and_passes_under_the_rule_that_is_written(cli):
+    np.savez("plus.npz", **{k: w + 1 if "norm" in k else w for k, w in MODEL.items()})
+    found = cli("match", "plus.npz", "original.safetensors", "-o", "plus.toml", "--json")
+    assert (found.code, {rule["add"] for rule in found.json["rules"]}) == (1, {1})
+    assert cli("diff", "plus.npz", "original.safetensors", "--rules", "plus.toml").code == 0
+
+
+def test_a_folder_of_ranks_is_an_ordinary_side(cli):
+    for rank in range(2):
+        Path(f"ranks/mp_rank_0{rank}").mkdir(parents=True)
+        own = {k: np.split(w, 2, -1)[rank].copy() if w.ndim > 1 else w for k, w in MODEL.items()}
+        save_file(own, f"ranks/mp_rank_0{rank}/model.safetensors")
+    assert cli("match", "ranks", "original.safetensors", "-o", "ranks.toml").code == 0
+    assert cli("diff", "ranks", "original.safetensors", "--rules", "ranks.toml").code == 0
+    for old, new in (("00", "tmp"), ("01", "00"), ("tmp", "01")):
+        Path(f"ranks/mp_rank_{old}").rename(f"ranks/mp_rank_{new}")
+    assert "out of order" in cli("match", "ranks", "original.safetensors").out
+    assert cli("diff", "ranks", "original.safetensors", "--rules", "ranks.toml").code == 1

@@ -135,3 +135,9 @@ def test_an_unusual_epsilon_is_written_but_is_an_exception():
 )
 def test_a_wrong_fold_fails(fault, naming):
     assert not matched(naming(fault(resnet())), resnet())[0].passed
+
+
+def test_an_untrained_norm_is_not_folded_into_a_layer_that_has_none():
+    head = {"head.weight": normal(8, 8, seed=77), "head.bias": normal(8, seed=78)}
+    model = resnet(trained=False)
+    clean_rules(head | fold(model), head | model)

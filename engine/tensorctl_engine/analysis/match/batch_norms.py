@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from tensorctl_engine.analysis.match.derivations import whole_derivations
 from tensorctl_engine.analysis.match.found import Found, Part
-from tensorctl_engine.analysis.match.graphs import WeightUses
 from tensorctl_engine.analysis.match.names import DIGITS, indexed, module_of
 from tensorctl_engine.analysis.match.search import search
+from tensorctl_engine.analysis.match.weight_uses import WeightUses
 from tensorctl_engine.analysis.rules.computed import computed
 from tensorctl_engine.analysis.rules.operations import FoldBias, FoldWeight
 from tensorctl_engine.analysis.rules.rule import Rule
@@ -63,54 +63,64 @@ class _Fold(NamedTuple):
         )
 
 
-def find_folded_norms(found: Found, side: Side, uses: WeightUses) -> None:
+def find_folded_norms(found: Found, side: Side, uses: Sequence[WeightUses]) -> None:
     """Pair the other side's tensors with the layers and norms of `side`, folded together.
 
-    `uses` is what the other side's graph says.
+    `uses` has what each side says of its weights.
     """
     tensors, parts = found.unpaired(side), found.unpaired(side.other)
     if _count_vectors(parts) >= _count_vectors(tensors):
         return
-    folds = {str(at): fold for at, fold in enumerate(_possible_folds(tensors))}
+    # Untrained norms are all alike, so each goes to the layer with the nearest name.
+    likeliest_first = sorted(
+        _possible_folds(tensors), key=lambda fold: _nearness(fold.layer, fold.norm), reverse=True
+    )
+    folds = {str(at): fold for at, fold in enumerate(likeliest_first)}
     wholes = {key: computed(tensors[f.layer], f.operation, tensors) for key, f in folds.items()}
-    samples = found.samples[side.other]
-    for name, candidates in search(parts, wholes, _derive, samples, sliced=False).items():
-        part = Part(side.other, name)
+    near = search(parts, wholes, _derive, found.samples[side.other], sliced=False)
+    for name in sorted(near, key=lambda name: min(map(int, near[name].derivations))):
+        part, candidates = Part(side.other, name), near[name]
         tries = {}
         for key in sorted(candidates.derivations, key=int)[:_MOST_NORMS_FOR_A_LAYER]:
             fold, derivation = folds[key], candidates.derivations[key][0]
-            tries[part.rule(fold.layer, replace(derivation, operation=fold.operation))] = fold
-        if not candidates.constant:
-            _take_fold(found, part, tries, candidates.striking, uses)
+            if fold.norm.variance in found.uncovered[side] and not candidates.constant:
+                tries[part.rule(fold.layer, replace(derivation, operation=fold.operation))] = fold
+        if tries and not _take_fold(found, part, tries, uses) and candidates.striking:
+            found.guesses[part] = next(iter(tries))
 
 
 def _take_fold(
-    found: Found, part: Part, tries: Mapping[Rule, _Fold], striking: bool, uses: WeightUses
-) -> None:
-    """`tries` has the rules that suit the sample of `part`, the likeliest first."""
-    with_epsilons = {rule: (fold, fold.norm.epsilon) for rule, fold in tries.items()}
-    for epsilon, (plain, fold) in product(_EPSILONS, tries.items()):
-        varied = plain._replace(operation=replace(fold.operation, epsilon=epsilon))
-        with_epsilons[varied] = fold, epsilon
+    found: Found, part: Part, tries: Mapping[Rule, _Fold], uses: Sequence[WeightUses]
+) -> bool:
+    """Whether one of `tries`, the rules that suit the sample of `part`, holds at some epsilon."""
+    side = part.side.other
+    usual = _usual_epsilons(next(iter(tries.values())).norm, uses[side].epsilons())
+    with_epsilons = {
+        plain._replace(operation=replace(fold.operation, epsilon=epsilon)): (fold, epsilon)
+        for epsilon, (plain, fold) in product([*usual, *_EPSILONS], tries.items())
+    }
     rule = found.first_passing(with_epsilons)
     if rule is None:
-        if striking:
-            found.guesses[part] = next(iter(tries))
-        return
+        return False
     fold, epsilon = with_epsilons[rule]
     found.take(rule)
+    found.uncovered[side].pop(f"{module_of(fold.norm.variance)}.num_batches_tracked", None)
     if fold.norm != fold.likeliest:
         found.doubts[rule] = (
             f"it is {rule.source} folded with {module_of(fold.norm.variance)}, "
             f"and not with {module_of(fold.likeliest.variance)}"
         )
-    elif epsilon != fold.norm.epsilon:
-        found.doubts[rule] = (
-            f"it is folded with an epsilon of {epsilon:g}, and the usual one is "
-            f"{fold.norm.epsilon:g}"
-        )
-    bias = uses.biases.get(part.name, _WEIGHT.sub("bias", part.name))
+    elif epsilon not in usual:
+        found.doubts[rule] = f"it is folded with an epsilon of {epsilon:g}, and not {usual[0]:g}"
+    bias = uses[part.side].biases.get(part.name, _WEIGHT.sub("bias", part.name))
     _take_bias(found, Part(part.side, bias), part, fold.layer, fold.norm._replace(epsilon=epsilon))
+    return True
+
+
+def _usual_epsilons(norm: _Norm, stated: Mapping[str, float]) -> list[float]:
+    """Those that are no surprise. A config may keep a batch norm's under `layer_norm_eps`."""
+    own = [epsilon for key, epsilon in stated.items() if "batch" in key or "bn" in key]
+    return own or [norm.epsilon, *stated.values()]
 
 
 def _take_bias(found: Found, bias: Part, weight: Part, layer: str, norm: _Norm) -> None:
@@ -118,7 +128,7 @@ def _take_bias(found: Found, bias: Part, weight: Part, layer: str, norm: _Norm) 
     side = bias.side.other
     tensors = {name: found.sides[side][name].tensor for name in norm.names}
     layer_bias = _WEIGHT.sub("bias", layer)
-    has_bias = layer_bias != layer and layer_bias in found.uncovered[side]
+    has_bias = _is_like(found.uncovered[side].get(layer_bias), tensors[norm.variance])
     if has_bias:
         tensors[layer_bias] = found.uncovered[side][layer_bias]
     operation = FoldBias(
@@ -184,7 +194,7 @@ def _output_axis(layer: str, weight: Tensor, channels: Sequence[int]) -> int:
     """Keras and Flax have the outputs last. A transposed convolution has them second."""
     if layer.endswith("kernel"):
         return len(weight.shape) - 1
-    return 0 if weight.shape[0] in channels else 1
+    return 0 if weight.shape[0] in channels or len(weight.shape) == 2 else 1
 
 
 def _nearness(layer: str, norm: _Norm) -> tuple[int, bool, bool]:

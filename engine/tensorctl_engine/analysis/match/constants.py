@@ -36,7 +36,8 @@ def find_constants(found: Found) -> None:
     whole = partial(whole_derivations, rotary=False)
     _look(found, Side.ACTUAL, whole, sliced=False, correlation=1)
     _look(found, Side.ACTUAL, whole, sliced=False, correlation=-1)
-    for side in Side:
+    # Slices are slow to seek, and two models that have no pair at all are unrelated.
+    for side in Side if found.rules else ():
         sliced = partial(sliced_derivations, edges=(), rotary=False)
         _look(found, side, sliced, sliced=True, correlation=1)
 
@@ -87,7 +88,8 @@ def _fitted(source: Array, result: Array, shape: Shape) -> list[Add | Multiply]:
         return float(np.square(result - made).sum())
 
     offset, factor = float(np.mean(result - source)), float(source @ result / (source @ source))
-    best = min(Add(offset), Multiply(factor), key=error)
+    fits: list[Add | Multiply] = [Add(offset), Multiply(factor)]
+    best = min(fits, key=error)
     if not isfinite(best.constant) or not error(best) < _MOST_LEFT * error(Add(0)):
         return []
     limit = _ROUNDING_SLACK * error(best) + 1e-14 * float(result @ result)

@@ -15,11 +15,11 @@ from tensorctl_engine.analysis.match.derivations import (
     whole_derivations,
 )
 from tensorctl_engine.analysis.match.found import Found, Part
-from tensorctl_engine.analysis.match.graphs import WeightUses
 from tensorctl_engine.analysis.match.names import in_any_layer, rank_of, without_rank
 from tensorctl_engine.analysis.match.overlaps import find_fused_layers, find_fused_shards
 from tensorctl_engine.analysis.match.search import Candidates, Deriver, search
 from tensorctl_engine.analysis.match.ties import Ties
+from tensorctl_engine.analysis.match.weight_uses import WeightUses
 from tensorctl_engine.analysis.rules.computed import computed
 from tensorctl_engine.analysis.rules.operations import NegativeExp
 from tensorctl_engine.analysis.rules.rule import Rule
@@ -33,7 +33,7 @@ _WORTH_SCOUTING = 4  # layers
 
 
 def find_pairs(found: Found, uses: Sequence[WeightUses]) -> None:
-    """Add to `found` all the pairs that there are. `uses` has what each side's graph says.
+    """Add to `found` all the pairs that there are. `uses` has what each side says of its weights.
 
     The plainest derivations are tried first, and each later search has only what they left.
     """
@@ -43,7 +43,7 @@ def find_pairs(found: Found, uses: Sequence[WeightUses]) -> None:
     finder = _Finder(found, has_ranks=ranks[first] > 1)
     # A norm may change its layer so little that the plain search would take the layer as it is.
     for side in Side:
-        find_folded_norms(found, side, uses[side.other])
+        find_folded_norms(found, side, uses)
     finder.look(first)
     for scouting in (True, False):
         finder.look(first, rotary=True, scouting=scouting)

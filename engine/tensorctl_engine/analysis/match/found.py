@@ -84,7 +84,8 @@ class Found:
             uses = self._uses[side][name]
             uses.append(_Use(key, rank_of(rule.ends[side.other][0])))
             whole = self.uncovered[side].get(name)
-            if whole and first_uncovered(whole.shape, tuple(use.key for use in uses)) is None:
+            keys = tuple(use.key for use in uses)
+            if whole and (key is None or first_uncovered(whole.shape, keys) is None):
                 del self.uncovered[side][name]
             for operand in rule.operands(side):
                 self.uncovered[side].pop(operand, None)

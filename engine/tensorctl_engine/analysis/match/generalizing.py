@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorctl_engine.analysis.diff.pairing import Named
 from tensorctl_engine.analysis.match.found import viewed_pair
@@ -126,9 +126,10 @@ def _templates(rule: Rule) -> Iterator[tuple[Rule, tuple[_Value, ...]]]:
 
 def _with_fields(rule: Rule, fields: dict[_Number, str]) -> Rule:
     last_first = sorted(fields, key=lambda number: -number.found.start())
-    texts = rule._asdict()
+    texts: dict[str, Any] = {}
     for number in last_first:
-        texts[number.key] = replaced(texts[number.key], number.found, fields[number])
+        text = texts.get(number.key, number.found.string)
+        texts[number.key] = replaced(text, number.found, fields[number])
 
     def in_operand(name: str) -> str:
         """An operand gets the fields of the modules that it shares with its tensor."""
@@ -138,8 +139,7 @@ def _with_fields(rule: Rule, fields: dict[_Number, str]) -> Rule:
                 name = replaced(name, number.found, fields[number])
         return name
 
-    texts["operation"] = rule.operation and rule.operation.renamed(in_operand)
-    return Rule(**texts)
+    return rule._replace(operation=rule.operation and rule.operation.renamed(in_operand), **texts)
 
 
 def _numbers(rule: Rule, side: str) -> list[_Number]:

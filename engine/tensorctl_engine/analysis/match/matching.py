@@ -13,9 +13,9 @@ from tensorctl_engine.analysis.diff.verdict import Comparison
 from tensorctl_engine.analysis.match.finder import find_pairs
 from tensorctl_engine.analysis.match.found import Found
 from tensorctl_engine.analysis.match.generalizing import generalized, with_biases
-from tensorctl_engine.analysis.match.graphs import WeightUses, weight_uses
 from tensorctl_engine.analysis.match.pattern.fit import misfits
 from tensorctl_engine.analysis.match.pattern.links import transform_of
+from tensorctl_engine.analysis.match.weight_uses import WeightUses, weight_uses
 from tensorctl_engine.analysis.rules.gguf import builtin_rules, unknown_architecture
 from tensorctl_engine.analysis.rules.rule import Rule, Rules, escaped
 from tensorctl_engine.analysis.selection import matches
@@ -133,6 +133,9 @@ def _predicted(
     rules: Sequence[Rule], pairs: Sequence[Rule], actual: Named, expected: Named
 ) -> list[Rule]:
     """The pairs that the pattern gives to tensors whose values were found nowhere."""
+    whole = [rule for rule in pairs if not (rule.actual_slice or rule.expected_slice)]
+    if len({rule.actual for rule in whole}) == len(actual):
+        return []
     ends = [end for rule in pairs for end in enumerate(rule.ends)]
     taken = {*ends, *((side, (name, None)) for side, (name, _) in ends)}
     instances = (each for rule in rules for each in rule.instances(actual, expected))

@@ -46,6 +46,7 @@ def module_of(name: str) -> str:
     return name[: max(name.rfind("."), name.rfind("/"), 0)]
 
 
+@lru_cache(1 << 14)
 def rank_of(name: str) -> tuple[int, ...]:
     """The numbers of the tensor-parallel rank that holds the tensor, or none."""
     found = _RANK.search(name)

@@ -32,8 +32,14 @@ class Ties:
     def __init__(self, found: Found) -> None:
         self.candidates: dict[Part, list[Candidates]] = defaultdict(list)
         self._found = found
-        self._by_module = [indexed(side, module_of) for side in found.sides]
-        self._by_layer = [indexed(side, layer_of) for side in found.sides]
+
+    @cached_property
+    def _by_module(self) -> list[dict[str, list[str]]]:
+        return [indexed(side, module_of) for side in self._found.sides]
+
+    @cached_property
+    def _by_layer(self) -> list[dict[str | None, list[str]]]:
+        return [indexed(side, layer_of) for side in self._found.sides]
 
     @cached_property
     def _vocabularies(self) -> list[Vocabulary]:

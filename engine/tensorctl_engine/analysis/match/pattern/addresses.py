@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from operator import add
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.match.names import is_index, last_axis, without_rank
@@ -113,8 +114,7 @@ class Addresses:
 
         def blanked(positions: Collection[int], stop: int | None = None) -> str:
             numbers = ["#" if at in positions else x for at, x in enumerate(form.digits)]
-            parts = [text + number for text, number in zip(form.texts, [*numbers, ""], strict=True)]
-            return "".join(parts[:stop])
+            return "".join(list(map(add, form.texts, [*numbers, ""]))[:stop])
 
         layers = []
         for depth in range(1, len(indices) + 1):
@@ -124,7 +124,7 @@ class Addresses:
         kind = layers[-1].kind if layers else name
         return Address(
             name=name,
-            template=blanked(varying),
+            template=kind if varying == indices else blanked(varying),
             numbers=tuple(int(form.digits[at]) for at in varying),
             layers=tuple(layers),
             kind=kind,
@@ -135,7 +135,9 @@ class Addresses:
 
     def _number_roles(self, form: _Form) -> tuple[list[int], list[int], bool]:
         """Which numbers vary, which of those count layers, and `Address.counts_modules`."""
-        varying, indices, end = [], [], 0
+        varying: list[int] = []
+        indices: list[int] = []
+        end = 0
         for at, digits in enumerate(form.digits):
             start = end + len(form.texts[at])
             end = start + len(digits)

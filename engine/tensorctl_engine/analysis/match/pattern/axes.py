@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.pairing import sliced
 from tensorctl_engine.analysis.match.found import are_identical
-from tensorctl_engine.analysis.match.graphs import WeightUses
 from tensorctl_engine.analysis.match.names import indexed
 from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit, transform_of
 from tensorctl_engine.analysis.match.vocabulary import is_table
+from tensorctl_engine.analysis.match.weight_uses import WeightUses
 from tensorctl_engine.analysis.rules.views import reshaped
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.side import Side

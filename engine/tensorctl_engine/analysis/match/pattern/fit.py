@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from tensorctl_engine.analysis.match.found import Found
-from tensorctl_engine.analysis.match.graphs import WeightUses
 from tensorctl_engine.analysis.match.names import indexed, rank_of, without_rank
 from tensorctl_engine.analysis.match.pattern import axes, layers, suitability, templates, transforms
 from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit
 from tensorctl_engine.analysis.match.pattern.ranks import unlike_other_ranks
+from tensorctl_engine.analysis.match.weight_uses import WeightUses
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.core.side import Side
 

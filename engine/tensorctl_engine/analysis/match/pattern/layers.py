@@ -52,6 +52,8 @@ def other_layer(links: Sequence[Link]) -> Iterator[Misfit]:
         for ours, theirs in product(link[ACTUAL].layers, link[EXPECTED].layers):
             maps[ours.list_name, theirs.list_name][link] = ours, theirs
     for lists, layers in maps.items():
+        if all(ours.numbers == theirs.numbers for ours, theirs in layers.values()):
+            continue
         ours_of = {link: both[ACTUAL].numbers for link, both in layers.items()}.__getitem__
         theirs_of = {link: both[EXPECTED].numbers for link, both in layers.items()}.__getitem__
         parted = list(crossings(layers, ours_of, theirs_of)) if lists in innermost else []
@@ -61,6 +63,8 @@ def other_layer(links: Sequence[Link]) -> Iterator[Misfit]:
 def other_offset(links: Sequence[Link]) -> Iterator[Misfit]:
     """The links that are renumbered unlike the rest, where a port renumbers by a constant."""
     in_lists = [link for link in _placed(links) if link[ACTUAL].layers and link[EXPECTED].layers]
+    if all(link[ACTUAL].layer.numbers == link[EXPECTED].layer.numbers for link in in_lists):
+        return
     maps = indexed(
         in_lists,
         lambda link: (link[ACTUAL].layer.list_name, link[EXPECTED].layer.list_name),

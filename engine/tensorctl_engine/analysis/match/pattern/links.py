@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tensorctl_engine.analysis.diff.pairing import Named
 from tensorctl_engine.analysis.match.names import slice_start
 from tensorctl_engine.analysis.match.pattern.addresses import Address, Addresses
-from tensorctl_engine.analysis.rules.rule import Rule, slice_key
+from tensorctl_engine.analysis.rules.rule import End, Rule, slice_key
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.side import Side
 
@@ -77,20 +77,24 @@ class Linker:
 
     def links(self, rules: Sequence[Rule]) -> list[Link]:
         """A link for each of `rules`, which have their numbers filled in."""
-        uses = Counter(end for rule in rules for end in zip(Side, rule.ends, strict=True))
-        keys: dict[tuple[Side, str], list[str]] = defaultdict(list)
-        for side, (name, key) in sorted(uses, key=lambda use: slice_start(use[1][1])):
-            if key:
-                keys[side, name].append(key)
-        links = []
-        for rule in rules:
-            ours, theirs = (
-                self.end(side, name, key, keys[side, name])
-                for side, (name, key) in zip(Side, rule.ends, strict=True)
+        ours, theirs = (self._ends(side, [rule.ends[side] for rule in rules]) for side in Side)
+        return [
+            Link(rule, (our_end, their_end), shared=our_uses > 1 or their_uses > 1)
+            for rule, (our_end, our_uses), (their_end, their_uses) in zip(
+                rules, ours, theirs, strict=True
             )
-            shared = any(uses[end] > 1 for end in zip(Side, rule.ends, strict=True))
-            links.append(Link(rule, (ours, theirs), shared))
-        return links
+        ]
+
+    def _ends(self, side: Side, ends: Sequence[End]) -> list[tuple[LinkEnd, int]]:
+        """Each with the number of pairs that it is in."""
+        uses = Counter(ends)
+        slices: dict[str, list[str]] = defaultdict(list)
+        for name, key in sorted(uses, key=lambda end: slice_start(end[1]) if end[1] else 0):
+            if key:
+                slices[name].append(key)
+        return [
+            (self.end(side, name, key, slices.get(name, ())), uses[name, key]) for name, key in ends
+        ]
 
 
 @lru_cache(1024)

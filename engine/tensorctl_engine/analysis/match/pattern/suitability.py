@@ -43,9 +43,10 @@ def not_the_namesake(links: Sequence[Link], expected: set[str]) -> Iterator[Misf
 def better_exchanged(links: Sequence[Link]) -> Iterator[Misfit]:
     """The links whose names would have more in common if they exchanged partners with another."""
     namings = indexed(links, _naming)
-    counts = [Counter(word for naming in namings for word in naming[side]) for side in Side]
+    ours = Counter(word for naming in namings for word in naming.ours)
+    theirs = Counter(word for naming in namings for word in naming.theirs)
     # A word that both sides use as often has been kept, whatever it means.
-    telling = ROLES | {word for word, count in counts[0].items() if count == counts[1][word]}
+    telling = ROLES | {word for word in ours if ours[word] == theirs[word]}
     offering: dict[str, list[_Naming]] = defaultdict(list)
     for naming in namings:
         for word in naming.theirs - naming.ours:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
 
 from tensorctl_engine.analysis.match.names import indexed
 from tensorctl_engine.analysis.match.pattern.links import Link, Misfit
 from tensorctl_engine.analysis.match.pattern.votes import crossings
+from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.side import Side
 
 
@@ -39,8 +41,7 @@ def _crossed_kinds(links: Sequence[Link], side: Side, depth: int) -> Iterator[Mi
 
     def comparable(link: Link) -> Hashable:
         layer = link[side].layers[depth]
-        # One list can hold several sorts of module, which their shapes tell apart.
-        unit_axes = tuple([length == 1 for length in link.ends[side].shape])
+        unit_axes = _unit_axes(link.ends[side].shape)
         return layer.list_name, destinations[layer.list_name, layer.numbers], unit_axes
 
     for alike in indexed(links, comparable).values():
@@ -49,6 +50,12 @@ def _crossed_kinds(links: Sequence[Link], side: Side, depth: int) -> Iterator[Mi
             lambda link: link[side].layers[depth].kind,
             lambda link: link[side.other].template,
         )
+
+
+@lru_cache(1024)
+def _unit_axes(shape: Shape) -> tuple[bool, ...]:
+    """One list can hold several sorts of module, such as depthwise and pointwise convolutions."""
+    return tuple(length == 1 for length in shape)
 
 
 def _lone_names(links: Sequence[Link]) -> Iterator[Misfit]:

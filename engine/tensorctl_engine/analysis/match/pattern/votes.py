@@ -24,6 +24,8 @@ def crossings(links: Iterable[Link], first: Grouping, second: Grouping) -> Itera
     something has moved, and the lighter part misfits.
     """
     parts = indexed(links, lambda link: (first(link), second(link)))
+    if any(len(set(groups)) == len(parts) for groups in zip(*parts, strict=True)):
+        return  # one grouping only divides the other
     parts_of: dict[tuple[int, Hashable], list[tuple[Hashable, Hashable]]] = defaultdict(list)
     for part in parts:
         for group in enumerate(part):

@@ -1,11 +1,14 @@
-"""What an ONNX graph says of its weights, which their names and shapes do not."""
+"""What a model's graph or config says of its weights, which their names and shapes do not."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.pairing import Named
 from tensorctl_engine.formats.checkpoint import Checkpoint
+from tensorctl_engine.formats.settings.config import model_config
 
 # Nodes that hand on their first input, in the same layout.
 _TRANSPARENT = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
@@ -15,11 +18,12 @@ _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
 class WeightUses(NamedTuple):
     transposed: set[str]  # the matrices that it transposes before it multiplies by them
     biases: dict[str, str]  # by the weight that each is added to
+    epsilons: Callable[[], dict[str, float]]  # those of its config, which is read only if needed
 
 
 def weight_uses(checkpoint: Checkpoint, named: Named) -> WeightUses:
     """For the tensors of `checkpoint`, under the names that they have in `named`."""
-    uses = WeightUses(set(), {})
+    uses = WeightUses(set(), {}, epsilons=cache(partial(_epsilons, checkpoint)))
     renamed = {entry.name: name for name, entry in named.items()}
     for prefix, model in checkpoint.graphs.items():
         for graph, constants in model.scopes():
@@ -39,3 +43,8 @@ def weight_uses(checkpoint: Checkpoint, named: Named) -> WeightUses:
                 if second and third and node.op_type in _WITH_BIAS:
                     uses.biases[second] = third
     return uses
+
+
+def _epsilons(checkpoint: Checkpoint) -> dict[str, float]:
+    config = model_config(checkpoint) or {}
+    return {key: value for key, value in config.items() if "eps" in key and type(value) is float}
