@@ -118,6 +118,25 @@ def test_saving_a_folder_again_changes_no_setting(kind, cli):
     assert outcome.code == 0, outcome.out + outcome.err
 
 
+def test_a_sentencepiece_tokenizer_that_was_converted_without_its_scores_fails(cli):
+    folder = llama_cpp.model("mistral")
+    shutil.copytree(folder, "hf")
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained("hf")
+    Path("hf/tokenizer.model").unlink()  # as transformers no longer saves it
+    outcome = cli("diff", llama_cpp.convert("hf", "m.gguf"), "hf")
+    assert outcome.code == 1
+    assert "token scores: all -1000" in outcome.out
+    texts = ["badefi golomu nepiro", "kasatu vezobi dufake", "tamozi lenubo rasike"]
+    assert llama_cpp_ids("m.gguf", texts) != llama_cpp_ids(llama_cpp.gguf_of("mistral"), texts)
+
+
+def llama_cpp_ids(gguf, texts):
+    if not shutil.which("llama-tokenize"):
+        pytest.skip("llama-tokenize is not on PATH")
+    words = ["llama-tokenize", "-m", gguf, "--ids", "--log-disable", "--stdin", "--no-escape"]
+    return [json.loads(subprocess.check_output(words, input=text, text=True)) for text in texts]
+
+
 def published(name):
     """A public model's config and tokenizer, beside one small tensor."""
     try:
@@ -169,14 +188,9 @@ def test_a_public_model_that_is_saved_again_fails_just_if_its_ids_change(name, c
     ],
 )
 def test_a_public_tokenizer_agrees_just_if_llama_cpp_makes_its_ids(name, fault, cli):
-    if not shutil.which("llama-tokenize"):
-        pytest.skip("llama-tokenize is not on PATH")
     folder, splitting = published(name), "bert-bge" if "bert" in name else None
     gguf = llama_cpp.convert(folder, "v.gguf", "f16", "--vocab-only", splitting=splitting)
-    words = ["llama-tokenize", "-m", gguf, "--ids", "--log-disable", "--stdin", "--no-escape"]
-    made = [subprocess.run(words, input=text, capture_output=True, text=True) for text in TEXTS]
-    assert [json.loads(each.stdout) for each in made] == ids_of(folder)
-
+    assert llama_cpp_ids(gguf, TEXTS) == ids_of(folder)
     actual, expected = (
         open_checkpoint(str(gguf), ReadOptions(allow_empty=True)),
         open_checkpoint(folder),

@@ -17,17 +17,22 @@ Config = dict[str, Any]
 
 _DESCRIPTION = re.compile(
     # who made it, and from what
-    r"_(?!class_name$|sliding_window_pattern$).*|.*_version|.*name_or_path|revision|auto_mapping|"
-    r"transformers(\.js_config|_weights)|unsloth_.*|model_name|finetuning_task|label2id|"
+    r"_(?!class_name$|sliding_window_pattern$).*|(transformers|peft)_version|.*name_or_path|"
+    r"revision|auto_mapping|transformers(\.js_config|_weights)|unsloth_.*|finetuning_task|"
     r"(processor|tokenizer)_class|(feature_extractor|image_processor)_type|"
+    # what follows from other settings
+    r"label2id|mel_filters|"
     # how it is stored
     r"(torch_)?dtype|quantization(_config)?|compression_config|"
     # how it is initialised, trained and run, with the same result
     r"initializer_(range|factor)|init_std|init_lora_weights|gradient_checkpointing|use_cache|"
     r"output_(past|attentions|hidden_states|scores|router_logits)|return_dict(_in_generate)?|"
     r"torchscript|use_bfloat16|tf_legacy_loss|attn_implementation|cache_implementation|"
-    r"chunk_size_feed_forward|pretraining_tp|inference_mode|"
-    # how it is sampled from, which older versions kept here
+    r"chunk_size_feed_forward|pretraining_tp|inference_mode"
+)
+# Older versions kept these in the config, and saving again drops them. But a model may have a
+# setting of its own under such a name, so they count where both sides state them.
+OF_SAMPLING = re.compile(
     r"(max|min)_length|do_sample|early_stopping|num_(beams|beam_groups|return_sequences)|"
     r"temperature|top_[kp]|typical_p|(diversity|repetition|length|exponential_decay_length)_penalty|"
     r"(encoder_)?no_repeat_ngram_size|bad_words_ids|forced_(bos_token_id|eos_token_id|decoder_ids)|"
@@ -116,7 +121,8 @@ def with_defaults(config: Config) -> Config:
         known = {key: value for key, value in known.items() if not key.startswith("rope_scaling.")}
     filled = {**_COMMON_DEFAULTS, **known, **config}
     implied = _implied(filled)
-    return filled | {key: implied[key] for key in implied if filled.get(key) in (None, "auto")}
+    filled |= {key: implied[key] for key in implied if filled.get(key) in (None, "auto")}
+    return {word: filled[key] for word, key in _USUAL_KEY.items() if key in filled} | filled
 
 
 def is_part(key: str, value: object) -> bool:

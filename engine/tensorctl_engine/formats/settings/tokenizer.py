@@ -94,9 +94,9 @@ def is_tokenizer_file(name: str) -> bool:
     return name in (*VOCABULARY_FILES, *OPAQUE_FILES) or name.startswith(starts)
 
 
-def read_tokenizer(files: Files, name: str) -> Tokenizer:
-    """The tokenizer whose vocabulary is in the file `name` among a folder's `files`."""
-    vocabulary = read_vocabulary(files, name)
+def read_tokenizer(files: Files, name: str | None) -> Tokenizer:
+    """The tokenizer whose vocabulary is in the file `name` among a folder's `files`, if in any."""
+    vocabulary = read_vocabulary(files, name) if name else Vocabulary("unknown", [])
     entries = list(vocabulary.added)
     with _fields_of(files, "tokenizer_config.json") as config:
         roles, decoder = _roles(config), config.get("added_tokens_decoder") or {}
@@ -111,7 +111,7 @@ def read_tokenizer(files: Files, name: str) -> Tokenizer:
     if family == "t5" and vocabulary.pieces and not entries:
         last = len(vocabulary.tokens) + len(sentinels) - 1
         entries = [Added(last - number, f"<extra_id_{number}>") for number in sentinels]
-    added = _add_tokens(vocabulary.tokens, entries, files[name].name)
+    added = _add_tokens(vocabulary.tokens, entries, files[name].name if name else "the tokenizer")
     stated = frozenset([*roles, *(flag for flag in _FLAGS if config.get(flag) is not None)])
     for role, default in _DEFAULT_ROLES.get(family, {}).items():
         roles.setdefault(role, {default})

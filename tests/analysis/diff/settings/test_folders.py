@@ -51,6 +51,11 @@ def compared(cli, actual, expected=(), *options):
         ),
         (stopping_at([5, 1]) | config(eos_token_id=[1, 5]), stopping_at([1, 5])),
         (stopping_at(1), {}),
+        ({}, config(max_length=20, num_beams=4)),
+        (
+            {"preprocessor_config.json": {"size": {"height": 8, "width": 8}, "do_rescale": True}},
+            {"preprocessor_config.json": {"size": 8}},
+        ),
         ({"config.json": b"\xef\xbb\xbf" + json.dumps(CONFIG).encode()}, {}),
         ({"config.json": None, "tokenizer.json": None, "tokenizer_config.json": None}, {}),
         ({"tokenizer.json": falling_back("\t")}, {"tokenizer.json": falling_back("<0x09>")}),
@@ -92,6 +97,14 @@ def test_the_same_in_other_words_passes(actual, expected, cli):
             config(text_config={"model_type": "gemma2"}),
             "text_config.sliding window: 8, expected 4096",
         ),
+        (config(top_k=1), config(top_k=2), "top_k: 1, expected 2"),
+        (config(n_positions=8), config(n_positions=64), "n_positions: 8, expected 64"),
+        (
+            {"preprocessor_config.json": {"size": {"height": 8, "width": 4}}},
+            {"preprocessor_config.json": {"size": 8}},
+            "preprocessor_config/size: ",
+        ),
+        ({"tokenizer.json": None, "chat_template.jinja": "a"}, {"tokenizer.json": None}, "chat"),
         (stopping_at(1), stopping_at([1, 5]), "stop tokens: [1], expected [1, 5]"),
         ({}, stopping_at([1, 5]), "stop tokens: [1], expected [1, 5]"),
         ({"unet/config.json": {"eps": 1}}, {"unet/config.json": {"eps": 2}}, "unet/eps: 1"),
@@ -167,6 +180,10 @@ def test_a_tokenizer_that_cannot_be_read_passes_only_as_a_copy(cli):
     assert compared(cli, {"tekken.json": "1"}, {"tekken.json": "2"}).code == 2
     assert cli("diff", "actual", "expected", "--skip", "tekken.json").code == 0
     assert cli("diff", save_folder("copy", {"tekken.json": "2"}), "expected").code == 0
+
+
+def test_a_tokenizer_without_its_vocabulary_has_no_verdict(cli):
+    assert compared(cli, {"tokenizer.json": None}).code == 2
 
 
 def test_only_and_skip_choose_among_settings(cli):

@@ -14,7 +14,9 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     compared,
     name_of,
 )
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.settings.config import (
+    OF_SAMPLING,
     Config,
     is_part,
     read_config,
@@ -32,13 +34,13 @@ _CONFIGS = (
 
 def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
     """Each config that both folders have, also in their subfolders."""
+    lost = []
     for path in sorted(expected, key=lambda path: (path.count("/"), path != "config.json", path)):
         folder, file = posixpath.split(path)
         if file not in (*_CONFIGS, "modules.json"):
             continue
         if path not in actual:
-            if path == "config.json":
-                yield Note("config", "ACTUAL has no config.json, so its settings were not compared")
+            lost.append(path)
         elif file == "modules.json":
             yield compared(path, read_json(actual[path]), read_json(expected[path]))
         elif file == "config.json":
@@ -48,6 +50,8 @@ def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
             ours, theirs = read_config(actual, path), read_config(expected, path)
             prefix = "" if path == "adapter_config.json" else f"{path.removesuffix('.json')}/"
             yield from _settings(ours or {}, theirs or {}, prefix)
+    if lost:
+        yield Note("config", f"not compared, since ACTUAL has no such file: {some(lost, 3)}")
 
 
 def _models(actual: Files, expected: Files, prefix: str) -> Iterator[Setting]:
@@ -64,11 +68,21 @@ def _models(actual: Files, expected: Files, prefix: str) -> Iterator[Setting]:
 
 def _settings(actual: Config, expected: Config, prefix: str) -> Iterator[Setting]:
     def judge(key: str, ours: Any, theirs: Any) -> Setting:
-        return compared(prefix + name_of(key), ours, theirs, prefix + key)
+        row = compared(prefix + name_of(key), ours, theirs, prefix + key)
+        is_image_size = key in ("size", "crop_size") and _is_one_size(ours, theirs)
+        return row._replace(agrees=True) if is_image_size else row
 
-    parts = [k for k in expected if is_part(k, expected[k]) and is_part(k, actual.get(k))]
-    filled = with_defaults(actual), with_defaults(expected)
-    own = [{k: v for k, v in side.items() if k not in parts} for side in (actual, expected)]
-    yield from compare_stated(own[0], own[1], filled, judge)
+    parts = [
+        key for key in expected if is_part(key, expected[key]) and is_part(key, actual.get(key))
+    ]
+    left_out = {*parts, *filter(OF_SAMPLING.fullmatch, actual.keys() ^ expected.keys())}
+    ours, theirs = ({k: side[k] for k in side if k not in left_out} for side in (actual, expected))
+    yield from compare_stated(ours, theirs, (with_defaults(actual), with_defaults(expected)), judge)
     for key in parts:
         yield from _settings(actual[key], expected[key], f"{prefix}{key}.")
+
+
+def _is_one_size(one: Any, other: Any) -> bool:
+    """Saving again turns 224 into {"height": 224, "width": 224}."""
+    number, named = (one, other) if isinstance(other, dict) else (other, one)
+    return isinstance(named, dict) and all(size in (number, None) for size in named.values())

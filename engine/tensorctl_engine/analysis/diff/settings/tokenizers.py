@@ -31,21 +31,27 @@ from tensorctl_engine.formats.settings.tokenizer import (
 )
 
 _ANY_VOCABULARY = (*VOCABULARY_FILES, *OPAQUE_FILES)
+_ANY_FILE = (*_ANY_VOCABULARY, "tokenizer_config.json", "chat_template.jinja")
 
 
 def compare_tokenizers(actual: Files, expected: Files) -> Iterator[Finding]:
     """Each tokenizer that both folders have, also in their subfolders."""
     paths = (posixpath.split(path) for path in expected)
-    for folder in sorted({folder for folder, file in paths if file in _ANY_VOCABULARY}):
+    for folder in sorted({folder for folder, file in paths if file in _ANY_FILE}):
         folder += "/" if folder else ""
         ours, theirs = Within(actual, folder), Within(expected, folder)
         if has_tokenizer(ours):
             yield from _named_after(folder, _tokenizers(ours, theirs))
-        elif not folder:
-            yield Note("tokenizer", "ACTUAL has no tokenizer, so none was compared")
+        else:
+            yield Note("tokenizer", f"ACTUAL has no {folder}tokenizer, so none was compared")
 
 
 def has_tokenizer(files: Files) -> bool:
+    """Whether they state anything of one."""
+    return any(name in files for name in _ANY_FILE)
+
+
+def has_vocabulary(files: Files) -> bool:
     return any(name in files for name in _ANY_VOCABULARY)
 
 
@@ -107,8 +113,14 @@ def _tokenizers(actual: Files, expected: Files) -> Iterator[Finding]:
                     read_vocabulary(actual, name), read_vocabulary(expected, name)
                 )
                 yield from _named_after(f"{name}: ", others)
-    elif not opaque:
-        yield Doubt("tokenizer", "the two tokenizers are kept in files that cannot be compared")
+    else:
+        yield from _special_tokens(
+            read_tokenizer(actual, None), read_tokenizer(expected, None), False
+        )
+        if has_vocabulary(expected) and not opaque:
+            yield Doubt(
+                "vocabulary", "ACTUAL has a tokenizer, but no file with EXPECTED's vocabulary"
+            )
     yield from compare_templates(chat_templates(actual), chat_templates(expected))
 
 

@@ -35,8 +35,8 @@ from tensorctl_engine.formats.settings.numbers import plain_number
 from tensorctl_engine.io.validation import damaged
 
 TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-# The converter computes a table in float32, which costs it up to 2e-6.
-_TABLE_TOLERANCE = 2e-5
+# The converter computes a table in float32, which costs it up to 5e-7.
+TABLE_TOLERANCE = 2e-5
 _LONGEST_TABLE = 1 << 16
 # The tensors show these, so that a config which leaves one out is not held to its default.
 _SIZES = ("hidden_size", "num_hidden_layers", "intermediate_size", "vocab_size")
@@ -153,7 +153,7 @@ def _not_carried(source: str, value: Any, needed: Any) -> Note:
 def _tables(tables: dict[str, Tensor], config: Config) -> Iterator[Setting]:
     kind = config["rope_scaling.rope_type"]
     needed = {
-        "rope_freqs.weight": _llama3_factors(config) if kind == "llama3" else None,
+        "rope_freqs.weight": llama3_factors(config) if kind == "llama3" else None,
         "rope_factors_long.weight": config.get("rope_scaling.long_factor"),
         "rope_factors_short.weight": config.get("rope_scaling.short_factor"),
     }
@@ -164,7 +164,7 @@ def _tables(tables: dict[str, Tensor], config: Config) -> Iterator[Setting]:
             if len(ours) != len(theirs):
                 yield Setting(name, len(ours), len(theirs), False, ("rope_scaling",), part="length")
                 continue
-            wrong = np.flatnonzero(~np.isclose(ours, theirs, rtol=_TABLE_TOLERANCE, atol=0))
+            wrong = np.flatnonzero(~np.isclose(ours, theirs, rtol=TABLE_TOLERANCE, atol=0))
             differing = [(int(at), ours[at], plain_number(np.float32(theirs[at]))) for at in wrong]
             yield by_parts(name, differing, len(ours), "rope_scaling")
         elif factors is not None and set(factors) != {1}:
@@ -180,7 +180,7 @@ def _factors(table: Tensor) -> list[float]:
     return [plain_number(each) for each in table.numpy().astype(np.float32).reshape(-1)]
 
 
-def _llama3_factors(config: Config) -> list[float]:
+def llama3_factors(config: Config) -> list[float]:
     """By how much each frequency is slowed: not at all for short waves, fully for long ones."""
     size, factor = min(config["head_dim"], _LONGEST_TABLE), config.get("rope_scaling.factor", 8.0)
     low = config.get("rope_scaling.low_freq_factor", 1.0)

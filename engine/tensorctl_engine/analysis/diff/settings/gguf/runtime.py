@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections.abc import Mapping
-from functools import cache
-from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
+
+from tensorctl_engine.analysis.diff.settings.gguf.splitting import splittings
 
 Keys = Mapping[str, Any]
 
+TOKENIZER = "tokenizer.ggml."
 _MOST_LAYERS = 100_000
 _OF_EVERY_MODEL = {
     "attention.causal": True,
@@ -78,20 +78,6 @@ _OFF_UNLESS_STATED = (
 )
 
 
-class Splitting(NamedTuple):
-    """One way in which llama.cpp splits text before BPE."""
-
-    names: list[str]  # as tokenizer.ggml.pre gives it
-    patterns: list[str]
-    adding_bos: list[str]  # those of its names under which BOS is added by default
-
-
-@cache
-def splittings() -> list[Splitting]:
-    rows = tomllib.loads(files(__package__).joinpath("splitting.toml").read_text("utf-8"))
-    return [Splitting(**{"adding_bos": [], **row}) for row in rows["splitting"]]
-
-
 def under(keys: Keys, start: str) -> dict[str, Any]:
     """The keys that begin with `start`, without it."""
     return {key.removeprefix(start): keys[key] for key in keys if key.startswith(start)}
@@ -136,11 +122,11 @@ def tokenizer_defaults(stated: Keys) -> dict[str, Any]:
 
 def with_runtime_defaults(keys: Keys) -> dict[str, Any]:
     """Under their whole names. What `keys` states stays as it is."""
-    model, tokenizer = f"{keys.get('general.architecture')}.", "tokenizer.ggml."
+    model = f"{keys.get('general.architecture')}."
     of_model = model_defaults(model[:-1], under(keys, model))
     return {
         **{model + key: value for key, value in of_model.items()},
-        **{tokenizer + key: v for key, v in tokenizer_defaults(under(keys, tokenizer)).items()},
+        **{TOKENIZER + key: v for key, v in tokenizer_defaults(under(keys, TOKENIZER)).items()},
         "tokenizer.chat_template": None,
         **keys,
     }
