@@ -143,10 +143,12 @@ def published(name):
         files = hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"])
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    Path("published").mkdir()
-    for path in Path(files).glob("*"):
-        if path.suffix in (".json", ".txt", ".model"):
-            shutil.copy(path, "published")
+    for path in Path(files).rglob("*"):
+        if path.suffix in (".json", ".txt", ".model") and path.parent.name != "onnx":
+            (copy := "published" / path.relative_to(files)).parent.mkdir(
+                exist_ok=True, parents=True
+            )
+            shutil.copy(path, copy)
     shutil.copy(llama_cpp.model("gpt2") / "model.safetensors", "published")
     return "published"
 
@@ -184,12 +186,12 @@ def test_a_public_model_that_is_saved_again_fails_just_if_its_ids_change(name, c
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", ("pre", "gpt-2")),
         ("distilbert/distilgpt2", ("add_bos_token", True)),
-        ("google-bert/bert-base-cased", ("normalizer.lowercase", True)),
+        ("sentence-transformers/all-MiniLM-L6-v2", ("normalizer.lowercase", False)),
     ],
 )
 def test_a_public_tokenizer_agrees_just_if_llama_cpp_makes_its_ids(name, fault, cli):
-    folder, splitting = published(name), "bert-bge" if "bert" in name else None
-    gguf = llama_cpp.convert(folder, "v.gguf", "f16", "--vocab-only", splitting=splitting)
+    folder = published(name)
+    gguf = llama_cpp.convert(folder, "v.gguf", "f16", "--vocab-only")
     assert llama_cpp_ids(gguf, TEXTS) == ids_of(folder)
     actual, expected = (
         open_checkpoint(str(gguf), ReadOptions(allow_empty=True)),

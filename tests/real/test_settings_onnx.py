@@ -155,11 +155,11 @@ def test_a_conversion_is_looked_past_and_a_fault_within_it_is_not(kind, made, cl
         assert words in wrong.out
 
 
-@pytest.mark.parametrize("kind", ["float16", "dynamic"])
-def test_a_conversion_without_its_option_says_which_to_give(kind, made, cli):
-    outcome = cli("diff", made(kind), made("float"))
-    assert outcome.code
-    assert CONVERSIONS[kind][1] in outcome.out + outcome.err
+def test_a_quantised_graph_needs_no_option_and_a_float16_one_says_which_to_give(made, cli):
+    assert cli("diff", made("dynamic"), made("float")).code == 0
+    outcome = cli("diff", made("float16"), made("float"))
+    assert outcome.code == 2
+    assert "--cast" in outcome.err
 
 
 def test_an_optimised_graph_has_no_verdict(made, cli):

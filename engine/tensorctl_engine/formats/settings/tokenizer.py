@@ -230,8 +230,9 @@ def _whole_tokenizer(source: ByteSource) -> Vocabulary:
         merges.append(packed([each if type(each) is str else " ".join(each) for each in batch]))
 
     with _of_its_form(source.name):
-        takers = {"vocab": take_tokens, "merges": take_merges}
-        fields = parse_with_takers(source.read_whole(), "model", takers)
+        fields = parse_with_takers(
+            source.read_whole(), "model", {"vocab": take_tokens, "merges": take_merges}
+        )
         model, pipeline = fields["model"], pipeline_of(fields)
         added = tuple(_added(entry["id"], entry) for entry in fields.get("added_tokens") or ())
         # The oldest files state no type.
