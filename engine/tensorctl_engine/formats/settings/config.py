@@ -85,6 +85,10 @@ _LAYER_PATTERNS = {
     "olmo3": (4, "sliding_attention"),
     "qwen3_5_text": (4, "linear_attention"),
 }
+_SIZES = (
+    *("hidden_size", "num_hidden_layers", "intermediate_size", "vocab_size", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
+)
 _MOST_LAYERS = 100_000
 _MOST_LEVELS = 20
 
@@ -103,7 +107,7 @@ def model_config(checkpoint: Checkpoint) -> Config | None:
     """
     config = read_config(checkpoint.side_files)
     config = read_config(checkpoint.beside) if config is None else config
-    return None if config is None else with_defaults(text_model(config))
+    return None if config is None else with_fitting_defaults(text_model(config))
 
 
 def text_model(config: Config) -> Config:
@@ -123,6 +127,14 @@ def with_defaults(config: Config) -> Config:
     implied = _implied(filled)
     filled |= {key: implied[key] for key in implied if filled.get(key) in (None, "auto")}
     return {word: filled[key] for word, key in _USUAL_KEY.items() if key in filled} | filled
+
+
+def with_fitting_defaults(config: Config) -> Config:
+    """The same, but a config that states no size at all is not taken for the default model's."""
+    filled = with_defaults(config)
+    if any(key in config for key in _SIZES):
+        return filled
+    return {key: value for key, value in filled.items() if key in config or key not in _SIZES}
 
 
 def is_part(key: str, value: object) -> bool:

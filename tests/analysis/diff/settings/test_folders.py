@@ -51,6 +51,7 @@ def compared(cli, actual, expected=(), *options):
         ),
         (stopping_at([5, 1]) | config(eos_token_id=[1, 5]), stopping_at([1, 5])),
         (stopping_at(1), {}),
+        ({"config.json": {"dtype": "float16"}}, {}),
         ({}, config(max_length=20, num_beams=4)),
         (
             {"preprocessor_config.json": {"size": {"height": 8, "width": 8}, "do_rescale": True}},

@@ -44,6 +44,7 @@ def compared(cli, keys=(), files=(), tensors=(), *options):
             {"tokenizer.json": tokenizer(post_processor=adding("<s>", 0))},
         ),
         ({"llama.rope.freq_base": 1.0}, {"config.json": None}),
+        ({}, {"config.json": {"model_type": "llama", "rope_theta": 5e5, "rms_norm_eps": 1e-5}}),
         ({"llama.rope.freq_base": 283461213.0}, config(rope_theta=283461213)),
     ],
 )

@@ -54,8 +54,13 @@ def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
         yield Note("config", f"not compared, since ACTUAL has no such file: {some(lost, 3)}")
 
 
-def _models(actual: Files, expected: Files, prefix: str) -> Iterator[Setting]:
+def _models(actual: Files, expected: Files, prefix: str) -> Iterator[Finding]:
     ours, theirs = read_config(actual) or {}, read_config(expected) or {}
+    if theirs and not ours:  # such as one that says only how the weights are quantised
+        yield Note(
+            "config", f"ACTUAL's {prefix}config.json states no settings, so none were compared"
+        )
+        return
     our_stops, their_stops = stop_tokens(actual, ours), stop_tokens(expected, theirs)
     for row in _settings(ours, theirs, prefix):
         # Some converters copy the generation config's stop tokens into the config.

@@ -29,7 +29,12 @@ from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Checkpoint
-from tensorctl_engine.formats.settings.config import Config, read_config, text_model, with_defaults
+from tensorctl_engine.formats.settings.config import (
+    Config,
+    read_config,
+    text_model,
+    with_fitting_defaults,
+)
 from tensorctl_engine.formats.settings.files import Files, read_json, read_object
 from tensorctl_engine.formats.settings.numbers import plain_number
 from tensorctl_engine.io.validation import damaged
@@ -52,7 +57,7 @@ def against_config(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iterato
         return
     wanted = {prefix + table: table for table in TABLES}
     tables = {wanted[saved.name]: saved.tensor for saved in gguf.tensors if saved.name in wanted}
-    if (whole := read_config(folder.side_files)) is None:
+    if not (whole := read_config(folder.side_files)):
         yield from _unverified(tables)
         if "config.json" in folder.beside:
             yield Note("config", "to compare the GGUF's settings too, name the model's folder")
@@ -63,7 +68,7 @@ def against_config(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iterato
         stated = under(keys, f"{name}.")
         if architecture := ARCHITECTURES.get(name):
             yield from _known(name, architecture, stated, config)
-            yield from _tables(tables, with_defaults(config))
+            yield from _tables(tables, with_fitting_defaults(config))
             yield from _heads_on_top(name, stated, config, folder.side_files)
         else:
             both = (row for row in USUAL_ROWS if row.key in stated and config.get(row.source))
@@ -95,7 +100,7 @@ def _architecture(name: str, config: Config) -> Iterator[Setting]:
 def _known(
     name: str, architecture: Architecture, stated: Keys, config: Config
 ) -> Iterator[Finding]:
-    keys, filled = model_defaults(name, stated), with_defaults(config)
+    keys, filled = model_defaults(name, stated), with_fitting_defaults(config)
     for row in architecture.rows:
         in_gguf, in_config = row.key in stated, row.source in config
         needed = _if_stated(row.needs, filled) if row.needs else filled.get(row.source)
@@ -111,7 +116,7 @@ def _known(
                 yield _not_carried(row.source, value, needed)
             else:
                 yield setting._replace(unstated_in=unstated)
-    usual = with_defaults({"model_type": config.get("model_type")})
+    usual = with_fitting_defaults({"model_type": config.get("model_type")})
     for source, values in architecture.builtins:
         accepted, needed = _if_stated(values, keys), filled.get(source)
         if accepted is None or needed is None or (source not in config and needed in accepted):
