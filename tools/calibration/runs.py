@@ -1,12 +1,12 @@
-"""The limits by which `diff --first` tells a fault from noise, on random transformers.
+"""The limits by which `diff --first` tells a fault from noise, on random and real models.
 
 Each limit is halved and doubled in turn. Healthy pairs count the false alarms, and planted faults
-the misses. With PyTorch, transformers and ONNX Runtime, the limits on quantisers are also set
-beside what real int8 models reach.
+the misses. The real models, in half floats and in int8, need PyTorch, transformers and ONNX Runtime.
 """
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import tempfile
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ _QUANTIZER_LIMITS = {
     noise: ("QUANTIZER_NOISE", "QUANTIZER_DRIFT", "MOST_DRIFT"),
     quantizers: ("MOST_CLIPPED", "MOST_ROUNDED", "WASTED_RANGE", "MOST_ROUNDED_IN_VAIN"),
 }
-# Each is about twenty times what one rounding to that dtype does, and the same for the finest.
+# The smallest faults that a run in each dtype should still show.
 _FAULT_SIZES = {FLOAT32: 1e-4, FLOAT16: 0.01, BFLOAT16: 0.08}
 
 
@@ -63,6 +63,24 @@ def _made_up_cases() -> Iterator[Case]:
             faults = {f"h.{layer}.{part}": made_up.times(1 + _FAULT_SIZES[dtype])}
             actual = made_up.Transformer(tape, faults, _LAYERS, seed, graph)().checkpoint()
             yield Case(actual, expected, None if layer is None else f"h.{layer}")
+
+
+def _half_float_cases(folder: Path) -> Iterator[Case]:
+    """Real models have outliers, which make their noise far less even."""
+    make: Any = importlib.import_module("tests.real.run_makers")
+    prompt = dict(make.tokenizer(make.SMOLLM)(make.SENTENCES[:1], return_tensors="pt"))
+    models = {
+        "minilm": (make.minilm(), make.minilm_inputs()),
+        "resnet": (make.resnet(), make.resnet_inputs()),
+        "smollm": (make.smollm(), prompt),
+    }
+    for name, (model, inputs) in models.items():
+        expected = make.record_call(folder / f"{name}.safetensors", model, inputs)
+        for dtype in (make.torch.float16, make.torch.bfloat16):
+            cast = {k: v.to(dtype) if v.is_floating_point() else v for k, v in inputs.items()}
+            path = folder / f"{name}-{dtype}.safetensors"
+            make.record_call(path, copy.deepcopy(model).to(dtype), cast)
+            yield Case(open_checkpoint(str(path)), open_checkpoint(str(expected)), None)
 
 
 def _quantized_cases(folder: Path) -> Iterator[Case]:
@@ -123,11 +141,13 @@ def _print_table(limits: dict[Any, Any], cases: list[Case]) -> None:
 
 
 def main() -> None:
-    _print_table(_NOISE_LIMITS, list(_made_up_cases()))
+    cases = list(_made_up_cases())
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "onnxruntime"))):
-        print("the limits on quantisers need PyTorch, transformers and ONNX Runtime")
+        _print_table(_NOISE_LIMITS, cases)
+        print("real models, and all quantisers, need PyTorch, transformers and ONNX Runtime")
         return
     with tempfile.TemporaryDirectory() as folder:
+        _print_table(_NOISE_LIMITS, [*cases, *_half_float_cases(Path(folder))])
         cases = list(_quantized_cases(Path(folder)))
         _print_table(_QUANTIZER_LIMITS, cases)
         healthy = [Run(Side.ACTUAL, case.actual) for case in cases if case.fault_in is None]

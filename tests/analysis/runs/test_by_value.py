@@ -114,6 +114,14 @@ def test_an_output_in_another_order_passes_only_as_the_convention_of_a_whole_run
     assert compared(turned(Transformer()(), floats), GOOD).passed
 
 
+@pytest.mark.parametrize("named", [None, "head"])
+def test_the_same_labels_do_not_excuse_other_logits(named):
+    sides = port({named: times(1.1)}), Transformer()()
+    for side in sides:
+        side.tape.values["output"] = side.tape.values["output"].argmax(-1)
+    assert parted_at(*sides) == named
+
+
 def test_one_more_member_of_a_sequential_does_not_shift_the_pairs():
     x = np.random.default_rng(0).normal(size=(8, 8))
     layers = [("Linear", x), ("Tanh", np.tanh(x)), ("Linear", np.tanh(x) @ x)]

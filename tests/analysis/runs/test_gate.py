@@ -152,3 +152,11 @@ def test_a_folder_has_no_order_to_excuse_a_departure_by(cli, tmp_path):
 def test_what_made_the_runs_is_listed_where_it_differs():
     sides = [GOOD.checkpoint(made_with={"torch": "2.13", "threads": n}) for n in "18"]
     assert compared(*sides).setup == [("threads", "1", "8")]
+
+
+def test_a_right_output_in_a_dump_does_not_excuse_a_wrong_one_before_it():
+    recorded, dump = Tape(), Tape()
+    for n, (name, values) in enumerate(LAYERS.items()):
+        recorded.keep(name, values, Role.OUTPUT if n > 3 else Role.LAYER)
+        dump.keep(f"stage{n}", values * (1.1 if n == 4 else 1))
+    assert parted_at(dump.checkpoint()._replace(recording=None), recorded) == "layer4"

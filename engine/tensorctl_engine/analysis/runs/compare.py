@@ -51,7 +51,7 @@ def diff_runs(
     measure([link for step in steps for link in step.links if not link.outbid_by], options)
     quantizers = [quantizer_errors(run) for run in runs]
     follower = Follower(guide, list(map(roundings, runs, quantizers)), options)
-    followed, divergence = _followed(runs, guide, steps, follower, options, len(marking) < 2)
+    followed, divergence = _followed(runs, guide, steps, follower, options)
     if fault := quantizer_fault(quantizers, steps, followed, divergence, names, options):
         divergence = fault
     divergence = divergence or endings.bad_ending(runs, steps, followed, names)
@@ -105,13 +105,17 @@ def _followed(
     steps: Sequence[StepLinks],
     follower: Follower,
     options: DiffOptions,
-    last_stands_in: bool,
 ) -> tuple[list[Link], Divergence | None]:
     parted = follower.follow(steps)
-    onset = Onset(parted.step if parted else steps[-1], guide, follower.noise, options)
-    blamed = onset.before(parted.link) if parted else None
-    if last_stands_in and not (parted or any(run.facts.failure for run in runs)):
-        blamed = onset.at_the_end()
+    blamed = None
+    if parted:
+        onset = Onset(parted.step, guide, follower.noise, options)
+        blamed = onset.before(parted.link)
+    elif not any(run.facts.failure for run in runs):
+        for step in steps:
+            if not (blamed or step.has_float_output):
+                onset = Onset(step, guide, follower.noise, options)
+                blamed = onset.at_the_end()
     links = [link for step in steps for link in step.links]
     if blamed is None:
         return [link for link in links if link.agrees], None

@@ -41,14 +41,15 @@ class Onset:
         return self._settled(at)
 
     def at_the_end(self) -> Link | None:
-        """Where no outputs are marked: a last link that departs, and that nothing excuses."""
-        start = 1 + max((at for at, link in enumerate(self._links) if link.agrees), default=-1)
+        """For a step that no float output vouches for: a departure that no later float excuses."""
+        floats = [at for at, link in enumerate(self._links) if link.inexact]
+        start = 1 + max((at for at in floats if self._links[at].agrees), default=-1)
         habits = Habits(self._links[:start])
-        for at, link in enumerate(self._links[start:], start):
-            is_last = link is self._links[-1]
-            if (is_last or self._is_suspect(at, habits)) and (
-                not link.outbid_by or self._first_link(link, self._free_candidates(at))
-            ):
+        for at in floats:
+            link = self._links[at]
+            if at < start or not (at == floats[-1] or self._is_suspect(at, habits)):
+                continue
+            if not link.outbid_by or self._first_link(link, self._free_candidates(at)):
                 return self.before(link)
         return None
 

@@ -49,6 +49,12 @@ class StepLinks:
         if marks_outputs and not self._has_other_order():
             self.links = list(filter(None, map(_unless_turned_output, self.links)))
 
+    @property
+    def has_float_output(self) -> bool:
+        """Whether one agrees. Two runs may have parted, and still choose the same label."""
+        outputs = (link for link in self.links if link.guide.of.role == Role.OUTPUT)
+        return any(link.inexact and link.agrees for link in outputs)
+
     def parts(self, side: Side, tensors: Iterable[RunTensor]) -> list[Part]:
         return [part for each in tensors for part in self.overlap.windows[side].parts(each)]
 
@@ -211,6 +217,7 @@ class StepLinks:
             link.related = match.distance < UNRELATED
             if match.distance > OUTBID * rival.distance + _FINEST_DISTANCE:
                 link.outbid_by = rival.sought.of
+            link.certain = link.plausible and match.sought.of.role == Role.OUTPUT
             yield link
 
     def _gradients(self) -> Iterable[Link]:

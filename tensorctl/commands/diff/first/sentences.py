@@ -170,6 +170,8 @@ def scope_lines(result: RunsDiff) -> Iterator[Line]:
         yield Line(f"not followed: {counts} (--all lists them)", "warn")
     if names := list(dict.fromkeys(each.name for each in result.outputs_not_compared)):
         yield Line(f"not compared, since only one run gives it: {some(names, 3)}", "warn")
+    if result.passed and all(run.facts.calls_left_out for run in result.runs):
+        yield Line("only the saved steps were compared; record with --steps for more", "warn")
     if nonfinite := next((link for link in result.followed if _shares_nonfinite(link)), None):
         yield Line(f"both runs have NaN or infinity in {_label(nonfinite)}", "warn")
     if not any(run.recorded for run in result.runs) and len(result.followed) > 1:
