@@ -89,8 +89,8 @@ def run(
 
 def _check(row: Mapping[str, Any]) -> ProgramCheck:
     given = {field.name: row[field.name] for field in fields(ProgramCheck) if field.name in row}
-    place = str(Place.parse(row["place"]))
-    return ProgramCheck(**given | {"status": Status(row["status"]), "place": place})
+    given.update(status=Status(row["status"]), place=str(Place.parse(row["place"])))
+    return ProgramCheck(**given)
 
 
 def _unjudged(checks: Sequence[Check]) -> Gate:

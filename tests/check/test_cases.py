@@ -5,6 +5,7 @@ import builtins
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -40,9 +41,14 @@ def unbound_names(tree):
     return used - bound
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
-def test_cases_are_short_whole_scripts_with_ids_of_their_own(target):
-    cases = list(all_cases(target))
+@cache
+def cases_on(name):
+    return list(all_cases(TARGETS[name]))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_cases_are_short_whole_scripts_with_ids_of_their_own(name):
+    target, cases = TARGETS[name], cases_on(name)
     assert len(cases) > 500
     assert [name for name, count in Counter(case.id for case in cases).items() if count > 1] == []
     assert {case.id.partition("/")[0] for case in cases} == set(FAMILIES)
@@ -61,11 +67,11 @@ def test_the_worker_is_python_3_9_and_imports_nothing_of_ours():
     assert not any("tensorctl" in line for line in imports)
 
 
-@pytest.mark.parametrize("page", ["checking.md", "findings.md"])
+@pytest.mark.parametrize("page", ["reference/checks.md", "findings.md"])
 def test_the_ids_in_the_docs_exist(page):
     text = (DOCS / page).read_text(encoding="utf-8")
     globs = set(re.findall(rf"[`']((?:{'|'.join(FAMILIES)})/[\w*-]+)[`']", text))
-    ids = {case.id for target in TARGETS.values() for case in all_cases(target)}
+    ids = {case.id for name in TARGETS for case in cases_on(name)}
     assert len(globs) > 10
     assert [glob for glob in globs if not any(matches(name, glob) for name in ids)] == []
 
@@ -77,7 +83,7 @@ def test_numpy_passes_all_but_the_drift_that_its_docs_warn_of():
 
 
 def test_the_adapter_in_the_docs_runs():
-    text = (DOCS / "checking.md").read_text(encoding="utf-8")
+    text = (DOCS / "reference" / "checks.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n(from tensorctl_engine.*?)```", text, re.DOTALL)
     names = {}
     exec(example, names)

@@ -1,7 +1,6 @@
 """Real releases, each in its own environment under $TENSORCTL_FRAMEWORKS. See .ci/frameworks."""
 
 import os
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -60,38 +59,30 @@ def python_of(environment):
     return str(python)
 
 
-@cache
 def results(environment, *only):
-    config = read_config(Path(__file__).with_name("sample_config.txt")) if only else ()
+    config = read_config(Path(__file__).with_name("sample_config.txt")) if "cases" in only else ()
     framework = FRAMEWORKS[environment.partition("-")[0]]
     return run(framework, *only, python=python_of(environment), places=[CPU], config=config)
 
 
-@pytest.mark.parametrize(
-    ("environment", "name"), [(each, name) for name, _, found in DEFECTS for each in found]
-)
-def test_a_known_defect_is_found_and_its_repro_fails_alone(environment, name, tmp_path):
-    check = results(environment)[name]
-    assert check.status in ("fail", "crash")
-    assert run_alone(check.repro, tmp_path, python_of(environment)).returncode != 0
-
-
+# One test for a release, so that it is checked once however the tests are shared among processes.
 @pytest.mark.parametrize("environment", [*PADDLES, "torch", "jax"])
-def test_nothing_else_is_flagged(environment):
+def test_the_known_defects_are_found_and_nothing_else(environment, tmp_path):
     checks = results(environment)
-    known = " ".join(
-        f"{one} {more}" for one, more, found in DEFECTS if environment in found
-    ).split()
+    defects = {name: more for name, more, found in DEFECTS if environment in found}
     flagged = having("fail", checks) | having("crash", checks)
+    known = " ".join([*defects, *defects.values()]).split()
+    assert flagged >= defects.keys()
     assert [name for name in flagged if not any(matches(name, glob) for glob in known)] == []
     assert len(having("pass", checks)) > 1000
+    for name in defects:
+        assert run_alone(checks[name].repro, tmp_path, python_of(environment)).returncode, name
 
 
 def test_the_place_and_empty_mean_bugs_are_mended_in_the_current_paddle():
-    checks = results(CURRENT)
-    mended = {name for name in checks if name.startswith(("place/", "empty/mean-"))}
-    assert len(mended) > 20
-    assert mended <= having("pass", checks)
+    checks = results(CURRENT, "place", "empty/mean-*")
+    assert len(checks) > 20
+    assert having("pass", checks) == checks.keys()
 
 
 @pytest.mark.parametrize(("environment", "first"), [(OLDER, "fail"), (CURRENT, "pass")])

@@ -49,13 +49,13 @@ HostBackend.copy = lambda self, target, source: None
 """
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_engine_passes_on_every_place(family):
-    checks = run_checks(Selection([ENGINE], only=[family]))
+def test_the_engine_passes_every_family_on_every_place():
+    checks = run_checks(Selection([ENGINE]))
     assert [check for check in checks if check.status in ("fail", "crash", "warn")] == []
-    passed = {check.place for check in checks if check.status == "pass"}
-    assert passed >= ({"cpu"} if family == "process" else {"cpu", "sim:0", "sim:1"})
-    assert any(check.status == "unsupported" for check in checks) == (family == "process")
+    passed = {(check.place, check.family) for check in checks if check.status == "pass"}
+    assert passed >= {("cpu", family) for family in FAMILIES}
+    assert passed >= {(f"sim:{n}", family) for n in (0, 1) for family in {*FAMILIES} - {"process"}}
+    assert {check.family for check in checks if check.status == "unsupported"} == {"process"}
     assert all("GPU" in check.reason for check in checks if check.status == "skipped")
 
 

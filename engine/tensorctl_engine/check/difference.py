@@ -56,6 +56,17 @@ LEFT_OPEN_BY_ALL = (
         ids("derivative", "cholesky_solve linalg_cholesky_solve cholesky_inverse"),
         "the gradient is for a triangular factor, and this one is full",
     ),
+    Difference(
+        ids("precision", "group_norm nn_functional_group_norm", "listed-backward-*"),
+        "the variance of a group of two loses digits; the docs promise no precision",
+        status=Status.WARN,
+    ),
+    Difference(
+        ids("precision", "prod", "listed-backward-*"),
+        "the product underflows in float16, and takes its gradient with it",
+        status=Status.WARN,
+        got="^-?0.0 at",
+    ),
     Difference(ids("precision", "spacing"), "its result is a property of the dtype"),
     Difference(
         ids("degenerate", "bincount unique_consecutive", "shape-*"),

@@ -100,7 +100,8 @@ def _plan_one(
     """The framework's own families, or else its `calls`, which need workers set up for them."""
     # Another interpreter would hold another engine, or none.
     python = sys.executable if framework.name == "self" else selection.python or sys.executable
-    first = Interpreter(python, framework, selection.timeout, calls.setup if calls else "")
+    setup = calls.setup if calls else framework.imports  # or each fork would import it again
+    first = Interpreter(python, framework, selection.timeout, setup)
     workers = stack.enter_context(closing(Workers(first)))
     version = first.start()
     targets = _targets(selection, first, version)

@@ -32,8 +32,8 @@ FOR_OWN_CALLS = (
     Difference(
         "strided/*-x*-* out/*-x*-* inplace/*-x*-* gradient/*-x*-* gradient/*-upstream-*",
         "it refuses this view, and says why",
-        # The framework's complaint at a `view` inside the kernel is a slip, and no refusal.
-        error=r"(?i)^(?!.*view size is not).*(contiguous|stride|dense|layout)",
+        # The framework's complaint at a view that the kernel takes is a slip, and no refusal.
+        error=r"(?i)^(?!.*(view size is not|setStorage)).*(contiguous|stride|dense|layout)",
         status=Status.WARN,
     ),
 )

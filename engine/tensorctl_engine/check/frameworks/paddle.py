@@ -32,11 +32,6 @@ DIALECT = Dialect(
     differences=[
         *LEFT_OPEN_BY_ALL,
         Difference(
-            ids("precision", "group_norm nn_functional_group_norm", "listed-backward-*"),
-            "the variance of a group of two loses digits; the docs promise no precision",
-            status=Status.WARN,
-        ),
-        Difference(
             ids("derivative", "linalg_matrix_power", "*-b026010e")
             + " "
             + ids("derivative", "linalg_pinv", "*-1b4ccefc"),

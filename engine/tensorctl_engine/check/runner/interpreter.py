@@ -77,7 +77,7 @@ class Interpreter:
             )
         if "in_setup" in greeting:
             raise FrameworkError(
-                f"the imports of the calls fail in {self.python}: {cause[:300]}; install what "
+                f"the imports of the cases fail in {self.python}: {cause[:300]}; install what "
                 f"they need, or name an interpreter that has it with {option('python')}"
             )
         raise FrameworkError(

@@ -91,6 +91,8 @@ class Reference:
         assert reference
         expected, own = reference.array, PRECISIONS.get(got.dtype)
         floor = self._floor(index, expected, own) if own else 0
+        if own and moved is not None:
+            floor += self._residue(expected, moved)
         worst = None
         for start, (a, b, move) in _blocks(got.array, expected, moved):
             if own is None:
@@ -132,6 +134,19 @@ class Reference:
                 change = max(change, moves.max(initial=0, where=counts))
         scale = size if before is None else min(size, change)
         return float(self._precision.share * scale + own.smallest)
+
+    def _residue(self, expected: Array, moved: Array) -> float:
+        """What rounding may leave of a result that is zero in exact arithmetic, for any inputs."""
+        size = abs(expected).max(initial=0)
+        arrays = (each.array for each in self.trial.inputs if each.dtype in WIDEST)
+        terms = max(
+            (np.linalg.norm(x[x.real > MASKED_BELOW].astype(complex)) for x in arrays), default=0
+        )
+        epsilon = self._precision.epsilon
+        if not (size <= 4 * moved.max(initial=0) and size <= epsilon * terms < np.inf):
+            return 0
+        # Exact zeros may be meant, as by `zero_`, so a half's steps would excuse too much.
+        return float(MOVES * terms * (epsilon if size else min(epsilon, SINGLE.epsilon)))
 
     def moved(self, index: int) -> Array:
         """How far one rounding of the inputs moves each element: cancellation, steps and ties."""

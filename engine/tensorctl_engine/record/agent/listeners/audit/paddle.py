@@ -158,7 +158,7 @@ def _read(tensor: Any) -> Values:
 def _tensor(tensor: Input, may_learn: bool) -> Any:
     cells, strides, offset = tensor.cells()
     cells = to_bfloat16(cells) if tensor.dtype == "bfloat16" else cells  # it takes uint16 for that
-    place, shape = _device(tensor.place), tensor.array.shape
+    place, shape = tensor.place, tensor.array.shape
     if tensor.is_view and shape:
         base = paddle.to_tensor(cells, place=place)
         copy = paddle.as_strided(base, shape, strides, offset * cells.itemsize)
@@ -168,14 +168,6 @@ def _tensor(tensor: Input, may_learn: bool) -> Any:
         )
     copy.stop_gradient = not (may_learn and tensor.learns)
     return copy
-
-
-def _device(place: str) -> Any:
-    return (
-        paddle.CUDAPinnedPlace()
-        if place == "gpu_pinned"
-        else paddle.device._convert_to_place(place)
-    )
 
 
 def _flat(result: Any) -> list[Any]:
@@ -274,13 +266,15 @@ def after_its_backward(call: Call, result: Any, action: Callable[[], None]) -> N
 
 @contextmanager
 def random_state_kept(call: Call) -> Iterator[None]:
-    kinds = {CPU, *(each.place for each in call.inputs if each.place.startswith("gpu:"))}
-    states = {kind: paddle.get_rng_state(kind) for kind in kinds}
+    core = paddle.base.core
+    gpus = {int(each.place[4:]) for each in call.inputs if each.place.startswith("gpu:")}
+    generators = [core.default_cpu_generator(), *(core.default_cuda_generator(n) for n in gpus)]
+    states = [generator.get_state() for generator in generators]
     try:
         yield
     finally:
-        for kind, state in states.items():
-            paddle.set_rng_state(state, kind)
+        for generator, state in zip(generators, states):
+            generator.set_state(state)
 
 
 def rounded(number: float, dtype: str) -> float:
@@ -288,7 +282,7 @@ def rounded(number: float, dtype: str) -> float:
 
 
 def place_source(place: str) -> str:
-    return "paddle.CUDAPinnedPlace()" if place == "gpu_pinned" else repr(place)
+    return repr(place)
 
 
 def call_source(call: Call, trial: Trial, tensors: Sequence[str]) -> str:

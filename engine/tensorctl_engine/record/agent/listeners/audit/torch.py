@@ -94,7 +94,7 @@ def habits(operator: Operator) -> Habits:
 def traits(tensor: Any) -> Hashable:
     """What makes a call on this tensor another call."""
     if tensor.layout is not torch.strided or tensor.is_nested:
-        return tensor.layout
+        return None
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.storage_offset() > 0
 
 
