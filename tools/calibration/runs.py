@@ -1,7 +1,7 @@
 """The limits by which `diff --first` tells a fault from noise, on random and real models.
 
 Each limit is halved and doubled in turn. Healthy pairs count the false alarms, and planted faults
-the misses. The real models, in half floats and in int8, need PyTorch, transformers and ONNX Runtime.
+the misses. The real models, in half floats and int8, need PyTorch, transformers and ONNX Runtime.
 """
 
 from __future__ import annotations

@@ -61,10 +61,11 @@ def test_a_nan_is_named_where_it_begins():
     assert parted_at(port({"h.2.up": times(np.nan)}), GOOD) == "h.2.up"
 
 
-def test_a_fault_that_fades_into_the_noise_is_named_by_the_layers_before_it():
-    faded = port({"h.3.k": times(1.15)}, ml_dtypes.bfloat16)
+@pytest.mark.parametrize("name", ["h.1.k", "h.3.k"])
+def test_a_fault_that_fades_into_the_noise_is_shown_up_by_the_other_layers(name):
+    faded = port({name: times(1.1)}, ml_dtypes.bfloat16)
     assert compared(faded, GOOD, only=["output"]).passed
-    assert parted_at(faded, GOOD) == "h.3.k"
+    assert parted_at(faded, GOOD) == name
 
 
 def convolutional(name, *, folded=False, channels_last=False, wrong=None):

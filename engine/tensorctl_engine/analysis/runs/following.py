@@ -48,10 +48,13 @@ class Habits:
     def partner_kinds(self, link: Link) -> Collection[Hashable]:
         return self._partners[link.guide.of.kind].keys()
 
-    def always_pairs(self, link: Link) -> bool:
-        """Whether both of its tensors are of kinds that have been each other's counterpart."""
+    def always_pairs(self, link: Link, *, counted: bool = False) -> bool:
+        """Whether both of its tensors are of kinds that have been each other's counterpart.
+
+        `counted` says that `link` itself is among the links that were added.
+        """
         kind = link.guide.of.kind
-        return not self._lacked[kind] and self._partners[kind][link.partner.of.kind] >= HABIT
+        return self._lacked[kind] == counted and self._partners[kind][link.partner.of.kind] >= HABIT
 
 
 class Follower:
@@ -71,7 +74,16 @@ class Follower:
                 if not link.outbid_by and self._parts(link):
                     return Parted(step, link)
                 self.habits.add(link)
+            if odd_one := self._odd_one_out(step.links):
+                return Parted(step, odd_one)
         return None
+
+    def _odd_one_out(self, links: Sequence[Link]) -> Link | None:
+        """An early layer's fault may fade into the noise, and only later layers show it up."""
+        habits = Habits(links)
+        departed = [link for link in links if link.departure and link.plausible]
+        odd = (link for link in departed if habits.always_pairs(link, counted=True))
+        return None if self._quantized else next(odd, None)
 
     def _parts(self, link: Link) -> bool:
         if link.plausible:

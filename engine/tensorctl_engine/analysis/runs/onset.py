@@ -129,7 +129,8 @@ class Onset:
             usual = Habits(self._links[:at]).partner_kinds(link)
             free = self._free_candidates(at)
             as_usual = [each for each in free if each.kind in usual]
-            if not link.plausible:
+            repeats_earlier = link.outbid_by and link.outbid_by.position < link.guide.of.position
+            if repeats_earlier or not link.related:
                 link = self._first_link(link, as_usual) or self._first_link(link, free) or link
             elif link.partner.of.kind not in usual:  # such as a product that still lacks its bias
                 later = [each for each in as_usual if each.position > link.partner.of.position]
