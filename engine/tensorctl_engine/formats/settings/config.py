@@ -89,7 +89,7 @@ _SIZES = (
     *("hidden_size", "num_hidden_layers", "intermediate_size", "vocab_size", "head_dim"),
     *("num_attention_heads", "num_key_value_heads", "max_position_embeddings"),
 )
-_MOST_LAYERS = 100_000
+MOST_LAYERS = 100_000
 _MOST_LEVELS = 20
 
 
@@ -162,7 +162,7 @@ def _implied(config: Config) -> Config:
 
     implied: Config = {}
     heads, width = count("num_attention_heads"), count("hidden_size")
-    layers, model_type = min(count("num_hidden_layers"), _MOST_LAYERS), config.get("model_type")
+    layers, model_type = min(count("num_hidden_layers"), MOST_LAYERS), config.get("model_type")
     if heads:
         implied["num_key_value_heads"] = heads
     if heads and width:

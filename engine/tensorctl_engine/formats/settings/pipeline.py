@@ -100,7 +100,7 @@ def pipeline_of(fields: dict[str, Any]) -> Pipeline:
 def _steps(stated: dict[str, Any] | None) -> Iterator[Step]:
     if stated is None:
         return
-    kind = stated["type"]
+    kind = str(stated["type"])
     options = {key: stated[key] for key in sorted(stated) if key not in _IRRELEVANT}
     if kind == "Sequence":
         (members,) = options.values()

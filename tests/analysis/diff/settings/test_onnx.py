@@ -121,6 +121,7 @@ def test_a_function_is_compared():
 
     assert differences(calling("y = Neg x"), calling("y = Neg x")) == []
     assert differences(calling("y = Abs x"), calling("y = Neg x"))
+    assert differences(graph("y = F x"), calling("y = Neg x"))
 
 
 @pytest.mark.parametrize(

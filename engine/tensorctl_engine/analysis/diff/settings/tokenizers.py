@@ -174,6 +174,8 @@ def _pipelines(actual: Pipeline, expected: Pipeline, tokens: list[str | None]) -
 def _special_tokens(actual: Tokenizer, expected: Tokenizer, alike: bool) -> Iterator[Setting]:
     """`alike` is whether both come from one kind of file, and so list the same added tokens."""
     for role, texts in expected.roles.items():
+        if role not in actual.roles and role not in expected.stated:
+            continue  # only the default of one side's class is known
         row = among(f"{role} token", actual.roles.get(role, {None}), texts, f"{role}_token")
         yield row if role in actual.stated else row._replace(unstated_in=Side.ACTUAL)
     for flag, values in expected.flags.items():

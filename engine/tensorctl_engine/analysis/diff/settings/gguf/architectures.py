@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tensorctl_engine.analysis.diff.settings.gguf.runtime import Keys
-from tensorctl_engine.formats.settings.config import Config
+from tensorctl_engine.formats.settings.config import MOST_LAYERS, Config
 
 
 class Row(NamedTuple):
@@ -76,8 +76,9 @@ def _or_zero(source: str) -> Callable[[Config], Any]:
 
 def _layers_of(kind: str) -> Callable[[Config], list[bool]]:
     def marks(config: Config) -> list[bool]:
-        types = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
-        return [each == kind for each in types]
+        if types := config.get("layer_types"):
+            return [each == kind for each in types]
+        return [False] * min(int(config["num_hidden_layers"]), MOST_LAYERS)
 
     return marks
 

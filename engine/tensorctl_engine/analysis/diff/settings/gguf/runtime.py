@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorctl_engine.analysis.diff.settings.gguf.splitting import splittings
+from tensorctl_engine.formats.settings.config import MOST_LAYERS
 
 Keys = Mapping[str, Any]
 
 TOKENIZER = "tokenizer.ggml."
-_MOST_LAYERS = 100_000
 _OF_EVERY_MODEL = {
     "attention.causal": True,
     "attention.sliding_window": 0,
@@ -91,7 +91,7 @@ def model_defaults(architecture: str, stated: Keys) -> dict[str, Any]:
         return value if type(value := filled.get(key)) is int and value > 0 else 0
 
     def all_but_every(period: int) -> list[bool]:
-        layers = min(count("block_count") - count("nextn_predict_layers"), _MOST_LAYERS)
+        layers = min(count("block_count") - count("nextn_predict_layers"), MOST_LAYERS)
         return [(layer + 1) % period != 0 for layer in range(layers)]
 
     if (heads := count("attention.head_count")) and (width := count("embedding_length")):

@@ -86,22 +86,21 @@ def _models(actual: Graph, expected: Graph, *, options: SettingsOptions) -> Iter
     comparer = NodeComparer(ours, theirs, opsets, options)
     partners = comparer.partners_by_wiring()
     differences = comparer.differences(partners)
-    kept = [operation for operation in theirs.operations if operation not in comparer.absorbed]
-    by_name = comparer.partners_by_name() if differences else None
-    is_miswired = has_loose_ends and by_name
-    if (
-        differences
-        and not is_miswired
-        and (doubt := _rewriting(ours.operations, kept, options.cast))
-    ):
-        yield doubt
-        return
-    if by_name:
-        differences = min(comparer.differences(by_name) or differences, differences, key=len)
+    if differences:
+        by_name = comparer.partners_by_name()
+        kept = [operation for operation in theirs.operations if operation not in comparer.absorbed]
+        rewriting = _rewriting(ours.operations, kept, options.cast)
+        if rewriting and not (has_loose_ends and by_name):
+            yield rewriting
+            return
+        if by_name:
+            differences = min(comparer.differences(by_name) or differences, differences, key=len)
     if differences and opsets[0] != opsets[1] and all(each.of_form for each in differences):
         yield _no_verdict(f"ACTUAL is written for opset {opsets[0]}, and EXPECTED for {opsets[1]}")
         return
     rows = [*(difference.row for difference in differences), *miscoded]
+    if lost := sorted(name for _, name in expected.functions.keys() - actual.functions.keys()):
+        rows.append(Setting(f"function {lost[0]}", None, Words("its definition"), False))
     yield from rows
     differing = {row.name for row in rows}
     for operation in theirs.operations:
@@ -122,15 +121,13 @@ def _rewriting(ours: Sequence[Operation], theirs: Sequence[Operation], cast: boo
     domains = [{operation.domain for operation in side} for side in (ours, theirs)]
     if len(ours) == len(theirs) and domains[0] == domains[1]:
         return None
-    counts = [Counter(operation.type for operation in side) for side in (ours, theirs)]
-    changes = [f"{count:,} more {kind}" for kind, count in (counts[0] - counts[1]).most_common()]
-    changes += [f"{count:,} fewer {kind}" for kind, count in (counts[1] - counts[0]).most_common()]
+    our_counts, their_counts = (Counter(each.type for each in side) for side in (ours, theirs))
+    more, fewer = our_counts - their_counts, their_counts - our_counts
+    changes = [f"{count:,} more {kind}" for kind, count in more.most_common()]
+    changes += [f"{count:,} fewer {kind}" for kind, count in fewer.most_common()]
     cause = f"ACTUAL has {some(changes, 4) or 'operators of another domain'}"
-    if (
-        converting := []
-        if cast
-        else list(filter(_CONVERTS.search, counts[0] - counts[1] | counts[1] - counts[0]))
-    ):
+    converting = [kind for kind in more + fewer if _CONVERTS.search(kind)]
+    if converting and not cast:
         flag = "cast" if converting == ["Cast"] else "dequantize"
         return Doubt("graph", f"the graphs differ, as {cause}; try {option(flag)}", True)
     return _no_verdict(cause)

@@ -80,7 +80,7 @@ def unequal_grids(ours: Operation, theirs: Operation) -> Iterator[Setting]:
 def decoded(codes: Array, dequantizer: Operation) -> tuple[Array, float] | None:
     """The values, and the step between two codes. None unless one scale serves all."""
     scale, zero = _numbers(dequantizer.input(1)), _numbers(dequantizer.input(2))
-    if scale.size != 1 or zero.size != 1:
+    if scale.size != 1 or zero.size != 1 or not np.isfinite([scale, zero]).all():
         return None
     return (codes.astype(np.float64) - zero[0]) * scale[0], float(scale[0])
 
@@ -103,7 +103,7 @@ def clamps_for(quantizer: Operation, activation: Operation) -> bool:
 
 
 def _numbers(value: Value | None) -> Array:
-    """A constant's elements. One that is left out is 0, and one that is computed has none."""
+    """A constant's elements. One that is left out is 0, and one that is computed is infinite."""
     if value is None:
         return np.zeros(1)
     if value.constant is None or not value.constant.tensor.size:
