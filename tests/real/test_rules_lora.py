@@ -1,11 +1,21 @@
 """Right and wrong merges of LoRA adapters, from peft and from llama.cpp."""
 
 import json
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.real.llama_cpp import KINDS, convert, convert_adapter, model, quantize, save_model
+from tests.real.llama_cpp import (
+    KINDS,
+    convert,
+    convert_adapter,
+    gguf_of,
+    model,
+    quantize,
+    save_model,
+)
 
 pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore::UserWarning")]
 torch = pytest.importorskip("torch")
@@ -168,3 +178,31 @@ def test_a_lora_gguf_that_loses_rslora_fails(cli):
     assert outcome.code == 1
     [wrong] = [each for each in json.loads(outcome.out)["settings"] if not each["agrees"]]
     assert "alpha" in wrong["name"]
+
+
+def test_what_llama_export_lora_merges_passes(cli):
+    if not shutil.which("llama-export-lora"):
+        pytest.skip("llama-export-lora is not on PATH")
+    save_adapter(model("llama"))
+    base, adapter = gguf_of("llama"), convert_adapter("adapter", model("llama"), "lora.gguf")
+    for scale, code in (("0.5", 1), ("1", 0)):
+        words = ["-m", base, "--lora-scaled", f"{adapter}:{scale}", "-o", "merged.gguf", "-t", "1"]
+        subprocess.run(["llama-export-lora", *words], check=True, capture_output=True)
+        assert cli("diff", "merged.gguf", base, "--lora", adapter).code == code
+
+
+def test_a_merge_is_judged_through_bitsandbytes(cli):
+    pytest.importorskip("bitsandbytes")
+    save_adapter(base := model("llama"), 0.02)
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    for scale in (1, 0.5):
+        save_merged(base, scale)
+        options = {"quantization_config": nf4, "dtype": "auto", "device_map": "cpu"}
+        transformers.AutoModelForCausalLM.from_pretrained("merged", **options).save_pretrained(
+            "nf4"
+        )
+        outcome = cli("diff", "nf4", base, "--lora", "adapter", "--json")
+        if scale == 1:
+            assert outcome.code == 0, outcome.out + outcome.err
+        else:
+            assert all(cause.startswith("merged at 0.5 times") for cause in causes(outcome))
