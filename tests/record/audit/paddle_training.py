@@ -24,4 +24,8 @@ for _ in range(2):
     nn.functional.cross_entropy(scores, paddle.randint(0, 3, [4])).backward()
     optimizer.step()
     optimizer.clear_grad()
-print(scores.tolist(), scores.argmax(1).tolist(), paddle.rand([2]).tolist())
+view = paddle.randn([4, 6])[1:, ::2]
+view.copy_(paddle.randn([3, 3]), True)
+view.add_(paddle.ones([3]))
+view[0] = 2.0
+print(view.tolist(), scores.tolist(), scores.argmax(1).tolist(), paddle.rand([2]).tolist())

@@ -107,7 +107,8 @@ def test_the_gradient_through_a_frozen_norm(tmp_path):
 @needs_frameworks
 def test_a_copy_that_ignores_strides_in_an_older_paddle(tmp_path):
     program = "import paddle; paddle.zeros([3, 5]).T.copy_(paddle.randn([5, 3]), True)"
-    code, report, _ = audit(tmp_path, python_of(OLDER), "-c", program)
+    code, report, _ = audit(tmp_path, python_of(OLDER), "-c", program, options=["--repro=repros"])
+    assert fails_alone(python_of(OLDER), tmp_path, "copy")
     assert (code, defects(report)["copy"]["cause"]) == (1, "the layout: right with x0.contiguous()")
 
 

@@ -96,7 +96,8 @@ class Checker:
             is_written = _is_among(tensor, writes) and not _is_among(tensor, written)
             inputs.append(framework.copy_input(name, tensor)._replace(is_written=is_written))
             written += [tensor] * is_written
-        return Call(operator, habits, arguments, len(operation.args), inputs), written
+        call = Call(operator, habits, arguments, len(operation.args), inputs)
+        return call, [framework.cells_of(each) for each in written]
 
     def end(self, operation: Operation) -> None:
         call, site, written = operation.state

@@ -31,6 +31,7 @@ _COMPUTES_NOTHING = (
     r"empty|as_strided|view_|share_|index_elementwise|shape|numel|is_empty|data$|full$|assign_value"
     r"|set$|get_|coalesce"
 )
+_CHANGES_SHAPE = r"transpose|reshape|flatten|(un)?squeeze|cast"
 _HAS_EFFECTS = (
     r"c_|all_|p_(send|recv)|(send|recv)_v2|(broadcast|reduce|reduce_scatter)$|barrier|partial_|mp_"
     r"|global_|dist(ributed)?_|sync_|save|load|print|py_func|read_|assert|run_program|margin_cross"
@@ -64,6 +65,9 @@ def tensor(cells, shape, strides, offset, dtype, place, learns):
 def read(x):
     return (x.astype("float32") if x.dtype == paddle.bfloat16 else x).numpy()
 
+def cells_of(x):
+    return x if x.is_contiguous() else paddle.as_strided(x, x.shape, x.strides, x._offset())
+
 def gradients(results, inputs):
     results = [y for y in results if y is not None and not y.stop_gradient]
     weights = lambda y: np.random.default_rng(0).choice([-1.5, -1, -0.5, 0.5, 1, 1.5], y.shape)
@@ -79,7 +83,8 @@ def version() -> str:
 @cache
 def habits(operator: Operator) -> Habits:
     name = operator.name
-    if operator.function is None or re.match(_COMPUTES_NOTHING, name):
+    only_changes_shape = operator.writes and re.match(_CHANGES_SHAPE, name)
+    if operator.function is None or only_changes_shape or re.match(_COMPUTES_NOTHING, name):
         return Habits(is_ignored=True)
     if re.match(_HAS_EFFECTS, name):
         return Habits(unchecked="it talks to other processes, or to files")
@@ -170,6 +175,14 @@ def _tensor(tensor: Input, may_learn: bool) -> Any:
     return copy
 
 
+def cells_of(tensor: Any) -> Any:
+    """What will show a write. A kernel may write a view as if dense, and then call it dense."""
+    if tensor.is_contiguous():
+        return tensor
+    with paddle.no_grad():
+        return paddle.as_strided(tensor, tensor.shape, tensor.strides, tensor._offset())
+
+
 def _flat(result: Any) -> list[Any]:
     """None for what is not a tensor with values."""
     leaves: list[Any] = []
@@ -210,18 +223,19 @@ def _changes(trial: Trial) -> Callable[[str, Any], Any]:
     return change
 
 
-def _call(call: Call, trial: Trial) -> tuple[list[Any], Any]:
+def _call(call: Call, trial: Trial) -> tuple[list[Any], list[Any], Any]:
+    """Its tensors, the cells that it writes, and its result."""
     function: Any = call.operator.function
     tensors = [_tensor(each, call.checks_gradients) for each in trial.inputs]
     args, kwargs = call.filled(tensors, _changes(trial))
-    return tensors, function(*args, **kwargs)
+    written = [cells_of(x) for x, each in zip(tensors, call.inputs) if each.is_written]
+    return tensors, written, function(*args, **kwargs)
 
 
 def replay(call: Call, trial: Trial) -> Results:
     with paddle.set_grad_enabled(call.checks_gradients):
-        tensors, result = _call(call, trial)
+        tensors, written, result = _call(call, trial)
         if not call.checks_gradients:
-            written = [tensor for tensor, each in zip(tensors, call.inputs) if each.is_written]
             return results_of(call, result, written)
         outputs = _learning(call, result)
         upstream = [paddle.to_tensor(_weights(y), place=y.place).astype(y.dtype) for y in outputs]
@@ -248,7 +262,7 @@ def _weights(output: Any) -> Array:
 def loss(call: Call, trial: Trial) -> float:
     """What `replay` gives the gradients of."""
     with paddle.set_grad_enabled(True):
-        outputs = _learning(call, _call(call, trial)[1])
+        outputs = _learning(call, _call(call, trial)[-1])
     return float(sum(np.sum(_weights(y) * _read(y).array.real) for y in outputs))
 
 

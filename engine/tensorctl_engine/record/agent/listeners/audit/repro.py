@@ -65,6 +65,8 @@ def _lines(framework: Any, call: Call, trial: Trial, label: str, arrays: dict[st
         rest = f'"{tensor.dtype}", {framework.place_source(tensor.place)}'
         learns = call.checks_gradients and tensor.learns
         lines.append(f'{name} = tensor(saved["{label}_{name}"], {layout}, {rest}, learns={learns})')
+    written = [f"cells_of({x})" for x, tensor in zip(names, call.inputs) if tensor.is_written]
+    lines.append(f"written = [{', '.join(written)}]")
     lines.append(f"result = {framework.call_source(call, trial, names)}")
     if call.habits.saves_state:
         lines.append("result = result[0] if isinstance(result, tuple) else result")
@@ -74,6 +76,5 @@ def _lines(framework: Any, call: Call, trial: Trial, label: str, arrays: dict[st
         lines.append(f"every = gradients(flat(result), [{', '.join(names[at] for at in asked)}])")
         lines.append(f"results = [every[at] for at in {wanted}]")
     else:
-        written = [name for name, tensor in zip(names, call.inputs) if tensor.is_written]
-        lines.append(f"results = flat([{', '.join(['result', *written])}])")
+        lines.append("results = flat([result, written])")
     return "\n".join(lines)

@@ -52,6 +52,9 @@ import torch
 def tensor(cells, shape, strides, offset, dtype, place, learns):
     return torch.tensor(cells).to(place, getattr(torch, dtype)).as_strided(shape, strides, offset)
 
+def cells_of(x):
+    return x
+
 def read(x):
     if not isinstance(x, torch.Tensor):
         return np.array(x)
@@ -172,6 +175,11 @@ def _tensor(tensor: Input) -> Any:
 
 def _device(place: str) -> str:
     return place.replace("gpu", "cuda")
+
+
+def cells_of(tensor: Any) -> Any:
+    """What will show a write to it."""
+    return tensor
 
 
 def results_of(call: Call, result: Any, written: Sequence[Any]) -> Results:
