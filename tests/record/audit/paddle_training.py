@@ -20,7 +20,7 @@ for parameter in model.norm.parameters():
     parameter.stop_gradient = len(sys.argv) > 1
 optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
 for _ in range(2):
-    scores = model(paddle.randn([4, 3, 8, 8]))
+    scores = paddle.concat([model(paddle.randn([2, 3, 8, 8])) for _ in range(2)])
     nn.functional.cross_entropy(scores, paddle.randint(0, 3, [4])).backward()
     optimizer.step()
     optimizer.clear_grad()

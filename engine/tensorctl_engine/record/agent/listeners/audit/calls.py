@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...events import Operator
-from .inputs import WIDEST, Input, Trial
+from .inputs import Input, Trial
 
 
 class Habits(NamedTuple):
@@ -92,7 +92,7 @@ class Call(NamedTuple):
         return f"{tensor.dtype}[{shape}]" + (f"<{', '.join(remarks)}>" if remarks else "")
 
     def is_frozen(self, tensor: Input) -> bool:
-        return self.checks_gradients and tensor.dtype in WIDEST and not tensor.learns
+        return self.checks_gradients and tensor.can_learn and not tensor.learns
 
     @property
     def kind(self) -> str:

@@ -138,7 +138,7 @@ class Checker:
         self._write(row)
 
     def _judged(self, call: Call, name: str, found: Results | None) -> Row:
-        if call.checks_gradients and any(each.is_written for each in call.inputs):
+        if call.checks_gradients and any(each.is_written and each.learns for each in call.inputs):
             raise CannotCheckError("it works in place")
         verdict = Examination(self.framework, call).verdict(found)
         row: Row = {"status": verdict.status, "cause": verdict.cause, "reason": verdict.reason}

@@ -43,6 +43,10 @@ class Input(NamedTuple):
         return self.strides is not None or self.offset > 0
 
     @property
+    def can_learn(self) -> bool:
+        return self.dtype in WIDEST and not self.is_written
+
+    @property
     def layout(self) -> str:
         if self.strides is None:
             return "offset" if self.offset else "dense"
@@ -119,7 +123,7 @@ class Trial(NamedTuple):
         return wide.each(lambda each: each._replace(dtype=wide.dtype_for(each.dtype)))
 
     def unfrozen(self) -> Trial:
-        learning = self.each(lambda each: each._replace(learns=each.dtype in WIDEST))
+        learning = self.each(lambda each: each._replace(learns=each.can_learn))
         return learning._replace(is_unfrozen=True)
 
     def dtype_for(self, dtype: str) -> str:

@@ -268,14 +268,9 @@ def loss(call: Call, trial: Trial) -> float:
 
 def after_its_backward(call: Call, result: Any, action: Callable[[], None]) -> None:
     """Some backward kernels crash, so none is tried unless the program has lived through it."""
-
-    def hook(results: Any, arguments: Any) -> Any:
-        action()
-        return results
-
     for output in _learning(call, result)[:1]:
         if paddle.is_grad_enabled() and not output.is_leaf:
-            output.grad_fn._register_post_hook(hook)
+            output.register_hook(lambda gradient: action())
 
 
 @contextmanager
