@@ -148,6 +148,19 @@ def test_every_layer_one_too_high_is_an_exception_if_the_names_are_otherwise_the
     assert set(matched(port, MODEL)[1]) == {name for name in port if "layers" in name}
 
 
+def test_one_kind_one_too_high_is_an_exception_even_against_serial_names():
+    model = {f"h.{n}.{x}": normal(6, seed=2 * n + ord(x)) for n in range(3) for x in "ab"}
+    counted = {f"norm_{at}": array for at, array in enumerate(model.values())}
+    port = renamed(model, {f"{n}.b": f"{n + 1}.b" for n in (2, 1, 0)})
+    assert not matched(port, counted)[0].passed
+
+
+def test_tensors_exchanged_in_one_layer_are_exceptions_where_each_kind_has_its_own_list():
+    model = {f"{x}.{n}": normal(6, seed=2 * n + ord(x)) for n in range(3) for x in "ab"}
+    port = renamed(model, {"a": "x", "b": "y"})
+    assert set(matched(swap(port, "x.1", "y.1"), model)[1]) == {"x.1", "y.1"}
+
+
 def test_a_head_that_is_counted_before_the_stem_is_an_exception():
     model = {
         name: normal(4, 6, seed=len(name))

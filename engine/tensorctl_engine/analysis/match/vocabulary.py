@@ -47,7 +47,7 @@ ROLES = frozenset(
 )
 _FUSED_ROLES = ("q", "k", "v", "gate", "up")
 _PLURAL = re.compile(r"\b(q|k|v|out|gate|up|down|norm|attn|attention|mlp|ffn)s\b")
-_NUMBERED_NORM = re.compile(r"norm ([0-9]+)")
+_NUMBERED_NORM = re.compile(r"# norm ([0-9]+)")
 
 
 class Vocabulary:
@@ -58,7 +58,7 @@ class Vocabulary:
 
     def __init__(self, kinds: Iterable[str]) -> None:
         self._spelled = {kind: _spelled(kind) for kind in set(kinds)}
-        norms = [text for text in self._spelled.values() if "norm" in text and "#" in text]
+        norms = [text for text in self._spelled.values() if "norm" in text]
         self._respellings = _norm_respellings(norms)
         if any(" w 3" in text for text in self._spelled.values()):
             # Models differ in which of w2 and w3 projects down.

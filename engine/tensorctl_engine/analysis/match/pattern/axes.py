@@ -74,7 +74,7 @@ def other_axis_order(
 
 def _against_convention(family: dict[Link, _Reordering], linker: Linker) -> Iterator[Misfit]:
     """Shapes vote first, those of a tensor's nearest relatives before the rest, and then values."""
-    groups = indexed(family, lambda link: (link[Side.EXPECTED].name_kind, family[link]))
+    groups = indexed(family, lambda link: (link[Side.EXPECTED].kind, family[link]))
     voters: dict[str, Counter[_Reordering]] = defaultdict(Counter)
     for (kind, reordering), links in groups.items():
         for scope in _scopes(kind):
@@ -104,9 +104,11 @@ def _against_convention(family: dict[Link, _Reordering], linker: Linker) -> Iter
             continue
         best = max(support, key=support.__getitem__)
         if not reordering.follows(best):
-            like = next((x for x, each in family.items() if each.follows(best)), None)
-            reason = f"{like.rule.actual} is {transform_of(like.rule)}" if like else None
-            reason = reason or "its shape is that of a transpose"
+            examples = [own[0] for (_, each), own in groups.items() if each.follows(best)]
+            examples.sort(key=lambda link: link[Side.EXPECTED].kind != links[0][Side.EXPECTED].kind)
+            reason = "its shape is that of a transpose"
+            if examples:
+                reason = f"{examples[0].rule.label} is {transform_of(examples[0].rule)}"
             for link in links:
                 yield from _against(link, reordering, best, reason, linker)
 

@@ -24,6 +24,7 @@ def misfits(found: Found, uses: Sequence[WeightUses]) -> dict[Rule, Misfit]:
     namesakes = set(map(without_rank, found.sides[Side.EXPECTED]))
     # The checks that point at a fault most exactly come first, and what they find has no more say.
     checks: list[Check] = [
+        layers.other_extent,
         suitability.better_exchanged,
         partial(suitability.not_the_namesake, expected=namesakes),
         *(partial(suitability.better_unpaired, side=x, unpaired=unpaired[x]) for x in Side),

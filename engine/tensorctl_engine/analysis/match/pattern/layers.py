@@ -13,7 +13,7 @@ from itertools import groupby, pairwise, product
 
 from tensorctl_engine.analysis.match.names import indexed
 from tensorctl_engine.analysis.match.pattern.addresses import Layer
-from tensorctl_engine.analysis.match.pattern.links import Link, Misfit
+from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, extents
 from tensorctl_engine.analysis.match.pattern.votes import crossings, inversions, weight
 from tensorctl_engine.analysis.match.vocabulary import comes_first, comes_last
 from tensorctl_engine.core.side import Side
@@ -101,6 +101,29 @@ def other_offset(links: Sequence[Link]) -> Iterator[Misfit]:
                 yield Misfit(link.rule, f"it is {link.rule.source}, and not that of its own layer")
 
 
+def other_extent(links: Sequence[Link]) -> Iterator[Misfit]:
+    """The kinds that run through as many layers as the rest of their list, but from another."""
+    within = [link for link in links if _BETWEEN_LAYERS.isdisjoint(link.meanings)]
+    for side in Side:
+        yield from _shifted_kinds([link for link in within if link[side].layers], side)
+
+
+def _shifted_kinds(links: Sequence[Link], side: Side) -> Iterator[Misfit]:
+    by_run: dict[str, dict[range, list[Link]]] = defaultdict(lambda: defaultdict(list))
+    for alike in indexed(links, lambda link: link[side].layers[0].kind).values():
+        numbers = {link[side].layers[0].numbers[0] for link in alike}
+        run = range(min(numbers), max(numbers) + 1)
+        if len(numbers) == len(run):
+            by_run[alike[0][side].layers[0].list_name][run] += alike
+    for runs in by_run.values():
+        usual = max(runs, key=lambda run: weight(runs[run]))
+        for run, alike in runs.items():
+            if len(run) == len(usual) and 0 < abs(run.start - usual.start) < len(run):
+                for link in alike:
+                    if link[side].layer.numbers != link[side.other].layer.numbers:
+                        yield Misfit.beside(link, runs[usual][0])
+
+
 def other_sequence(links: Sequence[Link]) -> Iterator[Misfit]:
     """Where one side counts through the other's tensors, those that it takes out of turn."""
     for side in Side:
@@ -154,18 +177,14 @@ def _differ_only_in_prefix(link: Link) -> bool:
 
 def _unlike_other_layers(series: Sequence[Link], side: Side) -> Iterator[Misfit]:
     """Two tensors that follow each other in `series`, while their like go the other way."""
-    numbers_in: dict[str, set[tuple[int, ...]]] = defaultdict(set)
-    for layer in (layer for link in series for layer in link[side.other].layers):
-        numbers_in[layer.list_name].add(layer.numbers)
-    # Lists with the same numbers, such as `attns` and `norms`, hold the parts of the same layers.
-    extents = {name: frozenset(numbers) for name, numbers in numbers_in.items()}
+    extent_of = extents(layer for link in series for layer in link[side.other].layers)
     by_kind: dict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
     latest: dict[Hashable, Layer] = {}
     steps: dict[tuple[str, str, int], None] = {}  # two kinds, and how many layers apart they are
     for position, link in enumerate(series):
         for layer in link[side.other].layers:
             by_kind[layer.kind][layer.numbers] = position
-            run = extents[layer.list_name], layer.numbers[:-1]
+            run = extent_of[layer.list_name], layer.numbers[:-1]
             if previous := latest.get(run):
                 steps[previous.kind, layer.kind, layer.numbers[-1] - previous.numbers[-1]] = None
             latest[run] = layer

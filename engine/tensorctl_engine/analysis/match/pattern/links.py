@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.pairing import Named
 from tensorctl_engine.analysis.match.names import slice_start
-from tensorctl_engine.analysis.match.pattern.addresses import Address, Addresses
+from tensorctl_engine.analysis.match.pattern.addresses import Address, Addresses, Layer
 from tensorctl_engine.analysis.rules.rule import End, Rule, slice_key
 from tensorctl_engine.core.layout import Layout, Shape
 from tensorctl_engine.core.side import Side
@@ -101,6 +101,17 @@ class Linker:
 def sliced_shape(shape: Shape, key: str | None) -> Shape:
     """What the slice `key` leaves of `shape`."""
     return Layout.dense(shape).sliced(slice_key(key)).shape if key else shape
+
+
+def extents(layers: Iterable[Layer]) -> dict[str, frozenset[tuple[int, ...]]]:
+    """For each list, the numbers of its layers.
+
+    Lists with the same numbers, such as `attns` and `norms`, hold the parts of the same layers.
+    """
+    numbers: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+    for layer in layers:
+        numbers[layer.list_name].add(layer.numbers)
+    return {name: frozenset(own) for name, own in numbers.items()}
 
 
 def transform_of(rule: Rule) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.match.names import indexed
+from tensorctl_engine.analysis.match.names import DIGITS, indexed
 from tensorctl_engine.analysis.match.pattern.links import Link, LinkEnd, Misfit
 from tensorctl_engine.analysis.match.vocabulary import ROLES
 from tensorctl_engine.analysis.rules.operations import FoldBias
@@ -34,7 +34,8 @@ def not_the_namesake(links: Sequence[Link], expected: set[str]) -> Iterator[Misf
     for link in links:
         ours, theirs = link[Side.ACTUAL], link[Side.EXPECTED]
         # Where stages are cut anew, a name passes to another layer, and only their order tells.
-        is_restaged = len(ours.layers) > 1 and ours.kind == theirs.kind and ours.name in paired
+        is_staged = max(len(ours.layers), len(theirs.layers)) > 1 and ours.name in paired
+        is_restaged = is_staged and DIGITS.sub("#", ours.name) == DIGITS.sub("#", theirs.name)
         is_folded_bias = isinstance(link.rule.operation, FoldBias)
         if ours.name in expected and not (ours.name in settled or is_restaged or is_folded_bias):
             yield Misfit(link.rule, f"it is {link.rule.source}, and not the tensor of its own name")

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 
 from tensorctl_engine.analysis.match.names import indexed
-from tensorctl_engine.analysis.match.pattern.links import Link, Misfit
+from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, extents
 from tensorctl_engine.analysis.match.pattern.votes import crossings
 from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.side import Side
@@ -32,17 +32,21 @@ def other_module(links: Sequence[Link]) -> Iterator[Misfit]:
 
 
 def _crossed_kinds(links: Sequence[Link], side: Side, depth: int) -> Iterator[Misfit]:
+    extent_of = extents(link[side].layers[depth] for link in links)
     # A list may be split in two, so only layers that go to the same lists must be named alike.
     lists: dict[Hashable, set[str]] = defaultdict(set)
     for link in links:
         layer, partner = link[side].layers[depth], link[side.other]
-        lists[layer.list_name, layer.numbers].update(x.list_name for x in partner.layers[:1])
+        lists[extent_of[layer.list_name], layer.numbers].update(
+            x.list_name for x in partner.layers[:1]
+        )
     destinations = {layer: frozenset(names) for layer, names in lists.items()}
 
     def comparable(link: Link) -> Hashable:
         layer = link[side].layers[depth]
         unit_axes = _unit_axes(link.ends[side].shape)
-        return layer.list_name, destinations[layer.list_name, layer.numbers], unit_axes
+        extent = extent_of[layer.list_name]
+        return extent, destinations[extent, layer.numbers], unit_axes
 
     for alike in indexed(links, comparable).values():
         yield from crossings(
