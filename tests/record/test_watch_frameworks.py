@@ -46,6 +46,7 @@ PLANTED = {
     "on_another_thread": (0, "forward", "log", "middle", "negative number"),
 }
 PLANTED_IN_TORCH = {
+    "loss_that_is_logged_and_skipped": (3, "forward", "sqrt", None, "negative number"),
     "no_labels": (3, "forward", "nll_loss", None, "no labels"),
     "foreach_optimizer_divides_by_zero": (0, "optimizer", "addcdiv", None, "eps"),
     "fused_optimizer_divides_by_zero": (0, "optimizer", "fused_adam", None, "eps"),
@@ -109,7 +110,7 @@ def test_a_planted_cause_is_named_at_its_line(outcome_of, environment, case):
 @pytest.mark.parametrize("environment", ENVIRONMENTS)
 def test_what_healthy_programs_make_is_counted_and_is_no_finding(outcome_of, environment):
     cases = re.findall(r"@both\ndef healthy_(\w+)", (WATCHED / "cases.py").read_text())
-    cases += ["unusual_tensors"] * (environment == "torch")
+    cases += ["unusual_tensors" if environment == "torch" else "unusual_gradients"]
     found = {case: outcome_of(environment, f"healthy_{case}") for case in cases}
     assert {case: each.finding for case, each in found.items() if each.finding} == {}
     assert (found["masks"].masks, found["masks"].harmless) == (11, [])

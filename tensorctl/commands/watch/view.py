@@ -142,8 +142,9 @@ def _finding_sections(finding: Finding) -> Iterator[Section]:
 
 def _healthy_sections(outcome: Outcome) -> Iterator[Section]:
     ranks = f" on {outcome.ranks} ranks" * (outcome.ranks > 1)
+    what = "reached an output, a loss or a weight" if outcome.status else "did harm"
     yield Line(
-        f"no NaN or infinity did harm in {counted(outcome.steps, 'step')} "
+        f"no NaN or infinity {what} in {counted(outcome.steps, 'step')} "
         f"({counted(outcome.operations, 'operation')}{ranks})",
         None if outcome.status else "good",
     )

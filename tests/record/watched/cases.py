@@ -144,6 +144,15 @@ def infinite_loss():
 
 
 @torch_only
+def loss_that_is_logged_and_skipped():
+    model = Net()
+    for Clock.step in range(5):
+        loss = (square(model(tensor(batch()))) - at(3, 100, 0)).sqrt()  # born
+        if np.isfinite(loss.item()):
+            loss.backward()
+
+
+@torch_only
 def no_labels():
     def loss(y):
         return nn.functional.cross_entropy(y, fw.full([8], at(3, -100, 1)))  # born
@@ -493,6 +502,21 @@ def healthy_unusual_tensors():
         return fw.cond(x.sum() > 0, fw.sin, fw.cos, (x.detach(),)) + x
 
     train(nn.Sequential(nn.LazyLinear(4), Net(detour)), steps=2)
+
+
+@case("paddle")
+def healthy_unusual_gradients():
+    recurrent = nn.LSTM(4, 4)
+
+    def detour(x):
+        left, right = fw.split(x, 2, -1)
+        x = fw.concat([right, left], -1) + fw.stack(x.unbind()) + fw.add_n([x, x])
+        x = fw.einsum("ij,kj->ik", x, x[:4]) + recurrent(x[None])[0][0]
+        x[fw.to_tensor([1, 2])] = x[0] * 2
+        (slope,) = fw.grad(x.tanh().sum(), x, create_graph=True)
+        return slope + x.topk(2)[0].mean() + x.sort() + x.detach() * x
+
+    train(Net(detour), steps=2)
 
 
 def quietly(function):

@@ -95,7 +95,9 @@ class Operation:
     def module(self) -> str | None:
         """In the backward pass, the forward call's."""
         forward = self.forward
-        return forward.module if forward else self.call and self.call.label
+        if forward is not None:
+            return forward.module
+        return self.call.label if self.call else None
 
     @property
     def source(self) -> Source | None:

@@ -111,6 +111,11 @@ def _hook_gradient(hooks: Hooks, operation: Operation) -> None:
     first = next((each for each in results if isinstance(each, paddle.Tensor)), None)
     if first is None or first.stop_gradient or first.is_leaf or not paddle.is_grad_enabled():
         return
+    # Paddle cannot take a list of gradients back from a hook, and would fail the backward pass.
+    given = (*operation.args, *operation.kwargs.values())
+    lists = (each for each in given if isinstance(each, (list, tuple)))
+    if any(isinstance(member, paddle.Tensor) for each in lists for member in each):
+        return
     name = operation.operator.name
     forward = ForwardCall(name, operation.module, running_line())
     operator = Operator(name, f"{operation.operator.full_name}_grad", None)

@@ -110,7 +110,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         hooks, operator = self.hooks, _operator(function)
         call, has_gradients = hooks.thread.call, torch.is_grad_enabled()
         phase = hooks.phase(in_backward(), bool(operator.writes) or not has_gradients)
-        self._nodes.note_latest(call and call.label)
+        self._nodes.note_latest(call.label if call else None)
         find_forward = self._nodes.running if phase == BACKWARD else None
         operation = Operation(operator, args, kwargs, phase, call, find_forward)
         hooks.listener.before_operation(operation)

@@ -135,4 +135,5 @@ class _Step:
 
 def subclasses(kind: type) -> list[type]:
     """`kind`, and every class that is derived from it."""
-    return [kind, *(each for child in kind.__subclasses__() for each in subclasses(child))]
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(each for child in children for each in subclasses(child))]

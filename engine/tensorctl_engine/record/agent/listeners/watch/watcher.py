@@ -65,6 +65,7 @@ class Watcher(Listener):
         self._watching = True
         self._steps, self._history = Steps(), History()
         self._operations = self._checks = self._skipped = self._faults_seen = 0
+        self._measured_after = -1  # operations
         self._model_call: int | None = None
         self._unseen: dict[str, None] = {}
         self._next_state = 0.0
@@ -106,17 +107,29 @@ class Watcher(Listener):
         if origins.faults_written != self._faults_seen:
             self._faults_seen = origins.faults_written
             self._weights.suspect()
+        if operation.operator.name == "local_scalar_dense" and origins.faults_written:
+            loss = self._loss_that_is_read(operation.args[0])
         if loss is not None and not self.framework.loads_data():
             self._found_in_loss(*loss)
+
+    def _loss_that_is_read(self, scalar: Any) -> tuple[str, Birth] | None:
+        """A program may log its loss with `item`, and skip the backward pass if it is NaN."""
+        tensor = self._tensors.floats(scalar)
+        if tensor is None or tensor.shape or not self.framework.wants_gradient(scalar):
+            return None
+        birth, value = self._origins.noted(tensor), self._origins.value_in(tensor)
+        return (value, birth) if birth and value == NAN else None
 
     def _born(self, birth: Birth, operation: Operation) -> None:
         if self._evidence:
             self._evidence.keep_inputs(birth, operation)
 
-    @_while_watching
     def module_entered(self, call: ModuleCall, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if call.outer is not None:
-            return
+        if call.outer is None:
+            self._model_entered(call, args, kwargs)
+
+    @_while_watching
+    def _model_entered(self, call: ModuleCall, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._check_weights()
         calls = call.model.calls[call.name]
         call.model.calls[call.name] += 1
@@ -147,16 +160,26 @@ class Watcher(Listener):
             if tensor is not None and (value := self._origins.value_in(tensor))
         ]
 
-    @_while_watching
     def module_left(self, call: ModuleCall, result: Any) -> None:
+        # With no operation since the last one, a module only hands on what that one gave.
+        if self._operations != self._measured_after:
+            self._measured_after = self._operations
+            self._measure(call, result)
+        if call.outer is None:
+            self._model_left(call, result)
+
+    @_while_watching
+    def _measure(self, call: ModuleCall, result: Any) -> None:
         first = result[0] if isinstance(result, (tuple, list)) and result else result
         if (tensor := self._tensors.floats(first)) is not None:
             least, most = self._tensors.extremes(_leading_part(tensor))
             if math.isfinite(most - least):
                 self._history.add_size(self._steps.current, call.label, max(-least, most))
-        if call.outer is None:
-            self._check_outputs(call.label, result, _is_loss(call))
-            self._check_weights()
+
+    @_while_watching
+    def _model_left(self, call: ModuleCall, result: Any) -> None:
+        self._check_outputs(call.label, result, _is_loss(call))
+        self._check_weights()
 
     @_while_watching
     def compiled_function_left(self, name: str, result: Any) -> None:
