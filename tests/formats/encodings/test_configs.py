@@ -44,6 +44,12 @@ def compressed(export="int4", targets=("Linear",), ignore=(), **weights):
     return config
 
 
+def static_inputs():
+    config = compressed("fp8_row")
+    config["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8, "dynamic": False}
+    return config
+
+
 def bitsandbytes(*skipped):
     return config_of("bnb_nf4") | {"llm_int8_skip_modules": list(skipped)}
 
@@ -81,6 +87,8 @@ def test_a_config_that_fits_passes_with_no_option(diff, export, config, plain):
         ("int4", compressed(symmetric=False), [], "it is asymmetric, but there is no"),
         ("int4_asymmetric", compressed(), [], "it is symmetric, but"),
         ("int4", compressed("int8_row", num_bits=4), [], "not in the format 'int-quantized'"),
+        ("fp8_row", static_inputs(), [], "input_scale'"),
+        ("block_fp8", config_of("block_fp8") | {"activation_scheme": "static"}, [], "input_scale'"),
         ("bnb_nf4", bitsandbytes("mix"), [], "leaves out"),
         ("bnb_nf4", bitsandbytes(), [FIRST_MIX], "which is not quantised"),
         ("bnb_nf4", config_of("bnb_int8"), [], "does not state the nf4"),

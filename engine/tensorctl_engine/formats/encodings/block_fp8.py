@@ -30,6 +30,7 @@ class BlockFp8(Scheme):
             next(filter(self.has, _scale_names(weight))),
         )
         scales = self.oriented(self.take_scales(scales_name), codes.shape)
+        self.require_input_scale(weight)
         block = self.config.get("weight_block_size")
         stated = [self.block(block, "weight_block_size")] if block and scales.size > 1 else []
         group = self.group(codes.shape, scales.shape, stated)

@@ -24,6 +24,16 @@ _PACKED_FORMATS = ("pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantiz
 _PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 
 
+def _stored_input_scale(group: Config) -> str | None:
+    """What a loader needs, beside the weight, to quantise the layer's input."""
+    match group.get("input_activations"):
+        case {"dynamic": False}:
+            return "input_scale"
+        case {"dynamic": "local"}:
+            return "input_global_scale"
+    return None
+
+
 class CompressedTensors(Scheme):
     """`X` or `X_packed`, with `X_scale`. Other exporters of fp8 and MX use the same names."""
 
@@ -104,6 +114,8 @@ class CompressedTensors(Scheme):
                 raise self.refusal(f"the format {layout!r} is not known")
         if groups and not any(layout in (*fitting, "mixed-precision", None) for layout in layouts):
             raise self.misfit(f"'{self.codes_name}' is not in the format '{layouts[0]}'")
+        needed = {_stored_input_scale(group) for group in groups}
+        self.require_input_scale(weight, [] if None in needed else list(filter(None, needed)))
         return [group["weights"] for group in groups]
 
     def _of_these_codes(self, stated: list[Config], codes: Field, is_float: bool) -> list[Config]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.encodings import onnx_weights
@@ -47,21 +47,23 @@ def dequantize(checkpoint: Checkpoint) -> Checkpoint:
     tensors = _by_name(checkpoint)
     configs = _configs(checkpoint)
     known = sorted({method for scheme in SCHEMES for method in scheme.methods})
-    for file, config in configs.items():
+    targets = {}
+    for folder, (config, file) in configs.items():
         if config and (method := config["quant_method"]) not in known:
             cause = f"its quant_method is {method!r}, and those known are {', '.join(known)}"
             raise cannot_dequantize(f"the model of {file}", cause)
-    targets = {file: Targets(config, file) for file, config in configs.items()}
+        targets[folder] = Targets(config, file)
     joined = onnx_weights.joined_weights(checkpoint)
     for scheme, name, weight in _claims(tensors):
-        file = tensors[name].file
-        config = configs[file]
-        reader = scheme(name, tensors, targets[file], checkpoint.metadata)
+        reader = scheme(name, tensors, targets[_folder_of(tensors[name])], checkpoint.metadata)
+        config = reader.config
         if config and config["quant_method"] not in scheme.methods:
             raise reader.refusal(f"it is not stored as '{config['quant_method']}' stores a weight")
         joined[name] = Joined(weight, reader.join(weight), reader.taken, reader.note)
     decoded = _with_weights(checkpoint, joined)
-    _refuse_codes(_by_name(decoded), configs)
+    configured = {folder for folder, each in targets.items() if each.config}
+    if left := next(_codes_among(_by_name(decoded), configured), None):
+        raise cannot_dequantize(left.reference, "it is of no scheme that is known")
     _require_configs_fit(decoded, targets)
     return decoded
 
@@ -84,8 +86,8 @@ def _says_it_is_quantized(checkpoint: Checkpoint) -> bool:
         return True
     # A file that is named alone may be a stranger to the config that it lies beside.
     is_folder = bool(checkpoint.side_files)
-    has_codes = is_folder or any(_codes_among(_by_name(checkpoint), {}))
-    return has_codes and any(_configs(checkpoint).values())
+    has_codes = is_folder or any(_codes_among(_by_name(checkpoint), ()))
+    return has_codes and any(config for config, _ in _configs(checkpoint).values())
 
 
 def _by_name(checkpoint: Checkpoint) -> dict[str, SavedTensor]:
@@ -97,12 +99,15 @@ def _by_name(checkpoint: Checkpoint) -> dict[str, SavedTensor]:
     }
 
 
-def _configs(checkpoint: Checkpoint) -> dict[str, Config]:
-    """For each file of weights, the quantization_config of its folder."""
+def _folder_of(saved: SavedTensor) -> str:
+    return os.path.dirname(saved.file)
+
+
+def _configs(checkpoint: Checkpoint) -> dict[str, tuple[Config, str]]:
+    """For each folder, its quantization_config and one of its files of weights."""
     files = {saved.file for saved in checkpoint.tensors if saved.format not in _SELF_DESCRIBED}
     one_in = {os.path.dirname(file): file for file in sorted(files)}
-    of_folder = {folder: read_config(files_beside(file)) for folder, file in one_in.items()}
-    return {file: of_folder[os.path.dirname(file)] for file in sorted(files)}
+    return {folder: (read_config(files_beside(file)), file) for folder, file in one_in.items()}
 
 
 def _claims(tensors: Mapping[str, SavedTensor]) -> Iterator[tuple[type[Scheme], str, str]]:
@@ -144,15 +149,10 @@ def _with_weights(checkpoint: Checkpoint, joined: Mapping[str, Joined]) -> Check
     return checkpoint._replace(tensors=tensors, notes=list(dict.fromkeys(notes)))
 
 
-def _refuse_codes(left: Mapping[str, SavedTensor], configs: Mapping[str, Config]) -> None:
-    for saved in _codes_among(left, configs):
-        raise cannot_dequantize(saved.reference, "it is of no scheme that is known")
-
-
 def _codes_among(
-    tensors: Mapping[str, SavedTensor], configs: Mapping[str, Config]
+    tensors: Mapping[str, SavedTensor], configured: Collection[str]
 ) -> Iterator[SavedTensor]:
-    """Those that are parts of a quantised weight, by any scheme, known or not."""
+    """The parts of quantised weights, by any scheme. `configured` folders say they have some."""
     narrow = {}
     for name, saved in tensors.items():
         if _PART.search(name):
@@ -168,19 +168,23 @@ def _codes_among(
         is_bytes = saved.tensor.dtype.itemsize == 1 and len(saved.tensor.shape) > 1
         has_scale = name.rpartition(".")[0] in scaled or name in scaled
         # Floats with no scale anywhere are only a cast, unless a config says otherwise.
-        is_cast = saved.tensor.dtype.inexact and not configs.get(saved.file)
+        is_cast = saved.tensor.dtype.inexact and _folder_of(saved) not in configured
         if (is_weight and not is_cast) or (is_bytes and has_scale):
             yield saved
 
 
 def _require_configs_fit(decoded: Checkpoint, targets: Mapping[str, Targets]) -> None:
-    of_folder = {os.path.dirname(file): each for file, each in targets.items() if each.config}
-    for folder, stated in of_folder.items():
-        files = {file for file in targets if os.path.dirname(file) == folder}
-        saved = {each.name or "": each for each in decoded.tensors if each.file in files}
+    for folder, stated in targets.items():
+        if not stated.config:
+            continue
+        saved = {
+            each.name or "": each
+            for each in decoded.tensors
+            if each.format not in _SELF_DESCRIBED and _folder_of(each) == folder
+        }
         quantized = [layer_of(name) for name, each in saved.items() if each.encoding]
         plain = [layer_of(name) for name, each in saved.items() if _is_plain_matrix(name, each)]
-        # As above: a lone file of floats may have nothing to do with the config.
+        # A lone file of floats may have nothing to do with the config.
         if quantized or decoded.side_files:
             stated.require_fit(quantized, plain)
 

@@ -75,6 +75,14 @@ class Scheme(ABC):
         self.taken.append(name)
         return tensor
 
+    def require_input_scale(self, weight: str, names: Sequence[str] = ()) -> None:
+        """The weight's layer must have one of `names`, as it must where all scales are static."""
+        if self.config.get("activation_scheme") == "static":
+            names = "input_scale", "activation_scale"
+        stem = weight.removesuffix("weight")
+        if names and stem != weight and not any(self.has(stem + name) for name in names):
+            raise self.misfit(f"its inputs have static scales, but there is no '{stem}{names[0]}'")
+
     def take_scales(self, name: str) -> Tensor:
         """Bytes are the exponents of powers of two, as files hold E8M0 that have no name for it."""
         scales = self.take(name, "float", "bfloat", "uint8")

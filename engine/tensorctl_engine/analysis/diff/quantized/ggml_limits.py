@@ -24,8 +24,8 @@ _SLACK = 2.0**-10
 _NVFP4_SLACK = 2.0**-7
 # A searched scale may leave the largest original past the last level, but not by this factor.
 _SEARCH_CLIPS = 1.5
-# In the types that keep signs. A zeroed column gives 0.15 to 0.35, as no level is 0.
-_COLUMN_GAIN = 0.42, 2.2
+# In the types that keep signs.
+_MOST_COLUMN_GAIN = 2.2
 _LEAST_ROW_GAIN = 0.7
 
 
@@ -37,6 +37,7 @@ class _Type(NamedTuple):
     overshoot: float | None = None
     sign_changes: int | None = None
     median_slope: tuple[float, float] | None = None
+    least_column_gain: float = 0.42  # no level is 0, so a zeroed column gives 0.15 to 0.35
 
 
 TYPES = {
@@ -133,6 +134,7 @@ TYPES = {
         reach=4 * 43,
         noise=Noise(tensor=0.75, row=1.5, block=2.2, slope=(0.6, 1.0), lean=0.18),
         median_slope=(0.84, 1.03),
+        least_column_gain=0.66,  # its codebook is so small that a zeroed column gives up to 0.6
         sign_changes=1,
     ),
     "IQ1_M": _Type(reach=17, noise=Noise(tensor=0.75, row=0.9, block=2, slope=(0.6, 1.14))),
@@ -152,7 +154,7 @@ def ggml_limits(encoding: Encoding) -> Limits:
     if kind.median_slope:
         return limits._replace(
             sign_changes=kind.sign_changes,
-            columns=ColumnLimits(_COLUMN_GAIN, kind.median_slope),
+            columns=ColumnLimits((kind.least_column_gain, _MOST_COLUMN_GAIN), kind.median_slope),
             least_row_gain=_LEAST_ROW_GAIN,
         )
     if levels is None:
