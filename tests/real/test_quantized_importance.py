@@ -35,6 +35,16 @@ def test_right_weights_pass_and_each_fault_has_its_cause(kind):
     assert judged(kind, WEIGHT * 1.2, WEIGHT).why.kind == "scaled"
 
 
+@pytest.mark.parametrize("kind", ["IQ2_XS", "IQ2_XXS", "IQ3_XXS"])
+def test_a_column_of_massive_activations_may_turn_its_neighbours_signs(kind):
+    weight, importance = WEIGHT.copy(), IMPORTANCE.copy()
+    weight[::8, 5] *= 1e-5
+    importance[5] = 1e8
+    tensor = encoded(kind, weight, importance)
+    assert (np.count_nonzero(tensor.numpy()[:, :8] * weight[:, :8] < 0, axis=1) > 1).any()
+    assert compare(tensor, share_array(weight)).passed
+
+
 @pytest.mark.parametrize("kind", [kind for kind in TYPES if not kind.startswith("IQ1")])
 def test_rows_whose_scales_underflow_pass(kind):
     fading = WEIGHT[:128] * np.logspace(0, -7, 128, dtype=np.float32)[:, np.newaxis]

@@ -154,7 +154,7 @@ def measures(tensor: Tensor, weight: Array) -> dict[str, Array]:
         found[name] = (lost - limits.floor * size**0.5).clip(0) / held.clip(1e-30)
     if survey.column_sums is not None:
         found["row gain"] = np.abs(tensor.numpy()).sum(axis=1) / np.abs(weight).sum(axis=1)
-        found["gain"], median = Columns.of(survey.column_sums)
+        found["gain"], median, _ = Columns.of(survey.column_sums)
         found["median_slope"] = np.array([median], float)
     return found
 

@@ -17,6 +17,8 @@ from tensorctl_engine.core.workspace import Array
 _SUB_BLOCK = 16
 # With fewer values of full weight in a column, or fewer such columns, chance would decide.
 _FEWEST_VALUES, _FEWEST_COLUMNS = 12, 64
+# A right column's gain, and five standard deviations of the gain of one value.
+_USUAL_GAIN, _CHANCE = 0.9, 1.6
 # The largest ratio of a value to its original that is counted, so that no one row decides.
 _MOST_GAIN = 3.0
 
@@ -52,12 +54,15 @@ def _of_each_row(rows: Array, pick: np.ufunc) -> Array:
 class Columns(NamedTuple):
     gains: Array  # from each one's original magnitudes to its values'; NaN where it has too few
     median_slope: float | None
+    least_by_chance: Array  # the gain that so few values of a right column may have
 
     @classmethod
     def of(cls, sums: Array) -> Columns:
         weights, gains, squared_weights, products, squares = sums
         with np.errstate(all="ignore"):
-            counted = weights * weights / squared_weights >= _FEWEST_VALUES
+            counts = weights * weights / squared_weights
+            counted = counts >= _FEWEST_VALUES
             slopes = (products / squares)[counted & (squares > 0)]
             median = float(np.median(slopes)) if slopes.size >= _FEWEST_COLUMNS else None
-            return cls(np.where(counted, gains / weights, np.nan), median)
+            least_by_chance = _USUAL_GAIN - _CHANCE / np.sqrt(counts)
+            return cls(np.where(counted, gains / weights, np.nan), median, least_by_chance)

@@ -81,4 +81,20 @@ def wrong_signs(pair: Compared, most: int, workspace: Workspace) -> Array:
     spare = _SUM_ERROR * np.abs(values.take(changed)) + FLOAT16_UNDERFLOW
     changed = changed[np.abs(pair.original.take(changed)) > spare]
     eights = changed // 8
-    return changed[np.bincount(eights)[eights] > most]
+    changed = changed[np.bincount(eights)[eights] > most]
+    if most and changed.size:
+        eights, of_each = np.unique(changed // 8, return_inverse=True)
+        given_up = _are_given_up(
+            values.reshape(-1, 8)[eights], pair.original.reshape(-1, 8)[eights]
+        )
+        return changed[~given_up[of_each]]
+    return changed
+
+
+def _are_given_up(values: Array, original: Array) -> Array:
+    """Where the one sign that was changed is that of a tiny value which outweighs all the others
+    in importance, the fitted scale is tiny and negative, and so all the other signs change.
+    """
+    is_faint = np.abs(values).sum(axis=1) < np.abs(original).sum(axis=1) / 2
+    flags: Array = is_faint & (np.count_nonzero(values * original > 0, axis=1) <= 1)
+    return flags

@@ -63,7 +63,8 @@ def fault_of_columns(
     if (slope := columns.median_slope) is not None and not low <= slope <= high:
         return scaled(slope, f"where {encoding.name} gives {low} to {high}", side)
     low, high = limits.gain
-    if not (stray := np.flatnonzero((columns.gains < low) | (columns.gains > high))).size:
+    least = np.minimum(low, columns.least_by_chance)
+    if not (stray := np.flatnonzero((columns.gains < least) | (columns.gains > high))).size:
         return None
     size = "small" if columns.gains[stray[0]] < low else "large"
     detail = f"the values in column {stray[0]} of {side.name} are too {size} for {encoding.name}"
