@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensorctl_engine.core.errors import LimitError
 from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.formats.checkpoint import Blob, MetadataValue
@@ -108,17 +110,19 @@ class _Values:
                 yield from self.under(child, dotted(name, label))
 
     def numbers_under(self, node: object, name: str | None) -> Iterator[tuple[str, Array]]:
-        key, name = id(node), name and name[:MAX_NAME_LENGTH]
-        children = self._contents.get(key) if isinstance(node, CONTAINERS) else None
+        name, children = name and name[:MAX_NAME_LENGTH], self._contents.get(id(node))
         if (values := self._as_numbers(node)) is not None:
             yield name or "", values
             return
         if isinstance(children, Plain):  # a long list that has text or None among its numbers
-            items = node if isinstance(node, list | tuple) else ()
-            children = [(str(position), item) for position, item in enumerate(items)]
-        if children and self._may_enter(key, len(children)):
-            for label, child in self._inside(key, children):
-                yield from self.numbers_under(child, dotted(name, label))
+            items = enumerate(node if isinstance(node, list | tuple) else ())
+            children = [(str(at), item) for at, item in items if isinstance(item, int | float)]
+        if children and self._may_enter(id(node), len(children)):
+            for label, child in self._inside(id(node), children):
+                if isinstance(child, int | float):
+                    yield (dotted(name, label) or "")[:MAX_NAME_LENGTH], np.array(child)
+                elif isinstance(child, CONTAINERS):
+                    yield from self.numbers_under(child, dotted(name, label))
 
     def _as_numbers(self, node: object) -> Array | None:
         """A list of lists is left to be named row by row."""
@@ -129,10 +133,9 @@ class _Values:
         self._listed += len(node)
         if self._listed > MAX_PICKLE_STEPS:
             raise LimitError(f"{self._file} repeats its lists past the limit of 10 million entries")
-        scalars = [self._contents.get(id(item), item) for item in node if type(item) is Call]
-        if len(scalars) == len(node) and all(isinstance(each, Plain) for each in scalars):
-            return as_numbers([getattr(each, "numbers", None) for each in scalars])
-        return as_numbers(node)
+        # NumPy's scalars are pickled as calls.
+        items = [self._contents.get(id(item)) if type(item) is Call else item for item in node]
+        return as_numbers([item.numbers if isinstance(item, Plain) else item for item in items])
 
     def _may_enter(self, key: int, entries: int) -> bool:
         if key in self._ancestors or len(self._ancestors) > MAX_NESTING:

@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.analysis.diff.settings.folders import (
     BYTE_LEVEL,
@@ -209,3 +211,15 @@ def test_the_last_line_counts_the_settings(cli):
     bare = cli("diff", "actual/model.safetensors", "expected")
     assert bare.code == 0
     assert bare.out.endswith("no settings were compared\n")
+
+
+@pytest.mark.parametrize(("input_scale", "code"), [(0.5, 0), (0, 1), (np.nan, 1)])
+def test_an_activation_scale_is_never_extra_but_must_be_positive(input_scale, code, cli):
+    weight = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
+    scale = abs(weight).max(axis=1, keepdims=True) / 127
+    parts = {"fc.weight": np.rint(weight / scale).astype(np.int8), "fc.weight_scale": scale}
+    save_file({"fc.weight": weight}, "original.safetensors")
+    save_file(parts | {"fc.input_scale": np.float32([input_scale])}, "int8.safetensors")
+    outcome = cli("diff", "int8.safetensors", "original.safetensors", "--dequantize")
+    assert outcome.code == code
+    assert ("expected a positive number" in outcome.out) == bool(code)

@@ -199,3 +199,15 @@ def test_two_ggufs(keys, words, cli):
     outcome = cli("diff", save_gguf("a.gguf", keys), save_gguf("e.gguf"))
     assert outcome.code == bool(words)
     assert (words or "settings agree") in outcome.out
+
+
+@pytest.mark.parametrize(("pooling_type", "code"), [(1, 0), (2, 1), (None, 1)])
+def test_the_pooling_of_an_embedding_model(pooling_type, code, cli):
+    files = {
+        "modules.json": [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}],
+        "1_Pooling/config.json": {
+            "pooling_mode_cls_token": False,
+            "pooling_mode_mean_tokens": True,
+        },
+    }
+    assert compared(cli, {"llama.pooling_type": pooling_type}, files).code == code

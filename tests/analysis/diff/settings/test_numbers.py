@@ -44,6 +44,7 @@ DIFFERING = [
     ({"ids": [[1], [2]]}, {"ids": [[1]]}, "ids.1: [2], expected none"),
     ({"ids": [1, None, 3]}, {"ids": [1, None]}, "ids.2: 3, expected none"),
     ({"losses": [0.5, 0.25]}, {"losses": [0.5, 0.2]}, "losses, item 1: 0.25, expected 0.2"),
+    ({"losses": [np.float32(0.5), 0.25]}, {"losses": [0.5, 0.2]}, "losses, item 1: 0.25"),
     ({"step": 3}, {"step": 3, "loss": 0.7}, "loss: none, expected 0.7"),
 ]
 
