@@ -100,7 +100,8 @@ def _quantized_cases(folder: Path) -> Iterator[Case]:
             graphs.append((make.published_export("model_quantized.onnx"), None))
         nodes = make.nodes_in(static, "", "QuantizeLinear")
         for node, factor in product(nodes[:: len(nodes) // 2 - 1], (0.1, 0.25, 64)):
-            graphs.append((make.with_scale(static, node, factor), node.output[0]))
+            first_to_use_it = next(each for each in nodes if each.input[1] == node.input[1])
+            graphs.append((make.with_scale(static, node, factor), first_to_use_it.output[0]))
         for number, (graph, fault_in) in enumerate(graphs):
             path = make.record_session(folder / f"{name}{number}.safetensors", graph, inputs)
             yield Case(open_checkpoint(str(path)), expected, fault_in)

@@ -72,5 +72,9 @@ def _other_run_agrees(
                 link = Link(match.sought, match.found, side, False, match.way)
                 measure([link], options)
                 own = min(max(error.clipping, error.rounding.l2), UNRELATED)
-                return (link.rel_l2 or 0) < own / 2
+                apart = link.rel_l2 or 0
+                if error.too_coarse or apart > UNRELATED:
+                    return apart < own / 2
+                # The noise of earlier layers may keep them apart, so go by the range alone.
+                return error_of(error.codes, match.found.values).clipping < own / 4
     return False

@@ -105,6 +105,7 @@ class Recorder(Listener):
         writer, module, kind = self.writer, call.name or "output", type(call.module).__name__
         tensors = writer.tensors_in(result, module)
         weight = vars(call.module).get("_parameters", {}).get("weight")
+        rounding = _weight_rounding(call.module.__class__, weight.__class__)
         for name, tensor in tensors:
             awaits = self._choices.gradients and self.framework.wants_gradient(tensor)
             number = writer.save(
@@ -116,7 +117,7 @@ class Recorder(Listener):
                 made_by=kind,
                 # An outermost module's result is that of a module inside it, or else its own.
                 sources=call.state.sources if call.outer else writer.source_number(tensor),
-                weight_rounding=_weight_rounding(type(call.module), type(weight)),
+                weight_rounding=rounding,
                 awaits=awaits or None,
             )
             if number and awaits:
