@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -65,7 +67,7 @@ def test_the_first_module_to_grow_is_named_and_not_one_that_follows_it():
         cause=grows,
         squares_it=lambda step: grows(step) ** 2,
     )
-    assert (kept.first_to_grow()["module"], kept.first_to_grow()["step"]) == ("cause", 2954)
+    assert (kept.first_to_grow()["module"], kept.first_to_grow()["step"]) == ("cause", 2957)
     assert [row["step"] for row in kept.rows()] == list(range(3000 - history.STEPS, 3000))
     assert history_of(50, spike=lambda step: 99 if step == 20 else 1).first_to_grow() is None
 
@@ -140,3 +142,24 @@ def test_a_release_that_cannot_be_hooked_runs_to_its_end_and_is_no_answer(cli):
     done = cli("watch", "--json", "--", sys.executable, "-c", "import torch; open('ran', 'w')")
     assert (done.code, Path("ran").exists()) == (2, True)
     assert "this release of torch cannot be followed" in json.loads(done.err)["error"]["message"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
+def test_a_schedulers_signals_reach_the_program_which_ends_in_its_own_time():
+    program = """
+import signal, sys, time
+signal.signal(signal.SIGUSR1, lambda *_: print("warned", flush=True))
+signal.signal(signal.SIGTERM, lambda *_: (print("saving", flush=True), input(), sys.exit("saved")))
+print("ready", flush=True)
+while True:
+    time.sleep(0.01)
+"""
+    start = "from tensorctl_engine.record import supervisor as s; s._SECONDS_TO_END = 0; "
+    command = [sys.executable, "-c", start + "import tensorctl.__main__", "watch", "--"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([*command, sys.executable, "-c", program], text=True, **pipes) as process:
+        assert process.stdout.readline() == "ready\n"
+        for number, answer in ((signal.SIGUSR1, "warned\n"), (signal.SIGTERM, "saving\n")):
+            process.send_signal(number)
+            assert process.stdout.readline() == answer
+        assert process.communicate("go on\n")[1] == "saved\n"

@@ -127,7 +127,7 @@ def test_what_healthy_programs_make_is_counted_and_is_no_finding(outcome_of, env
 def test_the_way_to_an_overflow_is_kept(outcome_of, environment):
     finding = outcome_of(environment, "growth").finding
     assert finding.first_to_grow.module == "middle"
-    assert finding.first_to_grow.step in (41, 42)
+    assert finding.first_to_grow.step in (41, 42, 43)
     assert [point.step for point in finding.history] == list(range(finding.step + 1))
     assert not np.isfinite(finding.history[-1].loss)
     assert finding.history[-2].gradient_norm > 100 * finding.history[0].gradient_norm

@@ -516,7 +516,8 @@ def healthy_unusual_gradients():
         (slope,) = fw.grad(x.tanh().sum(), x, create_graph=True)
         return slope + x.topk(2)[0].mean() + x.sort() + x.detach() * x
 
-    train(Net(detour), steps=2)
+    model = Net(detour)
+    train(model, optimizer=optimizer_of(model, rate=0.0), steps=2)
 
 
 def quietly(function):

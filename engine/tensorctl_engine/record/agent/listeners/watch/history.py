@@ -10,8 +10,8 @@ from typing import Any
 
 STEPS = 1000
 # A module has grown if it ends so many times above its usual size. It began to grow when it last
-# rose past the second factor.
-_GROWN, _RISING = 10, 2
+# rose past the second factor. See tools/calibration/watch.py.
+_GROWN, _RISING = 10, 3
 _FEWEST_STEPS = 3
 
 
