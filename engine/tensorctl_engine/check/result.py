@@ -88,7 +88,7 @@ class Job:
 
     def judge(self, outcome: Outcome, timeout: float) -> Check:
         if self.case.premise and not (outcome.died or outcome.error):
-            return self.check(Status.PASS)  # a sweep has too many to keep their values
+            return self.check(Status.PASS)  # listed calls have too many to keep their values
         script = self.script
         wrong = outcome.assertion and outcome.line >= self.case.verdict_starts(script)
         error = None if wrong else outcome.error

@@ -1,4 +1,4 @@
-"""The text of a sweep's scripts. Each gets `wanted` one way and `found` another, and compares."""
+"""The scripts for a listed call. Each gets `wanted` one way and `found` another, and compares."""
 
 import platform
 import re
@@ -222,6 +222,7 @@ class Writer:
     ) -> Iterator[Operand]:
         """Those of the layouts that the framework has, and that this tensor can take."""
         rank = len(tensor.shape)
+        has_values = writable or all(tensor.shape)  # a write to no cells can still go astray
         fits = {
             "transposed": rank > 1,
             "padded": rank > 1,
@@ -231,7 +232,7 @@ class Writer:
             "conjugated": "complex" in tensor.dtype,
         }
         for operand in operands(self.target, layouts, writable=writable):
-            if self.dialect.has_views and all(tensor.shape) and fits.get(operand.layout, rank > 0):
+            if self.dialect.has_views and has_values and fits.get(operand.layout, rank > 0):
                 yield Operand(operand.layout, tensor.dtype, given_shape=tensor.shape)
 
     def view(self, operand: Operand, index: int) -> list[str]:

@@ -89,7 +89,7 @@ WIDER = """\
 altered, got = np.array, {{}}
 usual = read(call({tensors}))
 def is_alike(a, b):
-    near = abs(a + 0j - b) <= abs(b[np.isfinite(b)] + 0j).max(initial=0) / 4
+    near = abs(a + 0j - b) <= abs(a[np.isfinite(a)] + 0j).max(initial=0) / 4
     return a.shape == b.shape and 4 * np.sum(near | (a == b)) >= 3 * a.size
 for dtypes, must_be_alike, tensors in [{widenings}]:
     try:

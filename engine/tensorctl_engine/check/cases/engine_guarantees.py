@@ -1,4 +1,4 @@
-"""What this engine promises beyond what is asked of other frameworks."""
+"""What this engine guarantees beyond what is asked of other frameworks."""
 
 from collections.abc import Iterator
 from itertools import product
