@@ -55,6 +55,7 @@ PLANTED_IN_TORCH = {
     "in_an_optimizers_closure": (3, "forward", "sqrt", None, "negative number"),
     "update_by_hand_in_the_last_step": (3, ..., "div", None, "division by 0"),
     "nan_in_data_that_is_scaled_in_place": (0, "forward", "div", None, "with the data"),
+    "nan_from_a_data_loaders_worker": (3, "forward", "load", None, "with the data"),
     "accumulated_gradients": (3, "forward", "sqrt", "middle", "negative number"),
     "under_inference_mode": (0, "forward", "softmax", "middle", "row 7"),
     "inside_compiled_code": (0, "forward", "output", ..., "compiled code"),

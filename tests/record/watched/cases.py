@@ -264,6 +264,14 @@ def nan_in_the_data():
         model(tensor(values))  # born
 
 
+@torch_only
+def nan_from_a_data_loaders_worker():
+    model, rows = Net(), np.ones((40, 4), "float32")
+    rows[26, 1] = np.nan
+    for x in fw.utils.data.DataLoader(rows, 8, num_workers=1):  # born
+        model(x)
+
+
 @both
 def minus_infinity_in_the_data():
     values = batch()

@@ -13,9 +13,9 @@ class Source(NamedTuple):
     line: int
 
 
-_FRAMEWORKS = ("torch", "paddle")
-# Wrappers that stand between a program and its framework.
-_WRAPPERS = ("contextlib", "functools", "decorator", "threading", "runpy")
+# The frameworks, and wrappers that stand between them and a program.
+_PACKAGES = ("torch", "paddle", "decorator", "tqdm")
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _AGENT = os.path.dirname(__file__)
 # The functions of `operations/` from which a framework's backward pass is called.
 _STARTS_BACKWARD = "run_backward"
@@ -43,5 +43,6 @@ def running_line(within_backward: bool = False) -> Source | None:
 
 def _is_the_programs(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    ours = frame.f_code.co_filename.startswith(_AGENT)
-    return not (ours or package in _FRAMEWORKS or package in _WRAPPERS)
+    file = frame.f_code.co_filename
+    is_standard = file.startswith(_STANDARD_LIBRARY) and "site-packages" not in file
+    return not (is_standard or file.startswith(_AGENT) or package in _PACKAGES)
