@@ -1,9 +1,9 @@
 """Count the faults that `match` misses, and its false alarms, on random ports.
 
-It needs only tensorctl, and calls nothing but its command line. So another version can be
-measured beside this one:
+It needs only tensorctl. Run as a module, it prints the counts alone and calls nothing but the
+command line, so that another version can be measured beside this one:
 
-    PYTHONPATH=CHECKOUT:CHECKOUT/engine:. python -P -m tools.calibration.match
+    PYTHONPATH=CHECKOUT:CHECKOUT/engine:. python -P -m tools.calibration.match [SEED]
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -83,17 +84,19 @@ def passes(case: Case, folder: Path) -> bool:
     return code == 0
 
 
-def main() -> None:
-    """An argument is the seed."""
+def print_counts(seed: int) -> None:
     tried: Counter[tuple[str, bool]] = Counter()
     wrong: dict[tuple[str, bool], list[str]] = {}
     with TemporaryDirectory() as folder:
-        for case in cases(int(sys.argv[1]) if sys.argv[1:] else 0):
+        for case in cases(seed):
             key = case.fault, case.names_show_it
             tried[key] += 1
             if passes(case, Path(folder)) != (case.fault == SOUND):
                 wrong.setdefault(key, []).append(case.styles)
-    for shown, title in ((True, "wrong answers"), (False, "misses where one side only counts")):
+    for shown, title in (
+        (True, "wrong answers"),
+        (False, "misses where one side's names say nothing"),
+    ):
         print(title)
         for key in (key for key in tried if key[1] == shown):
             styles = wrong.get(key, [])
@@ -101,5 +104,40 @@ def main() -> None:
             print(f"  {key[0]:38}{len(styles):4} of {tried[key]:<4} {examples}")
 
 
+def print_gains() -> None:
+    """How many words an exchange of partners must gain, for any words and any sizes."""
+    from tensorctl_engine.analysis.match.pattern import suitability
+
+    chosen = [case for case in cases(1, 10) if case.names_show_it]
+    for gain in (1, 2, 3):
+        with mock.patch.object(suitability, "CLEAR_GAIN", gain), TemporaryDirectory() as folder:
+            wrong = Counter(
+                case.fault == SOUND
+                for case in chosen
+                if passes(case, Path(folder)) != (case.fault == SOUND)
+            )
+        in_use = " (in use)" if gain == suitability.CLEAR_GAIN else ""
+        print(f"CLEAR_GAIN {gain}: {wrong[False]} misses, {wrong[True]} false alarms{in_use}")
+
+
+def print_distances() -> None:
+    """How near a sample must be to another, beside 2-bit weights and unrelated ones."""
+    from tensorctl_engine.analysis.match import search
+    from tensorctl_engine.analysis.sampling import SAMPLE_SIZE, spread
+
+    weights, unrelated = np.random.default_rng(0).standard_normal((2, 100_000, SAMPLE_SIZE))
+    two_bits = np.floor(weights).clip(-2, 1) + 0.5
+    own, other = (np.square(two_bits - x).sum(-1) / spread(two_bits) for x in (weights, unrelated))
+    for name, limit in (("STRIKING", search.STRIKING), ("NEAR", search.NEAR)):
+        misses, by_chance = (own > limit).sum(), (other <= limit).sum()
+        print(f"{name} {limit}: {misses} misses, {by_chance} false alarms in {len(own):,}")
+
+
+def main() -> None:
+    print_counts(seed=0)
+    print_gains()
+    print_distances()
+
+
 if __name__ == "__main__":
-    main()
+    print_counts(seed=int(sys.argv[1]) if sys.argv[1:] else 0)

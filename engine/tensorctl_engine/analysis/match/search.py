@@ -25,8 +25,8 @@ from tensorctl_engine.core.workspace import Array
 from tensorctl_engine.runtime.parallel import batched
 
 # Distances are squared. Unrelated samples are about 2 spreads apart, and 2-bit weights 0.12.
-_NEAR = 0.6
-_STRIKING = 0.25
+NEAR = 0.6
+STRIKING = 0.25
 _ROUNDING = 2.0**-8  # of the squared length: what a cast to 8 bits can do to a constant tensor
 _RIVAL = 4  # a candidate this many times as far as the nearest cannot be told from it
 _SAMPLES_AT_ONCE = 1 << 13
@@ -62,7 +62,7 @@ class _Samples:
         self.values = np.array([samples[names[0]] for names in self.names])
         lengths = np.einsum("ij,ij->i", self.values, self.values)
         self.spreads = spread(self.values)
-        self.limits = np.maximum(_NEAR * self.spreads, _ROUNDING * lengths)
+        self.limits = np.maximum(NEAR * self.spreads, _ROUNDING * lengths)
         self.noise = 1e-13 * lengths  # of the distances' own arithmetic
         self.nearest = np.full(len(self.names), np.inf)
         self.found: list[list[_Near]] = [[] for _ in self.names]
@@ -86,7 +86,7 @@ class _Samples:
         return reach
 
     def candidates(self) -> Iterator[tuple[str, Candidates]]:
-        striking = (self.nearest < _STRIKING * self.spreads).tolist()
+        striking = (self.nearest < STRIKING * self.spreads).tolist()
         constant = (self.spreads <= self.noise).tolist()
         for row, reach in enumerate(self._reach().tolist()):
             by_whole: dict[str, list[Derivation]] = defaultdict(list)
