@@ -59,11 +59,13 @@ def cases(seed: int, ports_for_each_fault: int = PORTS_FOR_EACH_FAULT) -> Iterat
             model, stages = family.make(random), random.getrandbits(32)
             styles = family.styles[ours], family.styles[theirs]
             wrong = fault.in_model(model, random)
-            port = wrong and fault.in_names(saved(wrong, family, styles[0], stages), random)
-            if port and not _are_equal(port, saved(model, family, styles[0], stages)):
+            if wrong is None:
+                continue
+            faulty = fault.in_names(saved(wrong, family, styles[0], stages), random)
+            if faulty and not _are_equal(faulty, saved(model, family, styles[0], stages)):
                 original = saved(model, family, styles[1], random.getrandbits(32))
                 shown = not fault.needs_telling_names or all(style.telling for style in styles)
-                yield Case(name, f"{ours} of {theirs}", port, original, shown)
+                yield Case(name, f"{ours} of {theirs}", faulty, original, shown)
                 made += 1
 
 

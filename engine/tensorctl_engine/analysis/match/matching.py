@@ -67,7 +67,9 @@ def match(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None 
     skipped = [glob for glob in options.skip if any(matches(name, glob) for name in names)]
     written = Rules(with_biases(rules), [*left_out, *skipped])
     unknown = unknown_architecture(actual, expected, ours, theirs)
-    return Match(result._replace(suggest_match=False), exceptions, written, unknown)
+    # Values pair the tensors here, so no change of names would help.
+    result = result._replace(suggest_match=False, suggested_rename=None)
+    return Match(result, exceptions, written, unknown)
 
 
 def _by_pattern(
