@@ -1,4 +1,4 @@
-"""`diff --lora` of a 1 GB merge, beside merging with peft. It needs torch, transformers and peft."""
+"""`diff --lora` of a 1 GB merge, beside merging with peft. Needs torch, transformers and peft."""
 
 import os
 import subprocess

@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests import oracles
+from tests.conftest import ROOT
 
 LARGE = oracles.ordinary((200, 200), "float32", 0)
 NEAR = np.nextafter(LARGE, np.float32(9))
@@ -114,3 +115,20 @@ def test_a_file_of_metadata_alone_is_shown_and_passes_no_gate_on_tensors(cli):
     assert cli("inspect", "vocab.gguf", "--expect", "finite").code == 2
     assert cli("inspect", "vocab.gguf", "--fits", "float16").code == 2
     assert cli("diff", "vocab.gguf", "vocab.gguf").code == 2
+
+
+def test_no_tolerance_is_offered_for_an_adapter_that_was_not_merged(cli):
+    base, adapter = (ROOT / "examples" / "lora" / name for name in ("base", "adapter"))
+    outcome = cli("diff", base, base, "--lora", adapter)
+    assert (outcome.code, "not merged" in outcome.out) == (1, True)
+    assert "would pass" not in outcome.out
+
+
+def test_an_onnx_model_under_other_names_has_no_verdict_unless_a_pair_fails(cli):
+    model = ROOT / "tests" / "fixtures" / "containers" / "onnx" / "raw.onnx"
+    save_file({"renamed": LARGE}, "e.safetensors")
+    outcome = cli("diff", model, "e.safetensors", "--skip", "*string*", "--skip", "*sparse*")
+    assert (outcome.code, "tensorctl match" in outcome.err) == (2, True)
+    name = cli("inspect", model, "--get", "name").out.split()[0]
+    save_file({"renamed": LARGE, name: LARGE}, "e.safetensors")
+    assert cli("diff", model, "e.safetensors", "--skip", "*string*").code == 1

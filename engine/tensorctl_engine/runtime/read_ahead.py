@@ -16,7 +16,8 @@ from tensorctl_engine.runtime import parallel
 
 Task = TypeVar("Task")
 
-_TASKS_AHEAD = 3
+# Enough to hide the latency of a remote store.
+_TASKS_AHEAD = 12
 _SHORTEST_RUN_BYTES = 64 << 10
 # Several tasks are fetched ahead, and must still be in the cache when their turn comes.
 _LONGEST_RUN_BYTES = 256 << 20
@@ -27,13 +28,11 @@ def fetched(tasks: Iterable[Task], fetch_for: Callable[[Task], None]) -> Iterato
     if parallel.is_worker():  # all of its own task was fetched before it was handed over
         yield from tasks
         return
-    # With several workers, `imap` itself takes tasks ahead of time.
-    ahead = 0 if parallel.worker_count() > 1 else _TASKS_AHEAD
     waiting: deque[Task] = deque()
     for task in tasks:
         fetch_for(task)
         waiting.append(task)
-        if len(waiting) > ahead:
+        if len(waiting) > _TASKS_AHEAD:
             yield waiting.popleft()
     yield from waiting
 

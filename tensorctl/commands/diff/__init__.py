@@ -9,7 +9,8 @@ from tensorctl.commands.shared.comparison_view import MEASURED_FIELDS
 from tensorctl.options.declare import PAIRING, Option
 from tensorctl.options.output import OutputOptions
 from tensorctl.output.report import Line, Report
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff, metadata_differences
+from tensorctl_engine.analysis.diff.checkpoints import diff, metadata_differences
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.rules.file import load_rules
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.wording import some

@@ -6,7 +6,7 @@ from typing import Annotated
 from tensorctl.options.common import Atol, Only, Reading, Rtol, Skip
 from tensorctl.options.declare import JUDGING, PAIRING, Argument, Option
 from tensorctl.options.parsing import parse_named_tolerance, parse_rename, parse_tolerance
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Rename
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.tolerance import Tolerance, given_tolerance

@@ -15,9 +15,10 @@ from tensorctl.options.declare import LISTING, Option
 from tensorctl.output.folding import ANY_NUMBER, folded, with_count
 from tensorctl.output.report import Drawing, Fields, Line, Report, Rows, Section, Table
 from tensorctl.output.text import bracketed, cell, counted, number
-from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffOptions, DiffRow
+from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffRow
 from tensorctl_engine.analysis.diff.judges import rel_l2_limit
 from tensorctl_engine.analysis.diff.mismatch_map import mismatch_map
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.verdict import Verdict
 from tensorctl_engine.core.tolerance import EXACT
 from tensorctl_engine.core.wording import some

@@ -3,7 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from tensorctl_engine.analysis.diff.checkpoints import DiffOptions, diff
+from tensorctl_engine.analysis.diff.checkpoints import diff
+from tensorctl_engine.analysis.diff.options import DiffOptions
 from tensorctl_engine.analysis.diff.pairing import Rename
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.formats import Checkpoint, Unread, open_checkpoint

@@ -20,7 +20,6 @@ from tensorctl_engine.analysis.diff.pairing import (
 )
 from tensorctl_engine.analysis.diff.settings import SettingsDiff
 from tensorctl_engine.analysis.diff.sides import Sides, prepared
-from tensorctl_engine.analysis.diff.sides import checked_options as checked_options
 from tensorctl_engine.analysis.diff.twins import twin_causes
 from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict, Why, WhyKind
 from tensorctl_engine.analysis.rules.choice import rule_notes, rules_for
@@ -67,14 +66,21 @@ class Diff(NamedTuple):
         return self.metadata_passed and self.settings.passed
 
 
-def diff(
-    actual: Checkpoint,
-    expected: Checkpoint,
-    options: DiffOptions | None = None,
-    judged: Mapping[Rule, Comparison] = MappingProxyType({}),
-) -> Diff:
+def diff(actual: Checkpoint, expected: Checkpoint, options: DiffOptions | None = None) -> Diff:
     """Compare two opened files or folders. Where there can be no verdict, this raises."""
-    return diff_sides(prepared(actual, expected, options or DiffOptions()), judged)
+    result = diff_sides(prepared(actual, expected, options or DiffOptions()))
+    renamed_by_exporter = bool(actual.graphs) != bool(expected.graphs) and result.suggest_match
+    if renamed_by_exporter and not result.options.rules and _only_unpaired_fail(result):
+        raise UsageError(
+            "there is no verdict, since ONNX exporters rename, transpose and fold weights; "
+            "tensorctl match pairs them by their values, and checks each pair"
+        )
+    return result
+
+
+def _only_unpaired_fail(result: Diff) -> bool:
+    paired = (row for row in result.rows if row.pair.actual and row.pair.expected)
+    return result.passed_beside_tensors and all(row.passed for row in paired)
 
 
 def diff_sides(sides: Sides, judged: Mapping[Rule, Comparison] = MappingProxyType({})) -> Diff:

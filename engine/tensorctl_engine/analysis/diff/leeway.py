@@ -8,9 +8,11 @@ import re
 from decimal import ROUND_CEILING, Context
 from typing import NamedTuple
 
-from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffOptions, DiffRow
+from tensorctl_engine.analysis.diff.checkpoints import Diff, DiffRow
 from tensorctl_engine.analysis.diff.compare import compare_pairs
 from tensorctl_engine.analysis.diff.judges import still_passes
+from tensorctl_engine.analysis.diff.options import DiffOptions
+from tensorctl_engine.analysis.diff.verdict import WhyKind
 from tensorctl_engine.core.tolerance import Tolerance
 
 # Beyond this rel_l2 a difference is no noise, and a tolerance would only hide it.
@@ -68,7 +70,8 @@ def _given(options: DiffOptions) -> Tolerance:
 
 def _is_noise(row: DiffRow) -> bool:
     found = row.comparison.tally
-    if found is None or found.clashes or _by_encoding(row):
+    why = row.comparison.why
+    if found is None or found.clashes or _by_encoding(row) or (why and why.kind == WhyKind.LORA):
         return False
     if found.rel_l2 and found.rel_l2 < math.inf:
         return found.rel_l2 <= _NOISE

@@ -18,11 +18,9 @@ from tensorctl_engine.backends.host.distances import (
 )
 from tensorctl_engine.backends.host.numerics import is_rounding, round_to, saturates, widen
 from tensorctl_engine.core.dtypes import FLOAT16, DType
-from tensorctl_engine.core.side import Side
+from tensorctl_engine.core.side import ACTUAL, EXPECTED, Side
 from tensorctl_engine.core.tolerance import EXACT, Tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
-
-ACTUAL, EXPECTED = Side.ACTUAL, Side.EXPECTED
 
 # Converters to float16 raise smaller values to one or two steps, so that none becomes zero.
 _KEPT_FROM_ZERO = 2 * FLOAT16.smallest_step
