@@ -115,7 +115,9 @@ KINDS = {
         _DECODER | {"embedding_multiplier": 12.0, "logits_scaling": 8.0},
     ),
     "deepseek2": Kind("deepseek2", "DeepseekV2ForCausalLM", "bpe", _LATENT),
-    "deepseek3": Kind("deepseek2", "DeepseekV3ForCausalLM", "bpe", _LATENT),
+    "deepseek3": Kind(
+        "deepseek2", "DeepseekV3ForCausalLM", "bpe", _LATENT | {"scoring_func": "sigmoid"}
+    ),
     "gpt-oss": Kind(
         "gpt-oss",
         "GptOssForCausalLM",

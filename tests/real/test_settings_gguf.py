@@ -101,11 +101,21 @@ def test_rope_scaling(kind, config, fault, words, cli):
     assert words in wrong.out
 
 
-def test_what_the_converter_cannot_carry_fails(cli):
-    folder = llama_cpp.save_model("gemma2", "hf", rope_parameters={"rope_theta": 5e4})
-    outcome = cli("diff", llama_cpp.convert(folder, "m.gguf"), folder)
+@pytest.mark.parametrize(
+    ("kind", "config", "words"),
+    [
+        ("gemma2", {"rope_parameters": {"rope_theta": 5e4}}, "rope base: 10000, expected 50000"),
+        ("gemma2", {"query_pre_attn_scalar": 256}, "query_pre_attn_scalar: 16, expected 256"),
+        ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob: true, expected false"),
+        ("deepseek3", {"scoring_func": None}, '"softmax", expected "sigmoid"'),
+    ],
+)
+def test_what_the_converter_does_not_carry_fails(kind, config, words, cli):
+    folder = llama_cpp.save_model(kind, "hf", **config)
+    gguf = llama_cpp.convert(folder, "m.gguf", splitting=llama_cpp.KINDS[kind].splitting)
+    outcome = cli("diff", gguf, folder)
     assert outcome.code == 1
-    assert "rope base: 10000, expected 50000 (ACTUAL does not state it)" in outcome.out
+    assert f"{words} (ACTUAL does not state it)" in outcome.out
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3moe", "qwen35", "mamba", "bert", "t5"])

@@ -57,7 +57,9 @@ def open_checkpoint(reference: str, options: ReadOptions = ReadOptions()) -> Che
     if name is not None:
         tensors = [_named(tensors, name, path)]
         beside = files_beside(tensors[0].file)
-        checkpoint = checkpoint._replace(unread=(), side_files={}, beside=beside)
+        checkpoint = checkpoint._replace(
+            unread=(), side_files={}, beside=beside, numbers={}, graphs={}, gguf_keys={}
+        )
     notes = dict.fromkeys([*checkpoint.notes, *(saved.note for saved in tensors if saved.note)])
     return checkpoint._replace(tensors=tensors, notes=list(notes))
 

@@ -20,8 +20,6 @@ class Row(NamedTuple):
     # What llama.cpp makes of the key, where that is not its own value.
     means: Callable[[Keys], Any] | None = None
     optional: bool = False  # whether llama.cpp does without it
-    # Whether the converter writes nothing where the config leaves the source at its default.
-    unwritten: bool = False
 
 
 class Builtin(NamedTuple):
@@ -319,7 +317,6 @@ ARCHITECTURES = {
                 "expert_gating_func",
                 "scoring_func",
                 means=lambda keys: {1: "softmax", 2: "sigmoid"}.get(keys["expert_gating_func"]),
-                unwritten=True,
             ),
         ],
         [_SILU, _always("rope_interleave", True)],

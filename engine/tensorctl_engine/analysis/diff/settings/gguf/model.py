@@ -111,22 +111,15 @@ def _known(
             continue
         setting = _setting(name, row, value, needed)
         if in_gguf or in_config or not setting.agrees:
-            unstated = Side.ACTUAL if not in_gguf else None
-            if row.unwritten and not (setting.agrees or in_gguf or in_config):
-                yield _not_carried(row.source, value, needed)
-            else:
-                yield setting._replace(unstated_in=unstated)
-    usual = with_fitting_defaults({"model_type": config.get("model_type")})
+            yield setting if in_gguf else setting._replace(unstated_in=Side.ACTUAL)
     for source, values in architecture.builtins:
         accepted, needed = _if_stated(values, keys), filled.get(source)
-        if accepted is None or needed is None or (source not in config and needed in accepted):
+        if accepted is None or needed is None:
             continue
-        if needed in accepted:
-            yield compared(source, needed, needed)
-        elif needed == usual.get(source):
-            yield _not_carried(source, accepted[0], needed)
-        else:
+        if needed not in accepted:
             yield compared(source, accepted[0], needed)._replace(unstated_in=Side.ACTUAL)
+        elif source in config:
+            yield compared(source, needed, needed)
     window = filled.get("use_sliding_window", True) and filled.get("sliding_window")
     if architecture.ignores_window and window and window < filled.get("max_position_embeddings", 0):
         text = f"llama.cpp runs {name} with no sliding window, so it differs past {window:,} tokens"
@@ -148,11 +141,6 @@ def _setting(architecture: str, row: Row, value: Any, needed: Any) -> Setting:
     if name == row.source and (row.needs or row.key.endswith("_length")):
         name = row.key  # as the value is the key's, and several keys may come from one setting
     return compared(name, value, needed, f"{architecture}.{row.key}", row.source)
-
-
-def _not_carried(source: str, value: Any, needed: Any) -> Note:
-    text = f"llama.cpp takes {source} to be {value}, not {needed}, so its results will differ"
-    return Note(source, f"{text}; its converter does not carry that default over")
 
 
 def _tables(tables: dict[str, Tensor], config: Config) -> Iterator[Setting]:
