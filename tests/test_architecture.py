@@ -86,3 +86,18 @@ def test_each_layer_has_a_folder_of_tests_that_import_it_or_run_its_command(laye
 def test_only_one_module_imports_ml_dtypes():
     importers = [module for module in MODULES if "ml_dtypes" in imports_of(module)]
     assert importers == ["tensorctl_engine.core.dtypes"]
+
+
+def test_each_recipe_for_adding_things_names_what_is_there():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    recipes = page.partition("## Adding things")[2].partition("## Checks")[0]
+
+    def located(path):
+        return (ROOT if path.startswith(("tensorctl/", "tests/", "tools/")) else ENGINE) / path
+
+    for path in re.findall(r"`([\w.]+/[\w./]*)`", recipes):
+        assert located(path).exists(), path
+    tables = re.findall(r"`(\w+)` in `([\w./]+\.py)`", recipes)
+    assert len(tables) > 10
+    for name, path in tables:
+        assert re.search(rf"^\s*{name}\b[^\n]*=", located(path).read_text("utf-8"), re.M), name
