@@ -96,9 +96,11 @@ def test_a_healthy_model_gives_no_finding(name):
     model, batch = loaded(name)
     if model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable()
+    # Under autocast to float16, Flan-T5's loss really is NaN.
+    narrow = torch.bfloat16 if "flan" in name else torch.float16
     with watch_block() as done:
-        train(model, batch, autocast=torch.float16, scale=2.0**40)
-    assert (done[0].finding, done[0].skipped_steps) == (None, 1)
+        train(model, batch, autocast=narrow, scale=2.0**40)
+    assert (done[0].finding, done[0].skipped_steps) == (None, int(narrow == torch.float16))
     if model.supports_gradient_checkpointing:
         model.gradient_checkpointing_disable()
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
