@@ -104,7 +104,9 @@ class Recorder(Listener):
     def _save_outputs(self, call: ModuleCall, result: Any) -> None:
         writer, module, kind = self.writer, call.name or "output", type(call.module).__name__
         tensors = writer.tensors_in(result, module)
-        weight = vars(call.module).get("_parameters", {}).get("weight")
+        # Not `module.weight`, which a parametrization would compute. TorchScript's is no dict.
+        parameters = vars(call.module).get("_parameters")
+        weight = parameters.get("weight") if isinstance(parameters, dict) else None
         rounding = _weight_rounding(call.module.__class__, weight.__class__)
         for name, tensor in tensors:
             awaits = self._choices.gradients and self.framework.wants_gradient(tensor)
