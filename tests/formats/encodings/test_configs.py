@@ -103,6 +103,12 @@ def test_a_config_that_does_not_fit_gives_no_verdict(diff, export, config, plain
     assert (done.code, cause in " ".join(done.err.split())) == (2, True), done
 
 
+def test_codes_that_are_named_alone_are_compared_as_they_are(cli):
+    np.save("codes.npy", parts_of("int8_row")["weight"])
+    codes = f"{FOLDER / 'int8_row'}::layer.weight"
+    assert cli("diff", codes, "codes.npy", "--get", "verdict").out == "identical\n"
+
+
 def test_two_quantised_sides_are_compared_part_by_part(cli):
     shutil.copytree(FOLDER / "int4", "copy")
     rows = cli("diff", "copy", FOLDER / "int4", "--json").json["tensors"]

@@ -84,9 +84,9 @@ def decoded_sides(actual: Checkpoint, expected: Checkpoint) -> tuple[Checkpoint,
 def _says_it_is_quantized(checkpoint: Checkpoint) -> bool:
     if onnx_weights.has_quantized_weights(checkpoint):
         return True
-    # A file that is named alone may be a stranger to the config that it lies beside.
-    is_folder = bool(checkpoint.side_files)
-    has_codes = is_folder or any(_codes_among(_by_name(checkpoint), ()))
+    # A file that is named alone may be a stranger to the config that it lies beside, and a tensor
+    # that is named alone has none of its other parts.
+    has_codes = bool(checkpoint.side_files) or any(_claims(_by_name(checkpoint)))
     return has_codes and any(config for config, _ in _configs(checkpoint).values())
 
 
