@@ -1,3 +1,3 @@
 """The tensorctl command line: options in, a call to the engine, a report out."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
