@@ -208,7 +208,7 @@ def row_details(
 def rows_table(entries: Sequence[tuple[str, DiffRow, Fields]], sorted_by: str | None) -> Table:
     labels, rows, fields = zip(*entries, strict=True)
     keys = ["verdict", *_MEASURES, "encoding", "dtypes", "why"]
-    if sorted_by in fields[0] and sorted_by not in (*keys, "name"):
+    if sorted_by and sorted_by in fields[0] and sorted_by not in (*keys, "name"):
         keys.append(sorted_by)
     if sorted_by != "max_ulp" and any((each["max_ulp"] or 0) > _MOST_ULPS_SHOWN for each in fields):
         keys.remove("max_ulp")  # steps are worth counting only between near values
