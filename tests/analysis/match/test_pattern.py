@@ -161,6 +161,27 @@ def test_tensors_exchanged_in_one_layer_are_exceptions_where_each_kind_has_its_o
     assert set(matched(swap(port, "x.1", "y.1"), model)[1]) == {"x.1", "y.1"}
 
 
+def test_a_norm_is_known_by_the_sublayer_that_it_is_in():
+    t5 = {
+        "input_layernorm": "layer.0.layer_norm",
+        "self_attn": "layer.0.SelfAttention",
+        "post_attention_layernorm": "layer.1.layer_norm",
+        "mlp": "layer.1.DenseReluDense",
+    }
+    clean_rules(renamed(MODEL, t5), MODEL)
+    port = renamed(swap(MODEL, "input_layernorm", "post_attention_layernorm"), t5)
+    assert set(matched(port, MODEL)[1]) == {name for name in port if "layer_norm" in name}
+
+
+@pytest.mark.parametrize(("start", "passes"), [(0, True), (1, False), (6, True)])
+def test_a_counter_starts_with_the_others_or_after_a_whole_model(start, passes):
+    model = {f"h.{n}.{x}.weight": normal(6, seed=3 * n + ord(x)) for n in range(3) for x in "abc"}
+    names = {f"h.{n}.c": f"linear_{n}" for n in range(3)}
+    for n, at in np.ndindex(3, 2):
+        names[f"h.{n}.{'ab'[at]}"] = f"layer_norm_{start + 2 * n + at}"
+    assert matched(renamed(model, names), model)[0].passed == passes
+
+
 def test_a_head_that_is_counted_before_the_stem_is_an_exception():
     model = {
         name: normal(4, 6, seed=len(name))

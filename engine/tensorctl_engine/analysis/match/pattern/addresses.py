@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from operator import add
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from tensorctl_engine.analysis.match.vocabulary import Vocabulary
 from tensorctl_engine.analysis.rules.rule import sliced_name
 
 _MOST_LEVELS = 4  # of layers within layers
+_PURPOSES = {"attn", "ffn"}
 _NUMBER = re.compile(r"([0-9]{1,18})")
 # The word that tells the tensors of one module apart. The last such word in a name counts.
 _PARAMETER = re.compile(
@@ -78,6 +79,17 @@ class Addresses:
         addresses = {name: self._parsed(name, form) for name, form in forms.items()}
         self._whole = {name: addresses[plain[name]] for name in names}
         self.vocabulary = Vocabulary(address.name_kind for address in addresses.values())
+        self._sublayer_meanings: dict[Hashable, set[str]] = defaultdict(set)
+        for address in addresses.values():
+            if len(address.layers) > 1:
+                own = self._sublayer_meanings[address.layer.list_name, address.layer.numbers]
+                own.update(self.vocabulary.meanings(address.name_kind))
+
+    def purpose(self, address: Address) -> set[str]:
+        """What the tensor's sublayer is for, if only attention or only an MLP, as in T5."""
+        layer = address.layer
+        both = self._sublayer_meanings.get((layer.list_name, layer.numbers), set()) & _PURPOSES
+        return both if len(both) == 1 else set()
 
     def of(self, name: str, key: str | None = None) -> Address:
         """The address of the tensor `name`, or of its slice `key`."""

@@ -102,10 +102,26 @@ def other_offset(links: Sequence[Link]) -> Iterator[Misfit]:
 
 
 def other_extent(links: Sequence[Link]) -> Iterator[Misfit]:
-    """The kinds that run through as many layers as the rest of their list, but from another."""
+    """The kinds and the counters that start at another number than the rest of their side."""
     within = [link for link in links if _BETWEEN_LAYERS.isdisjoint(link.meanings)]
     for side in Side:
-        yield from _shifted_kinds([link for link in within if link[side].layers], side)
+        numbered = [link for link in within if link[side].layers]
+        yield from _shifted_kinds(numbered, side)
+        yield from _late_counters(numbered, side)
+
+
+def _late_counters(links: Sequence[Link], side: Side) -> Iterator[Misfit]:
+    """`norm_1` is not the first of its class beside `dense_0`, unless it counts on from a model."""
+    counted = (
+        x for x in links if x[side].counts_modules and x[side].layer.list_name.endswith("_#")
+    )
+    counters = indexed(counted, lambda link: link[side].layer.list_name).values()
+    firsts = [min(own, key=lambda link: link[side].layer.numbers) for own in counters]
+    from_0 = next((link for link in firsts if link[side].layer.numbers == (0,)), None)
+    for own, first in zip(counters, firsts, strict=True):
+        [start], count = first[side].layer.numbers, len({x[side].layer.numbers for x in own})
+        if from_0 and 0 < start < count and first[side.other].layer.numbers != (start,):
+            yield from (Misfit.beside(link, from_0) for link in own)
 
 
 def _shifted_kinds(links: Sequence[Link], side: Side) -> Iterator[Misfit]:

@@ -73,6 +73,8 @@ class Linker:
         address = addresses.of(name, key)
         part = keys.index(key) if key and len(keys) <= _MOST_FUSED else 0
         meanings = addresses.vocabulary.meanings(address.name_kind, part, len(keys))
+        if purpose := "norm" in meanings and addresses.purpose(address):
+            meanings |= purpose
         return LinkEnd(address, sliced_shape(self.tensors[side][name].tensor.shape, key), meanings)
 
     def links(self, rules: Sequence[Rule]) -> list[Link]:
