@@ -19,6 +19,8 @@ _SUB_BLOCK = 16
 _FEWEST_VALUES, _FEWEST_COLUMNS = 12, 64
 # A right column's gain, and five standard deviations of the gain of one value.
 _USUAL_GAIN, _CHANCE = 0.9, 1.6
+# A column stands out where its gain is under this share of its neighbours'.
+_LEAST_SHARE = 0.66
 # The largest ratio of a value to its original that is counted, so that no one row decides.
 _MOST_GAIN = 3.0
 
@@ -54,7 +56,8 @@ def _of_each_row(rows: Array, pick: np.ufunc) -> Array:
 class Columns(NamedTuple):
     gains: Array  # from each one's original magnitudes to its values'; NaN where it has too few
     median_slope: float | None
-    least_by_chance: Array  # the gain that so few values of a right column may have
+    # The gain that a right column may have: by chance, or as its whole sub-block was given up.
+    least_excused: Array
 
     @classmethod
     def of(cls, sums: Array) -> Columns:
@@ -65,4 +68,6 @@ class Columns(NamedTuple):
             slopes = (products / squares)[counted & (squares > 0)]
             median = float(np.median(slopes)) if slopes.size >= _FEWEST_COLUMNS else None
             least_by_chance = _USUAL_GAIN - _CHANCE / np.sqrt(counts)
-            return cls(np.where(counted, gains / weights, np.nan), median, least_by_chance)
+            gains = np.where(counted, gains / weights, np.nan)
+            neighbours = np.median(gains.reshape(-1, _SUB_BLOCK), axis=1).repeat(_SUB_BLOCK)
+            return cls(gains, median, np.fmin(least_by_chance, _LEAST_SHARE * neighbours))

@@ -63,7 +63,7 @@ def fault_of_columns(
     if (slope := columns.median_slope) is not None and not low <= slope <= high:
         return scaled(slope, f"where {encoding.name} gives {low} to {high}", side)
     low, high = limits.gain
-    least = np.minimum(low, columns.least_by_chance)
+    least = np.minimum(low, columns.least_excused)
     if not (stray := np.flatnonzero((columns.gains < least) | (columns.gains > high))).size:
         return None
     size = "small" if columns.gains[stray[0]] < low else "large"
