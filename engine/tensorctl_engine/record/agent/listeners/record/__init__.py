@@ -106,7 +106,7 @@ class Recorder(Listener):
         tensors = writer.tensors_in(result, module)
         # Not `module.weight`, which a parametrization would compute. TorchScript's is no dict.
         parameters = vars(call.module).get("_parameters")
-        weight = parameters.get("weight") if isinstance(parameters, dict) else None
+        weight: Any = parameters.get("weight") if isinstance(parameters, dict) else None
         rounding = _weight_rounding(call.module.__class__, weight.__class__)
         for name, tensor in tensors:
             awaits = self._choices.gradients and self.framework.wants_gradient(tensor)
