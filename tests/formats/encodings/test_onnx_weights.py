@@ -17,6 +17,7 @@ from tensorctl_engine.formats import open_checkpoint
 from tensorctl_engine.formats.encodings.activations import activation_parameters
 from tensorctl_engine.formats.encodings.dequantize import decoded_sides, dequantize
 
+FP8 = ml_dtypes.float8_e4m3fn
 MICROSOFT = {"domain": "com.microsoft"}
 
 
@@ -222,8 +223,10 @@ def test_graphs_that_make_no_sense_decode_or_are_refused(opened):
     operators = "DequantizeLinear", "MatMulNBits", "GatherBlockQuantized", "QLinearConv", "QGemm"
     shapes = (), (1,), (4,), (0,), (4, 4), (4, 1), (1, 4, 4), (2, 2)
     for _ in range(400):
-        dtypes = "uint8", "uint8", "float32", "float32", "int32", "bool", "float8_e4m3fn"
-        parts = {name: np.ones(chance.choice(shapes), chance.choice(dtypes)) for name in "abc"}
+        dtypes = "uint8", "uint8", "float32", "float32", "int32", "bool", FP8
+        parts = {
+            name: np.ones(chance.choice(shapes)).astype(chance.choice(dtypes)) for name in "abc"
+        }
         keys = chance.sample(["axis", "block_size", "bits", "K", "N", "quantize_axis"], 3)
         attributes = {key: chance.choice([-1, 0, 1, 2, 4, 4, 1 << 40, 0.5]) for key in keys}
         inputs = chance.choices([*"aabbccx", ""], k=chance.randrange(10))
