@@ -47,6 +47,8 @@ PLANTED = {
 }
 PLANTED_IN_TORCH = {
     "loss_that_is_logged_and_skipped": (3, "forward", "sqrt", None, "negative number"),
+    "validation_loss_by_hand": (3, "forward", "sqrt", None, "negative number"),
+    "validation_loss_that_overflows": (0, "forward", "exp", None, "overflow of float32"),
     "no_labels": (3, "forward", "nll_loss", None, "no labels"),
     "foreach_optimizer_divides_by_zero": (0, "optimizer", "addcdiv", None, "eps"),
     "fused_optimizer_divides_by_zero": (0, "optimizer", "fused_adam", None, "eps"),
@@ -111,7 +113,8 @@ def test_a_planted_cause_is_named_at_its_line(outcome_of, environment, case):
 @pytest.mark.parametrize("environment", ENVIRONMENTS)
 def test_what_healthy_programs_make_is_counted_and_is_no_finding(outcome_of, environment):
     cases = re.findall(r"@both\ndef healthy_(\w+)", (WATCHED / "cases.py").read_text())
-    cases += ["unusual_tensors" if environment == "torch" else "unusual_gradients"]
+    in_torch = ["unusual_tensors", "metric_that_is_nan"]
+    cases += in_torch if environment == "torch" else ["unusual_gradients"]
     found = {case: outcome_of(environment, f"healthy_{case}") for case in cases}
     assert {case: each.finding for case, each in found.items() if each.finding} == {}
     assert (found["masks"].masks, found["masks"].harmless) == (11, [])

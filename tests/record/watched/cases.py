@@ -153,6 +153,31 @@ def loss_that_is_logged_and_skipped():
 
 
 @torch_only
+def validation_loss_by_hand():
+    model = Net()
+    train(model, steps=3)
+    with fw.no_grad():
+        val_loss = (square(model(tensor(batch()))) - 100).sqrt()  # born
+    print(f"{val_loss:.3f}")
+
+
+@torch_only
+def validation_loss_that_overflows():
+    with fw.no_grad():
+        val_loss = (square(Net()(tensor(batch()))) + 100).exp()  # born
+    float(val_loss)
+
+
+@torch_only
+def healthy_metric_that_is_nan():
+    model = Net()
+    train(model, steps=3)
+    with fw.no_grad():
+        val_loss, precision = square(model(tensor(batch()))), fw.zeros([]) / 0
+    print(val_loss.item(), precision.item())
+
+
+@torch_only
 def no_labels():
     def loss(y):
         return nn.functional.cross_entropy(y, fw.full([8], at(3, -100, 1)))  # born

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Source(NamedTuple):
@@ -39,6 +39,14 @@ def running_line(within_backward: bool = False) -> Source | None:
             break
         frame = frame.f_back
     return None
+
+
+def running_variables() -> dict[str, Any]:
+    """The local variables of the innermost function that is the program's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_the_programs(frame):
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else {}
 
 
 def _is_the_programs(frame: FrameType) -> bool:

@@ -22,7 +22,7 @@ from ...events import (
     StopProgram,
 )
 from ...nests import leaves
-from ...sources import running_line
+from ...sources import running_line, running_variables
 from . import files, tensors
 from .causes import ARRIVAL, INFINITY, MASK, NAN
 from .evidence import Evidence
@@ -113,12 +113,25 @@ class Watcher(Listener):
             self._found_in_loss(*loss)
 
     def _loss_that_is_read(self, scalar: Any) -> tuple[str, Birth] | None:
-        """A program may log its loss with `item`, and skip the backward pass if it is NaN."""
+        """A program may log a loss with `item`, and skip the backward pass or have none."""
         tensor = self._tensors.floats(scalar)
-        if tensor is None or tensor.shape or not self.framework.wants_gradient(scalar):
+        if tensor is None or tensor.shape:
             return None
         birth, value = self._origins.noted(tensor), self._origins.value_in(tensor)
-        return (value, birth) if birth and value == NAN else None
+        if not (birth and value and (value == NAN or birth.is_fault)):
+            return None
+        is_trained = value == NAN and self.framework.wants_gradient(scalar)
+        is_loss = is_trained or self._is_named_loss(tensor)
+        return (value, birth) if is_loss else None
+
+    def _is_named_loss(self, tensor: Any) -> bool:
+        """Only its name tells a validation loss from a metric or a norm, whose NaN is harmless."""
+        named = [each for name, each in running_variables().items() if _names_a_loss(name)]
+        memory = self._tensors.memory(tensor)
+        return any(
+            each is not None and not each.shape and self._tensors.memory(each) == memory
+            for each in map(self._tensors.floats, named)
+        )
 
     def _born(self, birth: Birth, operation: Operation) -> None:
         if self._evidence:
@@ -391,6 +404,11 @@ def _leading_part(tensor: Any) -> Any:
 
 def _is_loss(call: ModuleCall) -> bool:
     return type(call.module).__name__.endswith("Loss") and call.model.size == 0
+
+
+def _names_a_loss(variable: str) -> bool:
+    """A scaled loss may overflow, which only makes the scaler skip a step."""
+    return "loss" in variable.lower() and "scale" not in variable.lower()
 
 
 def _place(site: Site) -> dict[str, Any]:
