@@ -140,6 +140,30 @@ def test_a_dump_that_stops_short_of_a_recordings_output_gets_no_verdict():
     assert compared(dump("h.2"), GOOD, only=["h.[012]*"]).passed
 
 
+@pytest.mark.parametrize("prefix", ["layer", "stage"])
+def test_a_dump_that_stops_before_another_gets_no_verdict(cli, prefix):
+    np.savez("good", **LAYERS)
+    np.savez("short", **{f"{prefix}{n}": LAYERS[f"layer{n}"] for n in range(4)})
+    np.savez("sparse", **{f"{prefix}{n}": LAYERS[f"layer{n}"] for n in (1, 3, 5)})
+    for files in (["short.npz", "good.npz"], ["good.npz", "short.npz"]):
+        done = cli("diff", *files, "--first")
+        assert done.code == 2
+        assert "goes on with layer4" in done.err
+        assert cli("diff", *files, "--first", "--skip", "layer[45]").code == 0
+    assert cli("diff", "sparse.npz", "good.npz", "--first").code == 0
+
+
+def test_a_dump_must_reach_the_last_of_the_layers_that_were_chosen():
+    recorded, dump = Tape(), Tape()
+    for name, values in LAYERS.items():
+        recorded.keep(name, values)
+        if name != "layer5":
+            dump.keep(name, values)
+    recorded.keep("output", LAYERS["layer5"], Role.OUTPUT)
+    with pytest.raises(IncomparableRunsError, match="may have stopped early"):
+        compared(dump.checkpoint()._replace(recording=None), recorded, only=["layer*"])
+
+
 def test_a_folder_has_no_order_to_excuse_a_departure_by(cli, tmp_path):
     for folder, wrong in (("good", 1), ("port", 1.1)):
         (tmp_path / folder).mkdir()

@@ -100,6 +100,24 @@ def require_half_followed(steps: Sequence[StepLinks], followed: Sequence[Link]) 
         )
 
 
+def require_dumps_followed_to_the_end(runs: Runs, followed: Sequence[Link], names: Names) -> None:
+    """A dump cannot say that it is complete, so one that stops early shows only by the other."""
+    reached = {each for link in followed for each in (*link.tensors, *link.twins)}
+    for run in runs:
+        is_last_known = run.ordered or names.layers_correspond
+        if runs[run.side.other].recorded or not is_last_known:
+            continue
+        layers = [each for each in run.having(Role.LAYER) if each in names.chosen]
+        last = max((each.position for each in layers if each in reached), default=-1)
+        if beyond := [each for each in layers if each.position > last]:
+            raise IncomparableRunsError(
+                f"the runs do not part as far as they could be followed, but {run.side.name} "
+                f"goes on with {_listed(beyond)}, which {run.side.other.name} lacks, so that run "
+                f"may have stopped early; pair them with {option('rules')}, or leave them out "
+                f"with {option('skip')}"
+            )
+
+
 def _inputs(tensors: set[RunTensor]) -> set[RunTensor]:
     return {each for each in tensors if each.role == Role.INPUT}
 
