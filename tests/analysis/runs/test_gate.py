@@ -164,6 +164,28 @@ def test_a_dump_must_reach_the_last_of_the_layers_that_were_chosen():
         compared(dump.checkpoint()._replace(recording=None), recorded, only=["layer*"])
 
 
+def trained(*parameters):
+    tape = Tape()
+    for name, values in LAYERS.items():
+        tape.keep(name, values, module=name)
+    tape.keep("output", LAYERS["layer5"], Role.OUTPUT)
+    for name in ("layer5.weight", *parameters):
+        tape.keep(f"{name}.grad", X, Role.GRADIENT, module=name.rpartition(".")[0])
+    return tape
+
+
+@pytest.mark.parametrize("name", ["layer0.weight", "layer5.bias", "positions"])
+def test_a_gradient_that_only_one_run_has_gets_no_verdict(name):
+    for sides in ((trained(), trained(name)), (trained(name), trained())):
+        with pytest.raises(IncomparableRunsError, match=f"has {name}.grad .* a detach"):
+            compared(*sides)
+        assert compared(*sides, skip=[f"{name}.grad"]).passed
+
+
+def test_parameters_that_a_module_keeps_in_another_way_are_only_not_followed():
+    assert compared(trained("layer0.in_proj_weight"), trained("layer0.q.weight")).passed
+
+
 def test_a_folder_has_no_order_to_excuse_a_departure_by(cli, tmp_path):
     for folder, wrong in (("good", 1), ("port", 1.1)):
         (tmp_path / folder).mkdir()

@@ -59,6 +59,8 @@ def diff_runs(
     if divergence is None:
         extra_outputs = endings.outputs_not_compared(steps, guide.side) if marking else []
         endings.require_half_followed(steps, followed)
+        if names.layers_correspond:
+            endings.require_gradients_paired(steps, guide.side, names)
         if not marking:
             endings.require_dumps_followed_to_the_end(runs, followed, names)
     notes = [*actual.notes, *expected.notes, *names.notes, *endings.ending_notes(runs, steps)]

@@ -118,6 +118,40 @@ def require_dumps_followed_to_the_end(runs: Runs, followed: Sequence[Link], name
             )
 
 
+def require_gradients_paired(steps: Sequence[StepLinks], guide: Side, names: Names) -> None:
+    """A weight that is frozen or cut off in one run leaves all the other gradients right."""
+    for step in steps:
+        sides = {guide: step.sought, guide.other: step.candidates}
+        gradients = {side: list(filter(_is_of_a_parameter, sides[side])) for side in Side}
+        if not all(gradients.values()):
+            continue
+        paired = {each for link in step.links for each in link.tensors}
+        left = {side: [each for each in gradients[side] if each not in paired] for side in Side}
+        for side in Side:
+            modules = {each.facts.module for each in sides[side.other]} | {""}
+            lacking = [
+                each
+                for each in left[side]
+                if each in names.chosen and each.facts.module in modules
+                if not any(_lies_in(other, each.facts.module) for other in left[side.other])
+            ]
+            if lacking:
+                raise IncomparableRunsError(
+                    f"the runs do not part as far as they could be followed, but only {side.name} "
+                    f"has {_listed(lacking)}; look for a frozen weight or a detach in "
+                    f"{side.other.name}, or leave them out with {option('skip')}"
+                )
+
+
+def _is_of_a_parameter(tensor: RunTensor) -> bool:
+    return tensor.role == Role.GRADIENT and tensor.facts.module is not None
+
+
+def _lies_in(gradient: RunTensor, module: str | None) -> bool:
+    """The other run may name a module's parameters otherwise, or keep them in its children."""
+    return not module or f"{gradient.facts.module}.".startswith(f"{module}.")
+
+
 def _inputs(tensors: set[RunTensor]) -> set[RunTensor]:
     return {each for each in tensors if each.role == Role.INPUT}
 
