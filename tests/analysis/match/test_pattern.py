@@ -49,6 +49,24 @@ def test_tensors_exchanged_in_every_layer_are_exceptions_under_other_words(namin
     assert set(exceptions) == changed(port, naming(MODEL)) <= set(failing)
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (("rnn.kernel", "rnn.recurrent_kernel"), ("rnn.weight_ih_l0", "rnn.weight_hh_l0")),
+        (("gate.lora_down", "gate.lora_up"), ("gate.lora_A", "gate.lora_B")),
+        (("fc.mu", "fc.nu"), ("fc.exp_avg", "fc.exp_avg_sq")),
+    ],
+)
+def test_the_two_of_a_cell_an_adapter_or_an_optimizer_may_not_be_exchanged(ours, theirs):
+    def model(kinds):
+        names = [f"layers.{layer}.{kind}" for layer in range(2) for kind in kinds]
+        return {name: normal(8, 12, seed=seed) for seed, name in enumerate(names)}
+
+    clean_rules(model(ours), model(theirs))
+    _, exceptions, _ = matched(model(ours[::-1]), model(theirs))
+    assert set(exceptions) == set(model(ours))
+
+
 def test_three_tensors_that_each_take_the_next_place_are_exceptions():
     port = as_in_gguf(swap(swap(MODEL, "q_proj", "k_proj"), "k_proj", "v_proj"), 0, 0)
     assert set(matched(port, MODEL)[1]) == changed(port, as_in_gguf(MODEL, 0, 0))

@@ -19,6 +19,8 @@ _SPELLINGS = {
     "q": r"query|wq",
     "k": r"key|wk",
     "v": r"value|wv",
+    "loradown": r"lora (a|down)",
+    "loraup": r"lora (b|up)",
     "gate": r"wi 0",
     "up": r"wi 1",
     "head": r"lm head|embed out|unembed|classifier|logits|^proj out|^(\w+ )?output(?= weight$|$)",
@@ -31,10 +33,11 @@ _SPELLINGS = {
     "final norm": r"norm f|norm final",
     "encoder": r"enc",
     "decoder": r"dec",
+    "recurrent": r"hh",
     "weight": r"kernel|gamma|scale|vars 0|w( 0)?$",
     "bias": r"beta|vars 1|b( 0)?$",
-    "mean": r"vars 2",
-    "variance": r"vars 3|var",
+    "variance": r"vars 3|var|exp avg sq|nu|moment 2",
+    "mean": r"vars 2|exp avg|mu|moment 1",
 }
 _PATTERNS = [
     (re.compile(rf"(?<!\S)(?:{spellings})(?!\S)"), meaning)
@@ -44,6 +47,7 @@ _PATTERNS = [
 ROLES = frozenset(
     {"q", "k", "v", "gate", "up", "down", "attn", "ffn", "cross", "encoder", "decoder"}
     | {"embed", "token", "position", "head", "weight", "bias", "mean", "variance"}
+    | {"recurrent", "loradown", "loraup"}
 )
 _FUSED_ROLES = ("q", "k", "v", "gate", "up")
 _PLURAL = re.compile(r"\b(q|k|v|out|gate|up|down|norm|attn|attention|mlp|ffn)s\b")

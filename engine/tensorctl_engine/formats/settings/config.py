@@ -54,7 +54,7 @@ _SYNONYMS = {
 _USUAL_KEY = {synonym: key for key, synonyms in _SYNONYMS.items() for synonym in synonyms}
 _ROPE_KEYS = {"type": "rope_type", "attn_factor": "attention_factor"}
 _OUTSIDE_SCALING = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-_SETS = ("eos_token_id", "target_modules", "exclude_modules", "modules_to_save")
+_SETS = ("eos_token_id", "stop_strings", "target_modules", "exclude_modules", "modules_to_save")
 # The defaults that every model has, unless its own row in the table says otherwise.
 _COMMON_DEFAULTS = {
     "rope_scaling.rope_type": "default",

@@ -30,6 +30,14 @@ def stopping_at(ids):
     return {"generation_config.json": {"eos_token_id": ids, "temperature": len(str(ids))}}
 
 
+def generating(**keys):
+    return {"generation_config.json": {"eos_token_id": 1, **keys}}
+
+
+def prompting(**prompts):
+    return {"config_sentence_transformers.json": {"prompts": prompts}}
+
+
 def falling_back(tab):
     fields = tokenizer([*TOKENS, tab])
     return fields | {"model": fields["model"] | {"byte_fallback": True}}
@@ -53,6 +61,8 @@ def compared(cli, actual, expected=(), *options):
         ),
         (stopping_at([5, 1]) | config(eos_token_id=[1, 5]), stopping_at([1, 5])),
         (stopping_at(1), {}),
+        (generating(stop_strings=["a", "b"]), generating(stop_strings=["b", "a"])),
+        (prompting(query="q: ", document=""), prompting(query="q: ")),
         ({"config.json": {"dtype": "float16"}}, {}),
         ({}, config(max_length=20, num_beams=4)),
         (
@@ -110,6 +120,18 @@ def test_the_same_in_other_words_passes(actual, expected, cli):
         ({"tokenizer.json": None, "chat_template.jinja": "a"}, {"tokenizer.json": None}, "chat"),
         (stopping_at(1), stopping_at([1, 5]), "stop tokens: [1], expected [1, 5]"),
         ({}, stopping_at([1, 5]), "stop tokens: [1], expected [1, 5]"),
+        (stopping_at(5) | {"config.json": None}, stopping_at(1), "stop tokens: [5], expected [1]"),
+        (generating(), generating(stop_strings=["a"]), 'stop strings: none, expected ["a"]'),
+        (
+            generating(decoder_start_token_id=0),
+            generating(decoder_start_token_id=2),
+            "start token: 0, expected 2",
+        ),
+        (prompting(), prompting(query="q: "), 'none, expected "q: "'),
+        *(
+            ({file: {"mean": 0.4}}, {file: {"mean": 0.5}}, "mean: 0.4, expected 0.5")
+            for file in ("video_preprocessor_config.json", "open_clip_config.json")
+        ),
         ({"unet/config.json": {"eps": 1}}, {"unet/config.json": {"eps": 2}}, "unet/eps: 1"),
         (
             {"adapter_config.json": {"lora_alpha": 8, "target_modules": ["q", "v"]}},

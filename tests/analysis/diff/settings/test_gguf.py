@@ -188,6 +188,9 @@ def test_sentencepiece(cli):
         ({"general.name": "mine", "general.file_type": 7, "llama.unheard_of": 1}, None),
         ({"llama.attention.head_count_kv": 4, f"{TOKENIZER}add_bos_token": False}, None),
         ({"llama.rope.freq_base": None}, "freq_base: 10000, expected 500000"),
+        ({"llama.rope.scale_linear": 2.0}, "scale_linear: 2, expected 1"),
+        ({"llama.attention.clamp_kqv": 8.0}, "clamp_kqv: 8, expected 0"),
+        ({"llama.attention.max_alibi_bias": 8.0}, "max_alibi_bias: 8, expected 0"),
         ({f"{TOKENIZER}add_bos_token": True}, "add_bos_token: true, expected false"),
         (
             {f"{TOKENIZER}tokens": [*TOKENS[:6], "dog", "[PAD7]"]},

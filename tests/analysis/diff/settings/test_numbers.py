@@ -27,6 +27,7 @@ AGREEING = [
     ({"ids": {0: 5, 1: 6}}, {"ids": [5, 6]}),
     ({"name": "mine", "new": 1, "step": 3}, {"name": "theirs", "step": 3}),
     ({}, {"step": 3}),
+    ({"log": [{"loss": 1, "new": 2}]}, {"log": [{"loss": 1}]}),
 ]
 DIFFERING = [
     ({"loss": float("nan")}, {"loss": 0.7}, "loss: nan, expected 0.7"),
@@ -46,6 +47,9 @@ DIFFERING = [
     ({"losses": [0.5, 0.25]}, {"losses": [0.5, 0.2]}, "losses, item 1: 0.25, expected 0.2"),
     ({"losses": [np.float32(0.5), 0.25]}, {"losses": [0.5, 0.2]}, "losses, item 1: 0.25"),
     ({"step": 3}, {"step": 3, "loss": 0.7}, "loss: none, expected 0.7"),
+    ({"loss": "nan"}, {"loss": 0.7}, "loss: none, expected 0.7"),
+    ({"loss": 0.7}, {"loss": "nan"}, "loss: 0.7, expected none"),
+    ({"log": [{"loss": 1}, {"loss": 2}]}, {"log": [{"loss": 1}]}, "log.1.loss: 2, expected none"),
 ]
 
 

@@ -99,9 +99,11 @@ def _groups(
         yield "tokenizer", gguf.compare_tokenizer(actual, expected)
     elif actual.side_files and expected.side_files:
         from tensorctl_engine.analysis.diff.settings.configs import compare_configs
+        from tensorctl_engine.analysis.diff.settings.quantization import compare_quantization
         from tensorctl_engine.analysis.diff.settings.tokenizers import compare_tokenizers
 
         yield "config", compare_configs(actual.side_files, expected.side_files)
+        yield "config", compare_quantization(actual, expected)
         yield "tokenizer", compare_tokenizers(actual.side_files, expected.side_files)
     if any(side.graphs for side in sides):
         from tensorctl_engine.analysis.diff.settings.onnx import compare_graphs, note_constants

@@ -23,12 +23,15 @@ from tensorctl_engine.formats.settings.config import (
     stop_tokens,
     with_defaults,
 )
-from tensorctl_engine.formats.settings.files import Files, Within, read_json
+from tensorctl_engine.formats.settings.files import Files, Within, read_json, read_object
 
-# Those of transformers, peft, diffusers, sentence-transformers, timm, and Meta's and Mistral's own.
+_GENERATION = "generation_config.json"
+_SENTENCES = "config_sentence_transformers.json"
+# Those of transformers, peft, diffusers, sentence-transformers, timm, OpenCLIP, Meta and Mistral.
 _CONFIGS = (
     *("config.json", "adapter_config.json", "preprocessor_config.json", "processor_config.json"),
     *("model_index.json", "scheduler_config.json", "sentence_bert_config.json", "params.json"),
+    *("video_preprocessor_config.json", "open_clip_config.json"),
 )
 
 
@@ -37,10 +40,12 @@ def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
     lost = []
     for path in sorted(expected, key=lambda path: (path.count("/"), path != "config.json", path)):
         folder, file = posixpath.split(path)
-        if file not in (*_CONFIGS, "modules.json"):
+        if file not in (*_CONFIGS, "modules.json", _SENTENCES):
             continue
         if path not in actual:
             lost.append(path)
+        elif file == _SENTENCES:
+            yield from _prompts(read_object(actual, path) or {}, read_object(expected, path) or {})
         elif file == "modules.json":
             yield compared(path, read_json(actual[path]), read_json(expected[path]))
         elif file == "config.json":
@@ -50,6 +55,10 @@ def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
             ours, theirs = read_config(actual, path), read_config(expected, path)
             prefix = "" if path == "adapter_config.json" else f"{path.removesuffix('.json')}/"
             yield from _settings(ours or {}, theirs or {}, prefix)
+    if not all("config.json" in side for side in (actual, expected)) and all(
+        _GENERATION in side for side in (actual, expected)
+    ):
+        yield from _generation(actual, expected, stop_tokens(actual, {}), stop_tokens(expected, {}))
     if lost:
         yield Note("config", f"not compared, since ACTUAL has no such file: {some(lost, 3)}")
 
@@ -66,9 +75,37 @@ def _models(actual: Files, expected: Files, prefix: str) -> Iterator[Finding]:
         # Some converters copy the generation config's stop tokens into the config.
         is_copied = row.name == f"{prefix}eos_token_id" and ours.get("eos_token_id") == their_stops
         yield row._replace(agrees=True) if is_copied and their_stops else row
-    generates = any("generation_config.json" in side for side in (actual, expected))
-    if generates and (our_stops or their_stops):
-        yield compared(f"{prefix}stop tokens", our_stops, their_stops, "eos_token_id")
+    if any(_GENERATION in side for side in (actual, expected)):
+        rows = _generation(actual, expected, our_stops, their_stops)
+        yield from (row._replace(name=prefix + row.name) for row in rows)
+
+
+def _generation(
+    actual: Files, expected: Files, our_stops: list[Any], their_stops: list[Any]
+) -> Iterator[Setting]:
+    """Where a generation starts and stops. How it samples is its user's choice."""
+    if our_stops or their_stops:
+        yield compared("stop tokens", our_stops, their_stops, "eos_token_id")
+    ours, theirs = (read_config(side, _GENERATION) or {} for side in (actual, expected))
+    if ours.get(key := "stop_strings") or theirs.get(key):
+        yield compared("stop strings", ours.get(key), theirs.get(key), key)
+    if None not in (ours.get(key := "decoder_start_token_id"), theirs.get(key)):
+        yield compared("start token", ours[key], theirs[key], key)
+
+
+def _prompts(actual: Config, expected: Config) -> Iterator[Setting]:
+    """What sentence-transformers puts before a text. Saving again adds empty prompts."""
+
+    def filled(prompts: Any) -> Any:
+        if isinstance(prompts, dict):
+            return {name: text for name, text in prompts.items() if text}
+        return prompts or {}
+
+    ours, theirs = filled(actual.get("prompts")), filled(expected.get("prompts"))
+    if ours or theirs:
+        yield compared("prompts", ours, theirs, part="prompt")
+        key = "default_prompt_name"
+        yield compared(key, actual.get(key), expected.get(key))
 
 
 def _settings(actual: Config, expected: Config, prefix: str) -> Iterator[Setting]:

@@ -43,21 +43,25 @@ def compare_numbers(
                 numbers[name] = saved.tensor.numpy()
                 taken.always[side].add(str(saved.name))
     ours, theirs = _split_like(ours, theirs), _split_like(theirs, ours)
-    emptied = {options.renamed(name) for name, value in actual.metadata.items() if value is None}
+    # What is left of the metadata is no number, such as None or the text "nan".
+    replaced = set(map(options.renamed, actual.metadata))
     for name, values in theirs.items():
         if name in ours:
             yield _judged(name, ours[name], values, options)
-        elif values.size and (can_lose or name in emptied):
+        elif values.size and (can_lose or name in replaced):
             yield compared(name, None, _plain(values))._replace(unstated_in=Side.ACTUAL)
-    # What only ACTUAL has is no fault, unless it lengthens a list or stands in the place of None.
+    # What only ACTUAL has is no fault, unless it lengthens a list or replaces another value.
     lists = set().union(*map(_lists_around, theirs))
+    items = set().union(*map(_items_around, theirs))
+    lists_of_items = {item.rpartition(".")[0] for item in items}
     for name, values in ours.items():
-        is_fault = not lists.isdisjoint(_lists_around(name))
-        if (
-            name not in theirs
-            and values.size
-            and (is_fault or expected.metadata.get(name, 0) is None)
-        ):
+        if name in theirs or not values.size:
+            continue
+        new_items = (item for item in _items_around(name) if item not in items)
+        lengthens = not lists.isdisjoint(_lists_around(name)) or any(
+            item.rpartition(".")[0] in lists_of_items for item in new_items
+        )
+        if lengthens or name in expected.metadata:
             yield compared(name, _plain(values), None)
     for name, class_name in actual.metadata.items():
         if name.endswith(CLASS_LABEL) and (name := options.renamed(name)) in expected.metadata:
@@ -68,6 +72,13 @@ def _lists_around(name: str) -> Iterator[str]:
     """`ids.0` and `ids`, for `ids.0.1`."""
     while "." in name and name.rpartition(".")[2].isdecimal():
         yield (name := name.rpartition(".")[0])
+
+
+def _items_around(name: str) -> Iterator[str]:
+    """`steps.3`, for `steps.3.loss`."""
+    while name := name.rpartition(".")[0]:
+        if name.rpartition(".")[2].isdecimal():
+            yield name
 
 
 def _split_like(numbers: Mapping[str, Array], other: Mapping[str, Array]) -> dict[str, Array]:

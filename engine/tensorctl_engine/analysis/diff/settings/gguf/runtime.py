@@ -16,6 +16,8 @@ _OF_EVERY_MODEL = {
     "attention.sliding_window": 0,
     "attention.scale": 0.0,
     "attention.q_lora_rank": 0,
+    "attention.clamp_kqv": 0.0,
+    "attention.max_alibi_bias": 0.0,
     "rope.freq_base": 10000.0,
     "rope.scaling.type": "linear",
     "rope.scaling.attn_factor": 1.0,
@@ -100,7 +102,7 @@ def model_defaults(architecture: str, stated: Keys) -> dict[str, Any]:
     for key, leader in _FOLLOWS.items():
         if leader in filled:
             filled.setdefault(key, filled[leader])
-    filled.setdefault("rope.scaling.factor", 1.0)
+    filled.setdefault("rope.scale_linear", filled.setdefault("rope.scaling.factor", 1.0))
     if period := count("attention.sliding_window_pattern"):
         has_window = count("attention.sliding_window")
         filled["attention.sliding_window_pattern"] = all_but_every(period if has_window else 1)
