@@ -1,4 +1,4 @@
-"""`check`, against importing PyTorch. It takes the environments that `.ci/frameworks` makes."""
+"""`check`, against importing PyTorch. It takes the environments that `.ci/real` makes."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Real releases, each in its own environment under $TENSORCTL_FRAMEWORKS. See .ci/frameworks."""
+"""Real releases, each in its own environment under $TENSORCTL_FRAMEWORKS. See .ci/real."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from tests.check.running import having, run, run_alone
 FOLDER = os.environ.get("TENSORCTL_FRAMEWORKS")
 pytestmark = [
     pytest.mark.framework,
-    pytest.mark.skipif(not FOLDER, reason="run .ci/frameworks to test against real frameworks"),
+    pytest.mark.skipif(not FOLDER, reason="run .ci/real to test against real frameworks"),
 ]
 
 OLDEST, OLDER, CURRENT = "paddle-2.6.2", "paddle-3.0.0", "paddle-3.3.1"

@@ -1,4 +1,4 @@
-"""Real releases, each in its own environment under $TENSORCTL_FRAMEWORKS. See .ci/frameworks."""
+"""Real releases, each in its own environment under $TENSORCTL_FRAMEWORKS. See .ci/real."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ FOLDER = os.environ.get("TENSORCTL_FRAMEWORKS")
 PROGRAMS = Path(__file__).with_name("programs")
 pytestmark = [
     pytest.mark.framework,
-    pytest.mark.skipif(not FOLDER, reason="run .ci/frameworks to test against real frameworks"),
+    pytest.mark.skipif(not FOLDER, reason="run .ci/real to test against real frameworks"),
 ]
 both = pytest.mark.parametrize("environment", ["torch", "paddle-3.3.1"])
 

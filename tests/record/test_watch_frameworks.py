@@ -21,7 +21,7 @@ WATCHED = Path(__file__).with_name("watched")
 ENVIRONMENTS = ["torch", "paddle-3.0.0", "paddle-3.3.1"]
 pytestmark = [
     pytest.mark.framework,
-    pytest.mark.skipif(not FOLDER, reason="run .ci/frameworks to test against real frameworks"),
+    pytest.mark.skipif(not FOLDER, reason="run .ci/real to test against real frameworks"),
 ]
 
 # The step, the phase, the operation, the module, and words of `why`.

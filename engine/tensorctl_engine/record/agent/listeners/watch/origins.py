@@ -172,6 +172,12 @@ class Origins:
             return birth
         return self.unseen(value, site)
 
+    def birth_of_gradient(self, gradient: Any, value: str, site: Site) -> Birth:
+        """Paddle may have summed it, out of sight, into memory that the forward pass has freed."""
+        birth = self.birth_of(gradient, value, site)
+        is_stale = birth.site.phase == FORWARD and birth.cause.kind != ARRIVAL
+        return self.latest_gradient if is_stale and self.latest_gradient else birth
+
     def unseen(self, value: str, site: Site) -> Birth:
         """Of a `value` that has turned up at `site`, and that no operation was seen to write."""
         latest = self.latest_gradient

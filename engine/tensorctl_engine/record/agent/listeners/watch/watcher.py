@@ -248,7 +248,7 @@ class Watcher(Listener):
         for gradient, norm in zip(gradients, norms):
             if not math.isfinite(norm) and (value := self._origins.value_in(gradient)):
                 site = Site("backward", None, running_line(), BACKWARD)
-                birth = self._origins.birth_of(gradient, value, site)
+                birth = self._origins.birth_of_gradient(gradient, value, site)
                 self._origins.note(gradient, birth)
                 self._spoilt_gradient = self._spoilt_gradient or birth
         self._origins.latest_gradient = self._spoilt_gradient
