@@ -188,8 +188,8 @@ def test_the_folds_are_right_when_built_for_the_cpu(on_cpu, dtype):
     [
         ((None, 0), None, "no NVIDIA driver", False),
         ((100, 0), "", "CUDA_VISIBLE_DEVICES=''", False),
-        ((0, 2), None, "only 2 cards can be seen; use gpu:0 to gpu:1", False),
-        ((0, 1), None, "only 1 card can be seen; use gpu:0, or sim:7", False),
+        ((0, 2), None, "only 2 GPUs can be seen; use gpu:0 to gpu:1", False),
+        ((0, 1), None, "only 1 GPU can be seen; use gpu:0, or sim:7", False),
         ((803, 0), None, "driver does not start", True),
         ((0, 8), None, "CuPy is not installed", True),
     ],

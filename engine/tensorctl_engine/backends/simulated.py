@@ -23,7 +23,7 @@ class SimulatedBackend(CardBackend):
         self._kernels = HostBackend(place)
 
     def describe(self) -> Description:
-        return Description("simulated card", *host_memory())
+        return Description("simulated GPU", *host_memory())
 
     def allocate(self, nbytes: int) -> Storage:
         check_free_memory(nbytes, self.place)

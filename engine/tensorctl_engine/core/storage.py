@@ -38,7 +38,7 @@ class Storage(ABC):
     def array(self, layout: Layout, dtype: DType) -> Any:
         """A NumPy or CuPy array that shares this memory, for DLPack."""
         raise BufferError(
-            f"this tensor is in a file or on a simulated card ({self.place}), where nothing else "
+            f"this tensor is in a file or on a simulated GPU ({self.place}), where nothing else "
             "can address it; share new_tensor(this, place='cpu')"
         )
 

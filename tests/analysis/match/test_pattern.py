@@ -273,3 +273,10 @@ def test_random_ports_in_the_styles_of_real_frameworks():
     for case in made[len(sound) :]:
         if case.names_show_it:
             assert not matched(case.port, case.original)[0].passed, (case.fault, case.styles)
+
+
+def test_the_numbered_matrices_of_an_mlp_may_not_be_exchanged():
+    names = [f"layers.{layer}.mlp.w{n}.weight" for layer in range(3) for n in (1, 2, 3)]
+    model = {name: normal(8, 8, seed=seed) for seed, name in enumerate(names)}
+    port = {f"lm.{name}": weight for name, weight in swap(model, "w2", "w3").items()}
+    assert set(matched(port, model)[1]) == {name for name in port if "w1" not in name}

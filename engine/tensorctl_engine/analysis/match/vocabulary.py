@@ -65,8 +65,8 @@ class Vocabulary:
         norms = [text for text in self._spelled.values() if "norm" in text]
         self._respellings = _norm_respellings(norms)
         if any(" w 3" in text for text in self._spelled.values()):
-            # Models differ in which of w2 and w3 projects down.
-            self._respellings[" w 1"] = " gate"
+            # Models differ in which of w2 and w3 projects down, so those mean only themselves.
+            self._respellings |= {" w 1": " gate", " w 2": " wtwo", " w 3": " wthree"}
         self._meanings: dict[str, tuple[str, ...]] = {}
 
     def meanings(self, kind: str, part: int = 0, parts: int = 1) -> frozenset[str]:

@@ -71,7 +71,7 @@ class CudaStorage(CardStorage):
         forwards = layout._replace(strides=tuple(map(abs, layout.strides)))
         if forwards.span != layout.span:
             raise BufferError(
-                f"a negative stride cannot leave a card through DLPack, and this tensor's are "
+                f"a negative stride cannot leave a GPU through DLPack, and this tensor's are "
                 f"{list(layout.strides)}; share contiguous(this)"
             )
         with self.backend.step():
@@ -160,7 +160,7 @@ class CudaBackend(CardBackend):
             if math.gcd(array.data.ptr, *steps) % dtype.itemsize:
                 raise UsageError(
                     f"not every element of this {dtype} tensor starts at a multiple of "
-                    f"{dtype.itemsize} bytes, so the card cannot load them; share a copy"
+                    f"{dtype.itemsize} bytes, so the GPU cannot load them; share a copy"
                 )
             strides = tuple(stride // dtype.itemsize for stride in array.strides)
             layout = Layout(checked_shape(array.shape), strides).rebased()

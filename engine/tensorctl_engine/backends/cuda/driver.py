@@ -34,7 +34,7 @@ def card_count() -> int:
 
 
 def _no_card(place: Place, count: int) -> PlaceUnavailableError:
-    found = f"only {count} card{'s' * (count > 1)} can be seen" if count else "no card can be seen"
+    found = f"only {count} GPU{'s' * (count > 1)} can be seen" if count else "no GPU can be seen"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         fix = f"CUDA_VISIBLE_DEVICES='{visible}' hides any others, so change or unset it"
     elif count:
@@ -55,7 +55,7 @@ def load_cupy(place: Place) -> Any:
     if status is None:
         raise PlaceUnavailableError(
             f"{place} is not available: this machine has no NVIDIA driver; use cpu or sim:0, "
-            "or a machine with a card and CuPy (the cuda12 or cuda13 extra)"
+            "or a machine with a GPU and CuPy (the cuda12 or cuda13 extra)"
         )
     if status not in (0, _NO_DEVICE):
         raise _unusable(

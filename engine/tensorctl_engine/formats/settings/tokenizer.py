@@ -101,6 +101,7 @@ def read_tokenizer(files: Files, name: str | None) -> Tokenizer:
     with _fields_of(files, "tokenizer_config.json") as config:
         roles, decoder = _roles(config), config.get("added_tokens_decoder") or {}
         entries += [_added(int(at), entry) for at, entry in decoder.items()]
+        further = _further_specials(config)
         sentinels = range(min(config.get("extra_ids", 100), MAX_TOKEN_ID))
     with _fields_of(files, "special_tokens_map.json") as older:
         for role, texts in () if decoder else _roles(older).items():
@@ -115,7 +116,11 @@ def read_tokenizer(files: Files, name: str | None) -> Tokenizer:
     stated = frozenset([*roles, *(flag for flag in _FLAGS if config.get(flag) is not None)])
     for role, default in _DEFAULT_ROLES.get(family, {}).items():
         roles.setdefault(role, {default})
-    for text in {text for texts in roles.values() for text in texts if text}:
+    known = {entry.text for entry in entries}
+    further = [text for text in further if name and text not in known]
+    # A loader gives the next ids to those that the vocabulary lacks.
+    vocabulary.tokens.extend([text for text in further if text not in vocabulary.tokens])
+    for text in {*further, *(text for texts in roles.values() for text in texts if text)}:
         if text in vocabulary.tokens:
             added.setdefault(vocabulary.tokens.index(text), set())
     return Tokenizer(vocabulary, added, roles, _flags(config, vocabulary, family), stated)
@@ -287,6 +292,16 @@ def _roles(fields: Mapping[str, Any]) -> dict[str, set[str | None]]:
                 raise TypeError
             roles[role] = {text}
     return roles
+
+
+def _further_specials(config: Mapping[str, Any]) -> list[str]:
+    """The special tokens that have no role."""
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
+    entries = listed.values() if isinstance(listed, dict) else listed
+    texts = [entry["content"] if isinstance(entry, dict) else entry for entry in entries]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError
+    return list(dict.fromkeys(texts))
 
 
 def _flags(config: Mapping[str, Any], vocabulary: Vocabulary, family: str) -> dict[str, set[bool]]:

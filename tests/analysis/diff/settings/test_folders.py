@@ -164,6 +164,12 @@ def test_the_same_in_other_words_passes(actual, expected, cli):
         ({"tokenizer_config.json": OF_TOKENIZER | {"eos_token": "<s>"}}, {}, 'eos token: "<s>"'),
         ({"special_tokens_map.json": {"eos_token": {"content": "<s>"}}}, {}, 'eos token: "<s>"'),
         ({"tokenizer_config.json": OF_TOKENIZER | {"add_bos_token": True}}, {}, "add_bos_token"),
+        ({"tokenizer_config.json": OF_TOKENIZER | {"extra_special_tokens": ["<x>"]}}, {}, '"<x>"'),
+        (
+            {},
+            {"tokenizer_config.json": OF_TOKENIZER | {"additional_special_tokens": ["ca"]}},
+            "added tokens, id 5: an ordinary token",
+        ),
         ({"chat_template.jinja": TEMPLATE.replace("</s>", "")}, {}, "chat template, line 2: "),
         ({"tokenizer_config.json": without(OF_TOKENIZER, "chat_template")}, {}, "template: none"),
         ({"vocab.txt": "a\nb\n"}, {"vocab.txt": "a\nc\n"}, 'vocab.txt: vocabulary, item 1: "b"'),
