@@ -7,7 +7,6 @@ from tensorctl.options.declare import Option
 from tensorctl.options.parsing import parse_axes
 from tensorctl.options.tensor_input import Against, TensorInput, TensorOptions
 from tensorctl.output.report import Report
-from tensorctl_engine.analysis.diff.compare import compare
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.ops.moveaxis import contiguous, moveaxis
 from tensorctl_engine.runtime import trace
@@ -41,6 +40,8 @@ def run(
         result = moved(tensor)
     findings = None
     if other is not None:
+        from tensorctl_engine.analysis.diff.compare import compare
+
         comparison = compare(result, moved(source.make(other)), exact=True)
         findings = against_findings(other, result, comparison)
     return tensor_report(options, source, {"input": tensor, "result": result}, events, findings)

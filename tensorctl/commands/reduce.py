@@ -8,7 +8,6 @@ from tensorctl.options.declare import Option
 from tensorctl.options.parsing import parse_axes, parse_tolerance
 from tensorctl.options.tensor_input import Against, TensorInput, TensorOptions
 from tensorctl.output.report import Report
-from tensorctl_engine.analysis.diff.against import compare_reductions
 from tensorctl_engine.core.errors import UsageError
 from tensorctl_engine.core.tolerance import given_tolerance
 from tensorctl_engine.ops.reduce import reduce
@@ -52,6 +51,8 @@ def run(
         twin = source.make(other)
         reference = reduce(twin, op, axes, keepdims=keepdims)
         nearest = twin if other.on_host else tensor
+        from tensorctl_engine.analysis.diff.against import compare_reductions
+
         comparison = compare_reductions(result, reference, op, nearest, given_tolerance(*given))
         findings = against_findings(other, result, comparison)
     return tensor_report(options, source, {"input": tensor, "result": result}, events, findings)

@@ -18,8 +18,8 @@ from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance
 from tensorctl_engine.core.workspace import Array, Workspace
 
-# Of each side's block, so that both stay in the cache of one core.
-_BLOCK_BYTES = 1 << 19
+# Of each side's block. In smaller ones, which would fit a core's own cache, Python takes the time.
+_BLOCK_BYTES = 1 << 20
 
 
 class Nearness(NamedTuple):
@@ -104,7 +104,7 @@ def zeros_made_by_rounding(coarse: Tensor, fine: Tensor, most_share: float) -> i
         return total
 
     total = 0
-    for flushed in sweep_rows([coarse, fine], of_blocks, "comparing", _BLOCK_BYTES // 8):
+    for flushed in sweep_rows([coarse, fine], of_blocks, "comparing", _BLOCK_BYTES // 4):
         if flushed is None:
             return None
         total += flushed

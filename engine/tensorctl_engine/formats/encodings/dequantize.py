@@ -32,6 +32,7 @@ _PART = re.compile(
 )
 _SCALE = re.compile(r"scale|absmax|zero_?point|codebook", re.IGNORECASE)
 _INTEGER_CODES = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
+_PLAIN_FLOATS = ("float32", "bfloat16", "float16", "float64")
 _FLOAT_CODES = ("float8", "float6", "float4")
 # These say for themselves how their tensors are stored, whatever config.json lies beside them.
 _SELF_DESCRIBED = ("gguf", "onnx")
@@ -112,6 +113,8 @@ def _configs(checkpoint: Checkpoint) -> dict[str, tuple[Config, str]]:
 
 def _claims(tensors: Mapping[str, SavedTensor]) -> Iterator[tuple[type[Scheme], str, str]]:
     """Each tensor of codes with its scheme and the name of its weight."""
+    if all(dtype_name(saved) in _PLAIN_FLOATS for saved in tensors.values()):
+        return  # every scheme has a part of another dtype
     for name in tensors:
         for scheme in SCHEMES:
             if weight := scheme.weight_name(name, tensors):

@@ -37,7 +37,7 @@ class TableLevels(Levels):
     evenly_spaced = False
 
     def __init__(self, table: Sequence[float]) -> None:
-        levels = np.unique(table)
+        levels = np.array(sorted(set(table)))  # np.unique would import numpy.ma
         super().__init__(float(levels[0]), float(levels[-1]))
         half_gaps = np.diff(levels) / 2
         self.least_half_gap, self.most_half_gap = float(half_gaps.min()), float(half_gaps.max())
