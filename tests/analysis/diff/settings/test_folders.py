@@ -251,3 +251,8 @@ def test_an_activation_scale_is_never_extra_but_must_be_positive(input_scale, co
     outcome = cli("diff", "int8.safetensors", "original.safetensors", "--dequantize")
     assert outcome.code == code
     assert ("expected a positive number" in outcome.out) == bool(code)
+
+
+def test_an_adapters_config_that_was_left_in_a_model_gives_no_verdict(cli):
+    outcome = compared(cli, {"adapter_config.json": {"r": 8}}, {})
+    assert (outcome.code, "--skip 'adapter_config.json'" in outcome.err) == (2, True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorctl_engine.analysis.diff.settings.setting import (
+    Doubt,
     Finding,
     Note,
     Setting,
@@ -26,6 +27,7 @@ from tensorctl_engine.formats.settings.config import (
 from tensorctl_engine.formats.settings.files import Files, Within, read_json, read_object
 
 _GENERATION = "generation_config.json"
+_ADAPTER = "adapter_config.json"
 _SENTENCES = "config_sentence_transformers.json"
 # Those of transformers, peft, diffusers, sentence-transformers, timm, OpenCLIP, Meta and Mistral.
 _CONFIGS = (
@@ -53,12 +55,14 @@ def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
             yield from _models(Within(actual, folder), Within(expected, folder), folder)
         else:
             ours, theirs = read_config(actual, path), read_config(expected, path)
-            prefix = "" if path == "adapter_config.json" else f"{path.removesuffix('.json')}/"
+            prefix = "" if path == _ADAPTER else f"{path.removesuffix('.json')}/"
             yield from _settings(ours or {}, theirs or {}, prefix)
     if not all("config.json" in side for side in (actual, expected)) and all(
         _GENERATION in side for side in (actual, expected)
     ):
         yield from _generation(actual, expected, stop_tokens(actual, {}), stop_tokens(expected, {}))
+    if _ADAPTER in actual and _ADAPTER not in expected and "config.json" in actual:
+        yield Doubt(_ADAPTER, f"ACTUAL has an {_ADAPTER}, so a loader may take it for an adapter")
     if lost:
         yield Note("config", f"not compared, since ACTUAL has no such file: {some(lost, 3)}")
 
