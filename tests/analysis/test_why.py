@@ -146,6 +146,15 @@ def test_two_rows_swapped_among_many():
     assert "2 of 20000 moved, and the first is 17000" in why(actual, expected).detail
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_two_lines_swapped_in_a_large_tensor_are_named_through_its_noise(axis):
+    expected = oracles.ordinary((1500, 1500), "float32", 0)
+    order = changed(np.arange(1500), [5, 900], [900, 5])
+    actual = expected.take(order, axis) * np.float32(1.00005)
+    found = why(actual, expected, tolerance=engine.Tolerance(1e-3, 0))
+    assert "2 of 1500 moved, and the first is 900" in found.detail
+
+
 @pytest.mark.parametrize("swap", [False, True])
 @pytest.mark.parametrize(
     ("make", "words"),

@@ -157,6 +157,22 @@ def test_nothing_heavy_is_imported_without_need(arguments, unwanted, request):
     assert [name for name in done.stderr.decode().split() if re.search(unwanted, name)] == []
 
 
+@pytest.mark.parametrize("moved_to", [1.0, 1.0703125])
+def test_a_fine_tune_in_bfloat16_is_explained_without_ml_dtypes(moved_to):
+    """Its worst elements could have been rounded through bfloat16 or float8, but not the rest."""
+    base = oracles.ordinary((64, 64), "float32", 0) / 100
+    tuned = base + oracles.ordinary((64, 64), "float32", 1) / 10_000
+    base[0, :3], tuned[0, :3] = 1.09375, moved_to
+    for name, weights in (("base", base), ("tuned", tuned)):
+        save_file({"w": weights.astype(oracles.numpy_dtype("bfloat16"))}, f"{name}.safetensors")
+    script = (
+        "import sys; from tensorctl.main import run; "
+        "print(run(['diff', 'tuned.safetensors', 'base.safetensors']), 'ml_dtypes' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert done.stdout.splitlines()[-1] == b"1 False"
+
+
 @pytest.mark.parametrize("style", ["table", "json", "csv", "markdown"])
 def test_names_in_any_script_survive_an_ascii_locale(style):
     save_file({"权重": np.arange(9.0)}, "模型 1.safetensors")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import cmath
 import operator
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,8 @@ def explain_arithmetic(actual: Tensor, expected: Tensor, judge: Judge, found: Ta
     ours, theirs = found.worst[0].actual, found.worst[0].expected
     estimates = {operator.mul: ours / theirs if theirs else cmath.nan, operator.add: ours - theirs}
     floats = actual.dtype.inexact or expected.dtype.inexact
-    explain = _of_floats if floats else _of_integers
+    sample = cache(partial(_sample, actual, expected))
+    explain = partial(_of_floats, sample) if floats else _of_integers
     with np.errstate(all="ignore"):
         fits = [
             explain(actual, expected, judge, operation, estimate)
@@ -99,11 +101,20 @@ def _of_integers(
     return _Fit(Why(kind, f"{side.other.name} is {side.name} {word} {constant}"))
 
 
+def _sample(actual: Tensor, expected: Tensor) -> tuple[Array, Array]:
+    ours, theirs = telling_pairs(actual, expected, changed=False)
+    return in_float64(widen(ours, actual.dtype)), in_float64(widen(theirs, expected.dtype))
+
+
 def _of_floats(
-    actual: Tensor, expected: Tensor, judge: Judge, operation: Operation, estimate: Any
+    sample: Callable[[], tuple[Array, Array]],
+    actual: Tensor,
+    expected: Tensor,
+    judge: Judge,
+    operation: Operation,
+    estimate: Any,
 ) -> _Fit | None:
-    sample = telling_pairs(actual, expected, changed=False)
-    ours, theirs = (in_float64(widen(*each)) for each in zip(sample, judge.dtypes, strict=True))
+    ours, theirs = sample()
     precision = min(dtype.precision for dtype in (*judge.dtypes, FLOAT64) if dtype.inexact)
     rounding = 2.0**-precision
     floor = rounding * np.abs(ours) + FLOAT64.smallest_step

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import cmath
-import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensorctl_engine.analysis.diff.explain.evidence import (
     allowance,
@@ -53,6 +53,10 @@ def explain_cast(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -
     with np.errstate(all="ignore"):
         for guess in (*_byte_swaps(dtypes, found), *_casts(dtypes, probes)):
             side, through = guess.side, guess.through
+            if through and through.inexact:
+                results = widen(sample()[side.other], dtypes[side.other])
+                if not _have_few_bits(results, through):
+                    continue
             if not _fits(guess, judge, found.worst):
                 continue
             if through and not _convinces(guess, through, sample()[side], dtypes[side]):
@@ -86,10 +90,9 @@ def _casts(dtypes: tuple[DType, DType], probes: list[Mismatch]) -> Iterator[_Gue
         dtype = dtypes[side]
         for through in floats:
             # float16 and bfloat16 each lack values of the other.
-            both_halves = through.itemsize == dtype.real.itemsize == 2
-            loses = through.precision < dtype.precision or both_halves
-            results = (probe.value_on(side.other) for probe in probes)
-            if loses and all(_has_few_bits(result, through) for result in results):
+            other_half = through != dtype and through.itemsize == dtype.real.itemsize == 2
+            loses = through.precision < dtype.precision or other_half
+            if loses and _have_few_bits([each.value_on(side.other) for each in probes], through):
                 yield _Guess(side, partial(_rounded, through, dtype=dtype), "rounded", through)
                 yield _Guess(side, partial(_truncated, through, dtype=dtype), "truncated", through)
         whole = all(probe.value_on(side.other).real % 1 == 0 for probe in probes)
@@ -109,9 +112,10 @@ def _could_round(dtype: DType, probes: list[Mismatch]) -> bool:
     )
 
 
-def _has_few_bits(value: complex, dtype: DType) -> bool:
-    """Whether that float's precision holds it. This spares most failures importing ml_dtypes."""
-    return math.ldexp(math.frexp(value.real)[0], dtype.precision).is_integer()
+def _have_few_bits(values: ArrayLike, dtype: DType) -> bool:
+    """Whether that float's precision holds them. This spares most failures importing ml_dtypes."""
+    fractions, _ = np.frexp(np.real(values).astype(np.float64))
+    return not (np.ldexp(fractions, dtype.precision) % 1).any()
 
 
 def _fits(guess: _Guess, judge: Judge, worst: tuple[Mismatch, ...]) -> bool:

@@ -14,6 +14,7 @@ from tensorctl_engine.backends.host.judge import Judge
 from tensorctl_engine.backends.host.rows import Rows, sweep_rows
 from tensorctl_engine.backends.host.tally import Rewrite, tally
 from tensorctl_engine.backends.tally import Norms, Tally
+from tensorctl_engine.core.blocks import memory_boxes
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.tolerance import Tolerance, rounding_tolerance
@@ -21,6 +22,7 @@ from tensorctl_engine.core.workspace import Array, Workspace
 
 SIDES = ("ACTUAL", "EXPECTED")
 _SAMPLE_ELEMENTS = 1 << 12
+_MOSTLY_ENOUGH = 2 * _SAMPLE_ELEMENTS
 
 
 def allowance(judge: Judge) -> Tolerance:
@@ -89,6 +91,11 @@ def telling_pairs(actual: Tensor, expected: Tensor, *, changed: bool) -> tuple[A
 
     Each side is as `widen` takes it.
     """
+    if actual.size > _MOSTLY_ENOUGH:
+        start = next(memory_boxes(actual.layout, _MOSTLY_ENOUGH))
+        pairs = telling_pairs(actual.window(start), expected.window(start), changed=changed)
+        if len(pairs[0]) >= _SAMPLE_ELEMENTS:
+            return pairs
 
     def pick(blocks: Rows, workspace: Workspace) -> list[Any]:
         picked: list[Any] = []

@@ -34,7 +34,8 @@ from tensorctl_engine.runtime.sweep import Blocks, sweep
 
 _LONGEST_AXIS = 1 << 18
 _PROJECTIONS = 12
-_PROBED_FROM = 1 << 21
+# Smaller tensors, such as the weights of norms, may have values that are all near each other.
+_PROBED_FROM = 1 << 16
 _NEAR = 0.1
 # How many pairs of rows are weighed against each other at most.
 _PAIRS_WEIGHED = 1 << 25
@@ -48,11 +49,7 @@ def explain_permutation(actual: Tensor, expected: Tensor, judge: Judge, found: T
     if found.mismatches < 2 or (abs(norms.actual - norms.expected) > slack and not found.clashes):
         return None
     same_norm = math.isclose(norms.actual, norms.expected, rel_tol=FLOAT32_DOUBT)
-    if (
-        actual.size > _PROBED_FROM
-        and not same_norm
-        and _worst_run_is_near(actual, expected, judge, found)
-    ):
+    if actual.size >= _PROBED_FROM and not same_norm and _mismatches_are_near(found):
         return None
     for axis, length in enumerate(actual.shape):
         if not 1 < length <= _LONGEST_AXIS or found.confined_to[axis] is not None:
@@ -74,17 +71,14 @@ def explain_permutation(actual: Tensor, expected: Tensor, judge: Judge, found: T
     return None
 
 
-def _worst_run_is_near(actual: Tensor, expected: Tensor, judge: Judge, found: Tally) -> bool:
-    """Whether all of the run of memory through the worst element moved a little, as in training.
+def _mismatches_are_near(found: Tally) -> bool:
+    """Whether they moved a little, as in training. Another element in their place is far off.
 
-    Another row in its place, or most of its elements in another order, would be far off. This
-    spares reading a line across the runs, which touches the whole of both files.
+    This spares reading a line across the runs of memory, which touches the whole of both files.
     """
-    along = actual.layout.memory_order[-1]
-    run = tuple([slice(None) if at == along else n for at, n in enumerate(found.worst[0].at)])
-    error = tally(actual[run], expected[run], Judge(judge.dtypes))
-    moved_throughout = 2 * error.mismatches > actual.shape[along]
-    return moved_throughout and not error.clashes and (error.rel_l2 or 0) < _NEAR
+    norms = found.norms
+    typical_distance = norms.distance * math.sqrt(norms.pairs / found.mismatches)
+    return not found.clashes and typical_distance < _NEAR * norms.mean_magnitude
 
 
 def _shares_a_line(actual: Tensor, expected: Tensor, axis: int, judge: Judge, found: Tally) -> bool:
