@@ -157,7 +157,7 @@ def test_nothing_heavy_is_imported_without_need(arguments, unwanted, request):
     assert [name for name in done.stderr.decode().split() if re.search(unwanted, name)] == []
 
 
-@pytest.mark.parametrize("moved_to", [1.0, 1.0703125])
+@pytest.mark.parametrize("moved_to", [1.125, 1.0703125])
 def test_a_fine_tune_in_bfloat16_is_explained_without_ml_dtypes(moved_to):
     """Its worst elements could have been rounded through bfloat16 or float8, but not the rest."""
     base = oracles.ordinary((64, 64), "float32", 0) / 100
