@@ -194,6 +194,13 @@ def test_a_tail_of_zeros_of_any_length():
     assert why(changed(actual, (5, 5), 1e-3), expected) is None
 
 
+def test_a_few_scattered_mismatches_are_no_tail():
+    expected = oracles.ordinary((576,), "float32", 0)
+    assert why(changed(expected, [356, 400, 571], 7), expected) is None
+    for places in ([573, 574, 575], list(range(356, 576, 20))):
+        assert "in a tail of" in why(changed(expected, places, 7), expected).detail
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_rows_out_of_order_are_named_between_float16_and_bfloat16(seed):
     weights = (oracles.ordinary((192, 64), "float32", seed) / 50).astype(ml_dtypes.bfloat16)

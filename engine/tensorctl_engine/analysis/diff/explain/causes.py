@@ -14,6 +14,9 @@ from tensorctl_engine.backends.tally import Tally
 from tensorctl_engine.core.layout import Index, ravel
 from tensorctl_engine.core.tensor import Tensor
 
+# A few scattered mismatches often all lie in the second half.
+_BY_CHANCE = 1e-3
+
 
 def explain_shapes(actual: Tensor, expected: Tensor, judge: Judge) -> Why | None:
     """For tensors of two shapes, neither of them empty."""
@@ -56,7 +59,9 @@ def _confinement(tensor: Tensor, found: Tally) -> str | None:
         return f"every mismatch is in [{where}], at {axes}"
     if not any(each.actual for each in found.worst) and _is_zero_from(tensor, found.first_at):
         return f"ACTUAL ends in {tail} that are all zero, and matches before it"
-    return f"every mismatch is in {tail}" if 2 * length <= tensor.size else None
+    share = length / tensor.size
+    telling = 2 * found.mismatches >= length or share**found.mismatches < _BY_CHANCE
+    return f"every mismatch is in {tail}" if telling and share <= 0.5 else None
 
 
 def _is_zero_from(tensor: Tensor, start: Index) -> bool:
