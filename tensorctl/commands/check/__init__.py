@@ -48,7 +48,7 @@ class Scope:
         Option(
             "--calls",
             metavar="FILE",
-            help="CallPlan your own calls, and run nothing else. The file is code, and is run.",
+            help="Check your own calls, and run nothing else. The file is code, and is run.",
         ),
     ] = None
     timeout: Annotated[

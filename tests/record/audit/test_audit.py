@@ -66,16 +66,18 @@ def test_faults_are_found_with_their_causes_and_a_baseline_excuses_them(tmp_path
         "twice": ("fail", "the layout: right with x.contiguous()"),
         "copy": ("fail", "the layout: right with src.contiguous()"),
         "native_batch_norm_backward": ("fail", "the layout: right with weight.contiguous()"),
+        "silu": ("fail", "the dtype: right in float32"),
+        "fused_sgd": ("fail", "the dtype: right in float32"),
     }
     median = found["median"]
     assert (median["module"], median["file"]) == ("pool", str(program))
     assert "the line of the median" in program.read_text().splitlines()[median["line"] - 1]
-    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "4"
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "6"
     assert fails_alone(python, tmp_path, "median")
     assert fails_alone(python, tmp_path, "twice")
     (tmp_path / "report.json").rename(tmp_path / "before.json")
     code, report, _ = audit(tmp_path, python, program, options=["--baseline", "before.json"])
-    assert (code, report["baseline"]["excused"]) == (0, 4)
+    assert (code, report["baseline"]["excused"]) == (0, 6)
     assert not any(row["repro"] for row in report["checks"])
 
 
@@ -91,6 +93,14 @@ def test_a_healthy_program_is_quiet_and_gets_the_same_bits(tmp_path, environment
     assert sum(row["status"] == "pass" for row in report["checks"]) > least
     assert not [row for row in report["checks"] if "checking it raised" in (row["reason"] or "")]
     assert printed == subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@needs_frameworks
+def test_a_norm_of_two_close_values_is_only_a_warning(tmp_path):
+    values = "torch.tensor([[17.0], [17 + 7 / 64]]).half(), None, None, training=True"
+    program = f"import torch; torch.nn.functional.batch_norm({values})"
+    code, report, _ = audit(tmp_path, python_of("torch"), "-c", program)
+    assert (code, defects(report)["native_batch_norm"]["status"]) == (0, "warn")
 
 
 @needs_frameworks

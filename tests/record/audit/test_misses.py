@@ -72,6 +72,22 @@ def test_a_small_update_that_was_skipped_is_found():
     assert miss(lambda x: x + 1e-5, X, writes=True) is None
 
 
+def test_an_update_of_a_few_steps_of_a_half_is_found_when_most_of_it_is_skipped():
+    def step(x):
+        return x * x.dtype.type(1 + 2**-8)
+
+    x = X.astype("float16")
+    assert miss(step, x, np.where(np.arange(300) < 288, x, step(x)), writes=True).excess == np.inf
+    assert miss(step, x, writes=True) is None
+    assert miss(lambda x: x * x.dtype.type(1 + 2**-12), x, writes=True) is None  # absorbed
+
+
+def test_a_miss_is_gross_where_it_is_much_of_a_steady_result():
+    x = X.astype("float16")
+    assert miss(np.tanh, x, np.tanh(x) / 2).is_gross
+    assert not miss(np.tanh, x, np.tanh(x) * 0.9).is_gross
+
+
 def test_a_wrong_shape_is_found():
     assert miss(np.positive, X, X.T).got == "shape [300, 40]"
 

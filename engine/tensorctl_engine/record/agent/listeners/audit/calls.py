@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from ...events import Operator
 from .inputs import Input, Trial
 
+MOST_LISTED = 6
+
 
 class Habits(NamedTuple):
     """What has to be known of an operator to check it fairly."""
@@ -80,8 +82,16 @@ class Call(NamedTuple):
 
     def describe(self) -> str:
         tensors = [self._describe(each) for each in self.inputs]
-        text = self.spelled(self.operator.full_name, tensors, lambda name, value: value)
+        text = self.spelled(self.operator.full_name, tensors, lambda name, value: _shortened(value))
         return f"backward of {text}" if self.checks_gradients else text
+
+    def name_of_result(self, index: int, count: int) -> str | None:
+        """Which of `count` results this is, where there are several."""
+        named = [x for x in self.inputs if (x.learns if self.checks_gradients else x.is_written)]
+        first = count - len(named)
+        if index < first:
+            return f"result {index}" if first > 1 else None
+        return named[index - first].name if len(named) > 1 else None
 
     def _describe(self, tensor: Input) -> str:
         remarks = [f"strides {list(tensor.strides)}"] if tensor.strides else []
@@ -112,6 +122,13 @@ class Call(NamedTuple):
             for x in self.inputs
         }
         return repr((self.operator.full_name, flags, sorted(tensors)))
+
+
+def _shortened(argument: Any) -> Any:
+    """An optimizer's step lists every weight of the model."""
+    if isinstance(argument, list) and len(argument) > MOST_LISTED:
+        return [*argument[: MOST_LISTED // 2], Source(f"{len(argument) - MOST_LISTED // 2} more")]
+    return argument
 
 
 def case_id(name: str, kind: str) -> str:

@@ -18,6 +18,7 @@ UNKNOWN_CAUSE = "not found: no one change of a layout, the place or the dtype me
 DOES_NOT_REPEAT = "not found: the same call on copies is right"
 # An error of so many allowances, which a wider dtype mends, may be a long sum's.
 IMPRECISE = 10
+FEW_VALUES = 4
 MAY_USE_TF32 = r"mm|matmul|linear|conv|attention|attn|rnn|lstm|gru|einsum|dist|dot"
 
 
@@ -51,16 +52,21 @@ class Examination:
         if call.checks_gradients and self._slope_sides_with(found, reference, miss):
             return passed
         repeated = reference.miss(self._run(call.as_made))
+        shown = repeated or miss
+        if name := call.name_of_result(shown.result, len(found)):
+            shown = shown._replace(
+                got=f"{shown.got} of {name}", expected=f"{shown.expected} of {name}"
+            )
         if repeated is None:
             may_overlap = any(each.is_written for each in call.inputs)
             reason = "what it writes may overlap what it reads" if may_overlap else None
             return Verdict(
-                "warn" if reason else "fail", reference.trial, miss, DOES_NOT_REPEAT, reason
+                "warn" if reason else "fail", reference.trial, shown, DOES_NOT_REPEAT, reason
             )
         mending = (cause for cause, trial in self._changes() if self._is_right(reference, trial))
         reason = self._excuse(reference, found, miss)
         status = "warn" if reason else "fail"
-        return Verdict(status, reference.trial, repeated, next(mending, UNKNOWN_CAUSE), reason)
+        return Verdict(status, reference.trial, shown, next(mending, UNKNOWN_CAUSE), reason)
 
     def _run(self, trial: Trial) -> Results:
         results: Results = self._framework.replay(self._call, trial)
@@ -131,14 +137,13 @@ class Examination:
             return "an index may occur twice, and then any of its values may be kept"
         in_half = any(each and each.dtype == "float16" for each in (*call.inputs, *found))
         overflows = miss.overflows and in_half
+        # Ten allowances of bfloat16 are more than the whole result.
+        excess = np.inf if miss.is_gross else miss.excess
         if call.habits.keeps_dtype:
-            return (
-                "another layout may only round otherwise" if miss.excess < IMPRECISE / 3 else None
-            )
-        if (overflows or miss.excess < IMPRECISE) and self._is_right(
-            reference, call.as_made.widened()
-        ):
-            return "a step on the way overflows" if overflows else "it only loses precision"
+            return "another layout may only round otherwise" if excess < IMPRECISE / 3 else None
+        may_be_rounding = overflows or excess < IMPRECISE or _normalises_few_values(call)
+        if may_be_rounding and self._is_right(reference, call.as_made.widened()):
+            return "a step on the way overflows" if overflows else "it may only lose precision"
         return None
 
     def _writes_a_cell_twice(self, reference: Reference, found: Results, miss: Miss) -> bool:
@@ -189,6 +194,15 @@ class Examination:
 
         slope = (loss(step) - loss(-step)) / (2 * step)
         return bool(abs(got.array[miss.at].real - slope) <= miss.allowed)
+
+
+def _normalises_few_values(call: Call) -> bool:
+    """Two close values give 1 and -1 however they are nudged, unless their mean is rounded."""
+    array = call.inputs[0].array
+    if "_norm" not in call.name or array.ndim < 2:
+        return False
+    count = array.size // array.shape[1] if "batch" in call.name else array.shape[-1]
+    return bool(count <= FEW_VALUES)
 
 
 def _copied(view: Input) -> str:

@@ -36,6 +36,8 @@ OWN_STEPS, MOVES = 4, 16
 PAIRS_OF_NUDGES = 3
 # A mask's fill would excuse any error in the rest.
 MASKED_BELOW = -9000
+# Fewer elements that a write left as they were may be chance.
+FEWEST_SKIPPED = 8
 BLOCK = 1 << 16
 
 
@@ -47,6 +49,7 @@ class Miss(NamedTuple):
     at: tuple[int, ...] | None = None  # None where it is not about one element
     allowed: float = 0
     overflows: bool = False
+    is_gross: bool = False  # it is a large part of a result that rounding hardly moves
 
 
 def least_precise(dtypes: Sequence[str]) -> Precision:
@@ -72,19 +75,55 @@ class Reference:
         self._moved: list[Array] | None = None
 
     def miss(self, found: Results) -> Miss | None:
-        """The worst element of the first result that is wrong. One that is None is not judged."""
+        """The worst element of all the results. One that is None is not judged."""
+
+        def gravity(miss: Miss) -> tuple[bool, float]:
+            return miss.is_gross and not miss.overflows, miss.excess
+
+        return max(self._misses(found), key=gravity, default=None)
+
+    def _misses(self, found: Results) -> Iterator[Miss]:
         for index, (got, expected) in enumerate(zip(found, self.results)):
             if got is None or expected is None:
                 continue
             if got.array.shape != expected.array.shape:
                 shapes = (f"shape {list(each.array.shape)}" for each in (got, expected))
-                return Miss(index, next(shapes), next(shapes))
-            # No fixed limit suits every call, so a large error gets a second look.
-            if self._worst(index, got, None) and (
-                miss := self._worst(index, got, self.moved(index))
-            ):
-                return miss
-        return None
+                yield Miss(index, next(shapes), next(shapes))
+                continue
+            for judge in (self._worst, self._skipped):
+                # No fixed limit suits every call, so what looks wrong gets a second look.
+                if judge(index, got, None) and (miss := judge(index, got, self.moved(index))):
+                    yield miss
+
+    def _skipped(self, index: int, got: Values, moved: Array | None) -> Miss | None:
+        """A write that leaves as they were most of the elements that it should change.
+
+        An optimizer's step in half precision is far smaller than what `_worst` has to allow.
+        """
+        reference, before = self.results[index], self._before.get(index)
+        own = PRECISIONS.get(got.dtype)
+        if not (reference and own) or before is None or before.shape != got.array.shape:
+            return None
+        due, skipped, worst = 0, 0, (0.0, 0)
+        for start, (a, b, old, move) in _blocks(got.array, reference.array, before, moved):
+            step = np.maximum(own.epsilon * abs(b), 0 if move is None else move)
+            change = abs(b - old)
+            is_due = change > 2 * step + own.smallest
+            lost = np.where(is_due & (a == old), change, 0)
+            due += int(np.count_nonzero(is_due))
+            skipped += int(np.count_nonzero(lost))
+            worst = max(worst, (float(lost.max()), start + int(lost.argmax())))
+        if skipped < max(FEWEST_SKIPPED, due / 2):
+            return None
+        return self._miss_at(index, got, worst[1])._replace(allowed=worst[0] / 2, is_gross=True)
+
+    def _miss_at(self, index: int, got: Values, position: int) -> Miss:
+        reference = self.results[index]
+        assert reference
+        at = tuple(map(int, np.unravel_index(position, got.array.shape)))
+        value, right = got.array[at], reference.array[at]
+        texts = (f"{each!s} at {list(at)}" for each in (value, right.astype(value.dtype)))
+        return Miss(index, next(texts), next(texts), at=at, overflows=not np.isfinite(value))
 
     def _worst(self, index: int, got: Values, moved: Array | None) -> Miss | None:
         reference = self.results[index]
@@ -93,7 +132,7 @@ class Reference:
         floor = self._floor(index, expected, own) if own else 0
         if own and moved is not None:
             floor += self._residue(expected, moved)
-        worst = None
+        worst, size, largest_error = None, 0.0, 0.0
         for start, (a, b, move) in _blocks(got.array, expected, moved):
             if own is None:
                 allowed = np.zeros(a.shape) if move is None else np.where(move > 0, np.inf, 0)
@@ -107,19 +146,19 @@ class Reference:
                     has_no_answer = np.isnan(b) | (np.isnan(a) & (abs(b) >= own.largest))
                     error = np.where(has_no_answer, 0, np.where(np.isnan(a), np.inf, error))
             wrong = error > allowed
+            if moved is not None:
+                size = max(size, abs(b).max(initial=0, where=np.isfinite(b)))
             if wrong.any():
+                largest_error = max(largest_error, error[wrong].max())
                 excess = np.where(wrong, error / allowed, 0)
                 at = int(np.argmax(excess))
                 if worst is None or excess[at] > worst[0]:
                     worst = float(excess[at]), start + at, float(allowed[at])
         if worst is None:
             return None
-        where = tuple(map(int, np.unravel_index(worst[1], expected.shape)))
-        value, right = got.array[where], expected[where]
-        texts = (f"{each!s} at {list(where)}" for each in (value, right.astype(value.dtype)))
-        return Miss(
-            index, next(texts), next(texts), worst[0], where, worst[2], not np.isfinite(value)
-        )
+        is_gross = moved is not None and bool(32 * moved.max() < size < 3 * largest_error)
+        miss = self._miss_at(index, got, worst[1])
+        return miss._replace(excess=worst[0], allowed=worst[2], is_gross=is_gross)
 
     def _floor(self, index: int, expected: Array, own: Precision) -> float:
         """What every element is allowed. A small update of a large tensor is judged at its size."""

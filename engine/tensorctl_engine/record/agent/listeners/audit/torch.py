@@ -184,7 +184,7 @@ def cells_of(tensor: Any) -> Any:
 
 def results_of(call: Call, result: Any, written: Sequence[Any]) -> Results:
     """What it returned, then what the inputs that it writes hold now."""
-    if leaves_the_cpu(call):
+    if leaves_the_cpu(call) and torch.accelerator.is_available():
         torch.accelerator.synchronize()  # a copy to the host may still be on its way
     returned: list[Any] = []
     mapped(
