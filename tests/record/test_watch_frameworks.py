@@ -14,6 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tensorctl_engine.formats import open_checkpoint
+from tensorctl_engine.record.watch.outcome import NotWatchedError
 from tensorctl_engine.record.watch.watching import conclude
 
 FOLDER = os.environ.get("TENSORCTL_FRAMEWORKS")
@@ -32,6 +33,10 @@ PLANTED = {
     "overflow_of_float16": (3, "forward", "to|cast", "middle", "overflow of float16"),
     "logarithm_in_the_loss": (3, "forward", "mul|multiply", None, "logarithm of 0; then 0 times"),
     "infinite_loss": (3, "forward", "log", None, "logarithm of 0"),
+    "validation_by_hand": (3, "forward", "sqrt", None, "negative number"),
+    "validation_that_overflows": (0, "forward", "exp", None, "overflow of float32"),
+    "validation_of_a_logarithm_of_zero": (0, "forward", "log", None, "logarithm of 0"),
+    "validation_by_the_function_of_training": (3, "forward", "div|divide", None, "0 by 0"),
     "root_of_zero_in_backward": (3, "backward", "sqrt", "middle", "derivative of sqrt"),
     "dropped_but_differentiated": (3, "backward", "sqrt", "middle", "dropped"),
     "hook_on_a_gradient": (3, "backward", "div|divide", ..., "division by 0"),
@@ -47,8 +52,9 @@ PLANTED = {
 }
 PLANTED_IN_TORCH = {
     "loss_that_is_logged_and_skipped": (3, "forward", "sqrt", None, "negative number"),
-    "validation_loss_by_hand": (3, "forward", "sqrt", None, "negative number"),
-    "validation_loss_that_overflows": (0, "forward", "exp", None, "overflow of float32"),
+    "validation_that_is_named_later": (0, "forward", "sqrt", None, "negative number"),
+    "optimizer_whose_state_is_spoilt_later": (3, "optimizer", "step", None, "optimizer's state"),
+    "learning_rate_that_becomes_nan": (3, "optimizer", "add", None, "NaN as a number"),
     "no_labels": (3, "forward", "nll_loss", None, "no labels"),
     "foreach_optimizer_divides_by_zero": (0, "optimizer", "addcdiv", None, "eps"),
     "fused_optimizer_divides_by_zero": (0, "optimizer", "fused_adam", None, "eps"),
@@ -113,8 +119,7 @@ def test_a_planted_cause_is_named_at_its_line(outcome_of, environment, case):
 @pytest.mark.parametrize("environment", ENVIRONMENTS)
 def test_what_healthy_programs_make_is_counted_and_is_no_finding(outcome_of, environment):
     cases = re.findall(r"@both\ndef healthy_(\w+)", (WATCHED / "cases.py").read_text())
-    in_torch = ["unusual_tensors", "metric_that_is_nan"]
-    cases += in_torch if environment == "torch" else ["unusual_gradients"]
+    cases.append("unusual_tensors" if environment == "torch" else "unusual_gradients")
     found = {case: outcome_of(environment, f"healthy_{case}") for case in cases}
     assert {case: each.finding for case, each in found.items() if each.finding} == {}
     assert (found["masks"].masks, found["masks"].harmless) == (11, [])
@@ -125,6 +130,14 @@ def test_what_healthy_programs_make_is_counted_and_is_no_finding(outcome_of, env
     assert clamped.clamp.operation in ("clamp", "clip")
     assert 0 < found["skips"].skipped_steps < found["skips"].steps == 12
     assert found["frozen_and_unused_weights"].spoilt_weights == {"spare.bias": "NaN"}
+
+
+@pytest.mark.parametrize("environment", ENVIRONMENTS)
+def test_a_nan_that_may_be_a_loss_stops_nothing_and_is_no_answer(outcome_of, environment):
+    case = "scalar_that_may_be_a_metric"
+    line = marked_line("cases.py", f"def {case}(")
+    with pytest.raises(NotWatchedError, match=rf"at cases.py:{line} a scalar .* 0 by 0"):
+        outcome_of(environment, case)
 
 
 @pytest.mark.parametrize("environment", ENVIRONMENTS)

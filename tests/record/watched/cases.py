@@ -152,28 +152,76 @@ def loss_that_is_logged_and_skipped():
             loss.backward()
 
 
-@torch_only
-def validation_loss_by_hand():
+@both
+def validation_by_hand():
     model = Net()
     train(model, steps=3)
     with fw.no_grad():
         val_loss = (square(model(tensor(batch()))) - 100).sqrt()  # born
-    print(f"{val_loss:.3f}")
+    print(val_loss)
+
+
+@both
+def validation_of_a_logarithm_of_zero():
+    with fw.no_grad():
+        probabilities = softmax(Net()(tensor(batch()))) * 0
+        total = -probabilities.log().mean()  # born
+    total.numpy()
+
+
+@both
+def validation_by_the_function_of_training():
+    def error(y, labelled):
+        return (y * y * labelled).sum() / labelled.sum()  # born
+
+    model = Net()
+    train(model, lambda y: error(y, fw.ones([8, 4])), steps=3)
+    with fw.no_grad():
+        float(error(model(tensor(batch())), fw.zeros([8, 4])))
+    train(model)
 
 
 @torch_only
-def validation_loss_that_overflows():
+def validation_that_is_named_later():
+    with fw.no_grad():
+        root = (square(Net()(tensor(batch()))) - 100).sqrt()  # born
+    val_loss = root
+    val_loss.item()
+
+
+@both
+def scalar_that_may_be_a_metric():
+    model = Net()
+    with fw.no_grad():
+        y = model(tensor(batch())) * 0
+        float(y.sum() / y.abs().sum())  # born
+    train(model)
+
+
+@both
+def healthy_scalars_that_are_dropped():
+    with fw.no_grad():
+        y = Net()(tensor(batch())) * 0
+        val_loss = fw.nan_to_num(y.sum() / y.abs().sum())
+        likelihood = y.abs().log().sum()
+    print(float(val_loss), float(likelihood))
+
+
+@both
+def validation_that_overflows():
     with fw.no_grad():
         val_loss = (square(Net()(tensor(batch()))) + 100).exp()  # born
     float(val_loss)
 
 
-@torch_only
+@both
 def healthy_metric_that_is_nan():
     model = Net()
     train(model, steps=3)
     with fw.no_grad():
-        val_loss, precision = square(model(tensor(batch()))), fw.zeros([]) / 0
+        y = model(tensor(batch()))
+        chosen = wide(y > 100)
+        val_loss, precision = square(y), chosen[0].sum() / chosen.sum()
     print(val_loss.item(), precision.item())
 
 
@@ -245,6 +293,24 @@ def optimizer_overflows():
         model(tensor(batch()))
         (model.last.bias * 1.1e38).sum().backward()
         optimizer.step()  # born
+
+
+@torch_only
+def optimizer_whose_state_is_spoilt_later():
+    model = Net()
+    optimizer = optimizer_of(model, "Adam")
+    train(model, optimizer=optimizer, steps=3)
+    optimizer.state[model.last.bias]["exp_avg_sq"].fill_(-1)
+    optimizer.step()  # born
+
+
+@torch_only
+def learning_rate_that_becomes_nan():
+    model = Net()
+    optimizer = optimizer_of(model)
+    train(model, optimizer=optimizer, steps=3)
+    optimizer.param_groups[0]["lr"] = np.nan
+    optimizer.step()  # born
 
 
 @torch_only

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .models import Model
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+# Whether a listener wants the events of an operation. They cost more than a small one does.
+ALWAYS, NEVER, BY_ITS_RESULT = "always", "never", "by its result"
 
 
 class Context(NamedTuple):
@@ -150,6 +152,17 @@ class Listener:
     def module_raised(self, call: ModuleCall, error: BaseException) -> None:
         pass
 
+    def interest(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """Asked in PyTorch, of an operation inside a module or a backward pass.
+
+        With `BY_ITS_RESULT`, both of its events come after the call.
+        """
+        return ALWAYS
+
+    def is_eventful(self, result: Any) -> bool:
+        """Whether an operation whose interest is `BY_ITS_RESULT` is to be heard."""
+        return True
+
     def before_operation(self, operation: Operation) -> None:
         """Not sent for the steps of Paddle's backward pass."""
 
@@ -167,6 +180,10 @@ class Listener:
 
     def optimizer_entered(self, optimizer: Any) -> None:
         """Also sent for a step that a gradient scaler will skip."""
+
+    def skips_update(self, optimizer: Any) -> bool:
+        """Whether the operations of the update that PyTorch now begins may go unheard."""
+        return False
 
     def optimizer_left(self, optimizer: Any) -> None:
         pass

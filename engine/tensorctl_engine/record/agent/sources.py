@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Source(NamedTuple):
@@ -41,12 +41,12 @@ def running_line(within_backward: bool = False) -> Source | None:
     return None
 
 
-def running_variables() -> dict[str, Any]:
-    """The local variables of the innermost function that is the program's own."""
+def running_frame() -> FrameType | None:
+    """That of the innermost function that is the program's own."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not _is_the_programs(frame):
         frame = frame.f_back
-    return dict(frame.f_locals) if frame else {}
+    return frame
 
 
 def _is_the_programs(frame: FrameType) -> bool:

@@ -17,6 +17,7 @@ from tensorctl_engine.record.agent.listeners.watch import files
 from tensorctl_engine.record.agent.listeners.watch.watcher import Watcher
 from tensorctl_engine.record.supervisor import NO_AGENT, how_it_ended, runs, supervise
 from tensorctl_engine.record.watch.outcome import (
+    Body,
     Finding,
     NotWatchedError,
     Outcome,
@@ -111,7 +112,23 @@ def conclude(
             f"process {running[0]} is still running, though the program has ended; watch a command "
             "that waits for it"
         )
+    undecided = next(filter(None, (each.get("undecided") for each in active)), None)
+    if undecided and finding is None and status == 0:
+        raise NotWatchedError(_why_undecided(undecided))
     return outcome_from(active, finding)._replace(status=status, recording=recording)
+
+
+def _why_undecided(scalar: Body) -> str:
+    made_at, born_at = (
+        f"{os.path.basename(file)}:{line}" if file else "an unknown line"
+        for file, line in (scalar["at"] or (None, None), (scalar["file"], scalar["line"]))
+    )
+    return (
+        f"no weight or output was harmed, but at {made_at} a scalar that is computed from the "
+        f"model's output is {scalar['value']}, by {scalar['operation']} at {born_at} "
+        f"({scalar['why']}); if it is a loss, that is the cause, and if it is a metric, pass it "
+        "through nan_to_num"
+    )
 
 
 def _why_nothing(had_framework: bool, unseen: Sequence[str]) -> str:

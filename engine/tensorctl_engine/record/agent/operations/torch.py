@@ -15,9 +15,22 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode_temporarily,
+)
 
-from ..events import BACKWARD, ForwardCall, Operation, Operator
+from ..events import (
+    ALWAYS,
+    BACKWARD,
+    BY_ITS_RESULT,
+    NEVER,
+    ForwardCall,
+    ModuleCall,
+    Operation,
+    Operator,
+)
 from ..frameworks import Call, hide_this_frame
 from ..frameworks.torch import (
     hide_from_dynamo,
@@ -88,15 +101,20 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         compiler = set_eval_frame(None)
         try:
             hooks, kwargs = self.hooks, kwargs or {}
-            operation = (
-                None if hooks.thread.muted else hooks.safely(self._begin, function, args, kwargs)
-            )
+            operator, direct = _operators.get(id(function)) or _learn(function)
+            interest = None
+            if not hooks.thread.muted:
+                interest = hooks.safely(self._interest, operator, args, kwargs)
+            operation = None
+            if interest == ALWAYS:
+                operation = hooks.safely(self._begin, operator, args, kwargs)
             try:
-                result = function(*args, **kwargs)
+                result = direct(*args, **kwargs)
             except BaseException as error:
                 hide_this_frame(error)
-                hide_this_frame(error)  # and that of the operator's `__call__`
                 raise
+            if interest == BY_ITS_RESULT and hooks.safely(hooks.listener.is_eventful, result):
+                operation = hooks.safely(self._begin, operator, args, kwargs)
             if operation is not None:
                 operation.result = result
                 hooks.safely(hooks.listener.after_operation, operation)
@@ -104,20 +122,34 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         finally:
             set_eval_frame(compiler)
 
-    def _begin(self, function: Any, args: Any, kwargs: Any) -> Operation | None:
+    def _interest(self, operator: Operator, args: Any, kwargs: Any) -> str:
         if _get_mode(_FAKE) is not None or is_compiling() or is_tracing():
-            return None
-        hooks, operator = self.hooks, _operator(function)
-        call, has_gradients = hooks.thread.call, torch.is_grad_enabled()
-        phase = hooks.phase(in_backward(), bool(operator.writes) or not has_gradients)
-        self._nodes.note_latest(call.label if call else None)
+            return NEVER
+        call = self.hooks.thread.call
+        self._nodes.note_latest(call)
+        if call is None and not in_backward():
+            return ALWAYS
+        return self.hooks.listener.interest(operator, args, kwargs)
+
+    def _begin(self, operator: Operator, args: Any, kwargs: Any) -> Operation:
+        hooks = self.hooks
+        phase = hooks.phase(in_backward(), bool(operator.writes) or not torch.is_grad_enabled())
         find_forward = self._nodes.running if phase == BACKWARD else None
-        operation = Operation(operator, args, kwargs, phase, call, find_forward)
+        operation = Operation(operator, args, kwargs, phase, hooks.thread.call, find_forward)
         hooks.listener.before_operation(operation)
         return operation
 
 
-@cache
+# By id, and each with its C function: an operator's own hash and call are written in Python.
+_operators: dict[int, tuple[Operator, Call]] = {}
+
+
+def _learn(function: Any) -> tuple[Operator, Call]:
+    is_plain = type(function) is torch._ops.OpOverload
+    _operators[id(function)] = _operator(function), function._op if is_plain else function
+    return _operators[id(function)]
+
+
 def _operator(function: Any) -> Operator:
     schema = getattr(function, "_schema", None)
     if not isinstance(function, torch._ops.OpOverload) or schema is None:
@@ -138,11 +170,11 @@ class _Nodes(threading.local):
     def __init__(self) -> None:
         self._latest = -1
 
-    def note_latest(self, module: str | None) -> None:
+    def note_latest(self, call: ModuleCall | None) -> None:
         number = _next_node_number() - 1
         if number != self._latest:
             self._latest = number
-            _made_at[number % _REMEMBERED_NODES] = _shared(module, running_line())
+            _made_at[number % _REMEMBERED_NODES] = _shared(call and call.label, running_line())
 
     def running(self) -> ForwardCall | None:
         node = torch._C._current_autograd_node()
@@ -201,9 +233,18 @@ def _hook_optimizers(hooks: Hooks, training: Training) -> None:
     """PyTorch wraps a class's `step` as its first instance is made, and ours goes round that."""
     hooked: set[type] = set()
 
+    def update(original: Call, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        has_closure = any(map(callable, (*args, *kwargs.values())))
+        is_ours = any(isinstance(top, _Mode) for top in _get_current_dispatch_mode_stack()[-1:])
+        if has_closure or not (is_ours and hooks.safely(hooks.listener.skips_update, optimizer)):
+            return original(optimizer, *args, **kwargs)
+        with _pop_mode_temporarily():
+            return original(optimizer, *args, **kwargs)
+
     def hook(kind: type) -> None:
         if kind not in hooked and getattr(vars(kind).get("step"), "hooked", False):
             hooked.add(kind)
+            training.wrap(kind, "step", update)
             training.wrap(kind, "step", training.step)
 
     def patch_step(original: Call, optimizer: Any) -> None:

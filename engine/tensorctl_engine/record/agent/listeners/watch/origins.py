@@ -1,7 +1,7 @@
 """Following each NaN and infinity from the operation that made it.
 
-An output is checked as it is made, and its memory is noted as finite or as holding a `Birth`. One
-that is not finite inherits the birth of such an input, or is a birth itself. Notes only name an
+An output is checked as it is made. One that is not finite inherits the `Birth` of such an input,
+or is a birth itself, and that is noted for its memory. Notes only name an
 origin and spare a pass: an output of a model and a loss are always judged by their values.
 """
 
@@ -9,17 +9,27 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ...events import BACKWARD, FORWARD, OPTIMIZER, Operation, Operator
+from ...events import (
+    ALWAYS,
+    BACKWARD,
+    BY_ITS_RESULT,
+    FORWARD,
+    NEVER,
+    OPTIMIZER,
+    Operation,
+    Operator,
+)
 from ...sources import Source, running_line
 from . import causes
 from .causes import ARRIVAL, INTENDED, MASK, NAN, OVERFLOW, Case, Cause
 from .tensors import Tensors
 
 _FINITE = "finite"
+READS_A_SCALAR = "local_scalar_dense"  # as `item` and `float` do
 OUT_OF_SIGHT = (
     "no operation that was seen made it: it came in with data, as from NumPy, or from compiled "
     "code or a custom kernel"
@@ -38,6 +48,7 @@ _KEEP_FINITE = {
     *("clone", "cat", "stack", "unsafe_view", "embedding", "index_select", "gather", "neg", "abs"),
     *("relu", "threshold_backward", "tanh", "sigmoid", "silu", "softmax", "safe_softmax"),
     *("bernoulli", "max_pool2d_with_indices", "select_backward", "slice_backward"),
+    *("gelu", "tanh_backward", "sigmoid_backward", "sin", "cos", "zeros", "ones"),
 }
 # So do these, if their second argument is such a number.
 _SHRINKS_BY: dict[str, Callable[[float], bool]] = {
@@ -80,6 +91,7 @@ class _Traits(NamedTuple):
     communicates: bool  # its outputs are written later, by other ranks
     overwrites: bool  # it does not read what it writes
     clamps: bool
+    inspects: bool  # its input matters even where its output is finite
     is_loss: bool
     mixes: bool  # it sums products, so that an infinity means nothing any more
     keeps_finite: bool
@@ -98,6 +110,7 @@ def _traits(operator: Operator) -> _Traits:
 def _traits_by_name(operator: Operator) -> _Traits:
     name = operator.name.removeprefix("foreach_")
     imports = name in ("lift_fresh", "lift_fresh_copy", "set", "assign_value")
+    clamps = bool(re.match(r"clamp|clip|nan_to_num|hardtanh|minimum|maximum", name))
     return _Traits(
         name=_plain_name(name),
         allocates=bool(re.match(r"(new_)?empty|resize", name)),
@@ -105,7 +118,8 @@ def _traits_by_name(operator: Operator) -> _Traits:
         communicates=operator.full_name.startswith(("c10d.", "_c10d_functional.")),
         overwrites=name in ("copy", "fill", "zero", "full", "normal", "uniform", "bernoulli")
         or any(key != "self" and key.startswith("out") for _, key in operator.writes),
-        clamps=bool(re.match(r"clamp|clip|nan_to_num|hardtanh|minimum|maximum", name)),
+        clamps=clamps,
+        inspects=clamps or name == READS_A_SCALAR,
         is_loss=bool(re.search(r"loss|cross_entropy|kl_div", name)) and "backward" not in name,
         mixes=bool(re.match(r"(add|badd)?b?m[mv]$|matmul|linear|conv|dot", name)),
         keeps_finite=name in _KEEP_FINITE,
@@ -118,12 +132,14 @@ def _plain_name(name: str) -> str:
     return {"lift_fresh": "tensor", "set": "load", "to_copy": "to"}.get(name, name)
 
 
-def _flat(values: Iterable[Any]) -> Iterator[Any]:
+def _flat(values: Iterable[Any]) -> list[Any]:
+    found = []
     for value in values:
         if isinstance(value, (list, tuple)):
-            yield from _flat(value)
-        else:
-            yield value
+            found += _flat(value)
+        elif value is not None:
+            found.append(value)
+    return found
 
 
 class _Input(NamedTuple):
@@ -193,6 +209,18 @@ class Origins:
         self._notes[self._tensors.memory(tensor)] = birth
         self.faults_written += birth.is_fault
 
+    def interest(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        traits = _traits(operator)
+        if traits.is_ignored:
+            return NEVER
+        if traits.allocates or traits.communicates or (traits.inspects and self.faults_written):
+            return ALWAYS
+        if _keeps_finite(traits, args, kwargs):
+            inputs = self.floats([args, *kwargs.values()])
+            if not any(map(self.noted, inputs)):
+                return NEVER
+        return ALWAYS if operator.writes else BY_ITS_RESULT
+
     def before(self, operation: Operation) -> None:
         """Keep the state of what the operation is about to read and overwrite."""
         traits = _traits(operation.operator)
@@ -211,10 +239,10 @@ class Origins:
         traits, tensors = _traits(operation.operator), self._tensors
         if traits.is_ignored:
             return None
-        written = operation.written if operation.operator.writes else []
         if traits.allocates or traits.communicates:
             self._note_unread(operation, traits)
             return None
+        written = operation.written if operation.operator.writes else None
         outputs = self._worth_a_pass(operation, [operation.result, written])
         stays_finite = bool(outputs) and self._stays_finite(operation, traits, outputs[0].dtype)
         loss = None
@@ -233,7 +261,7 @@ class Origins:
                 loss = value, birth
         return loss
 
-    def _floats(self, values: Iterable[Any]) -> list[Any]:
+    def floats(self, values: Iterable[Any]) -> list[Any]:
         found: dict[int, Any] = {}
         for value in _flat(values):
             if id(value) not in found:
@@ -241,7 +269,7 @@ class Origins:
         return [each for each in found.values() if each is not None]
 
     def _worth_a_pass(self, operation: Operation, values: Iterable[Any]) -> list[Any]:
-        wanted, found = self.parameters_in_update, self._floats(values)
+        wanted, found = self.parameters_in_update, self.floats(values)
         if wanted is None or operation.phase != OPTIMIZER:
             return found
         return [each for each in found if self._tensors.memory(each) in wanted]
@@ -249,15 +277,10 @@ class Origins:
     def _stays_finite(self, operation: Operation, traits: _Traits, dtype: Any) -> bool:
         """Whether its inputs were finite in this `dtype`, and it can make nothing else of such."""
         inputs = operation.args
-        if traits.name in _SHRINKS_BY:
-            if operation.kwargs or len(inputs) != 2 or type(inputs[1]) not in (int, float):
-                return False
-            if not _SHRINKS_BY[traits.name](abs(inputs[1])):
-                return False
-        elif not traits.keeps_finite:
+        if not _keeps_finite(traits, inputs, operation.kwargs):
             return False
         notes, memory = self._notes, self._tensors.memory
-        found = self._floats([inputs, list(operation.kwargs.values())])
+        found = self.floats([inputs, list(operation.kwargs.values())])
         return bool(found) and all(
             each.dtype == dtype and notes.get(memory(each)) is _FINITE for each in found
         )
@@ -266,7 +289,7 @@ class Origins:
         """For memory that is written later, and out of sight."""
         why = FROM_ANOTHER_RANK if traits.communicates else _UNWRITTEN
         touched = [operation.result, operation.args if traits.communicates else ()]
-        for tensor in self._floats(touched):
+        for tensor in self.floats(touched):
             own = self.noted(tensor)
             if not (traits.communicates and own and own.is_fault and own.step == self.step):
                 birth = Birth("", _site(operation), Cause(ARRIVAL, why), self.step, is_fault=False)
@@ -274,7 +297,7 @@ class Origins:
 
     def _note_clamp(self, operation: Operation) -> None:
         overwritten = [each.birth for each in operation.state or ()]
-        noted = [self.noted(each) for each in self._floats(operation.args[:1])]
+        noted = [self.noted(each) for each in self.floats(operation.args[:1])]
         for birth in (*overwritten, *noted):
             if birth and birth.cause.kind == OVERFLOW and birth.site.phase == FORWARD:
                 self.clamped.setdefault((birth.site, _site(operation)), birth.cause.why)
@@ -292,13 +315,13 @@ class Origins:
         arguments = _arguments_for(operation, output)
         # A step of Paddle's backward pass may write its result over the gradient that it was given.
         is_opaque = operation.operator.function is None
-        written = [output] if is_opaque else self._floats(operation.written)
+        written = [output] if is_opaque else self.floats(operation.written)
         overwritten = set(map(memory, written))
-        given = self._floats(arguments)
+        given = self.floats(arguments)
         inputs = [each for each in given if memory(each) not in overwritten]
         own = [each for each in operation.state or () if memory(each.tensor) in map(memory, given)]
         spoilt = [*own, *(found for each in inputs for found in self._input(each, site))]
-        case = Case(traits.name, inputs, list(_flat(arguments)), output, value)
+        case = Case(traits.name, inputs, _flat(arguments), output, value)
         if is_opaque and len(inputs) < len(given) and self.latest_gradient is not None:
             spoilt.append(_Input(output, value, self.latest_gradient))
         if operation.phase == BACKWARD:
@@ -375,6 +398,13 @@ class Origins:
         if kind != MASK:
             self._on_birth(birth, operation)
         return birth
+
+
+def _keeps_finite(traits: _Traits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if traits.name not in _SHRINKS_BY:
+        return traits.keeps_finite
+    is_by_number = len(args) == 2 and not kwargs and type(args[1]) in (int, float)
+    return is_by_number and _SHRINKS_BY[traits.name](abs(args[1]))
 
 
 def _inherited(source: _Input, value: str, site: Site) -> Birth:

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
@@ -15,21 +15,25 @@ from typing import Any, TypeVar, cast
 from ...events import (
     BACKWARD,
     FORWARD,
+    NEVER,
     Context,
     Listener,
     ModuleCall,
     Operation,
+    Operator,
     StopProgram,
 )
 from ...nests import leaves
-from ...sources import running_line, running_variables
+from ...sources import running_line
 from . import files, tensors
 from .causes import ARRIVAL, INFINITY, MASK, NAN
 from .evidence import Evidence
 from .history import History
-from .origins import FROM_ANOTHER_RANK, OUT_OF_SIGHT, Birth, Origins, Site
+from .losses import Losses, Scalar
+from .origins import FROM_ANOTHER_RANK, OUT_OF_SIGHT, READS_A_SCALAR, Birth, Origins, Site
 from .replicas import Replicas
 from .steps import Steps
+from .updates import Updates
 from .weights import Weights, arrived
 
 _SECONDS_BETWEEN_STATES = 5
@@ -84,6 +88,14 @@ class Watcher(Listener):
         return Weights(self._tensors, self._origins)
 
     @cached_property
+    def _losses(self) -> Losses:
+        return Losses(self._tensors, self._origins)
+
+    @cached_property
+    def _updates(self) -> Updates:
+        return Updates(self._tensors, self._origins)
+
+    @cached_property
     def _replicas(self) -> Replicas:
         return Replicas(self._tensors, self._prefix)
 
@@ -93,6 +105,19 @@ class Watcher(Listener):
 
     def attached(self) -> None:
         self._write_state()
+
+    def interest(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        interest = self._origins.interest(operator, args, kwargs) if self._watching else NEVER
+        self._operations += interest == NEVER
+        return interest
+
+    def is_eventful(self, result: Any) -> bool:
+        tensors = self._tensors
+        for each in result if isinstance(result, (list, tuple)) else (result,):
+            if (tensor := tensors.floats(each)) is not None and not tensors.is_finite(tensor):
+                return True
+        self._operations += 1
+        return False
 
     def before_operation(self, operation: Operation) -> None:
         if self._watching and operation.operator.writes:
@@ -107,31 +132,18 @@ class Watcher(Listener):
         if origins.faults_written != self._faults_seen:
             self._faults_seen = origins.faults_written
             self._weights.suspect()
-        if operation.operator.name == "local_scalar_dense" and origins.faults_written:
-            loss = self._loss_that_is_read(operation.args[0])
+        if operation.call is None and operation.phase == FORWARD:
+            self._losses.after(operation)
+        if operation.operator.name == READS_A_SCALAR and origins.faults_written:
+            scalar = operation.args[0]
+            read = self._losses.that_is_read(scalar, self.framework.wants_gradient(scalar))
+            loss = read and (read.value, read.birth)
         if loss is not None and not self.framework.loads_data():
             self._found_in_loss(*loss)
 
-    def _loss_that_is_read(self, scalar: Any) -> tuple[str, Birth] | None:
-        """A program may log a loss with `item`, and skip the backward pass or have none."""
-        tensor = self._tensors.floats(scalar)
-        if tensor is None or tensor.shape:
-            return None
-        birth, value = self._origins.noted(tensor), self._origins.value_in(tensor)
-        if not (birth and value and (value == NAN or birth.is_fault)):
-            return None
-        is_trained = value == NAN and self.framework.wants_gradient(scalar)
-        is_loss = is_trained or self._is_named_loss(tensor)
-        return (value, birth) if is_loss else None
-
-    def _is_named_loss(self, tensor: Any) -> bool:
-        """Only its name tells a validation loss from a metric or a norm, whose NaN is harmless."""
-        named = [each for name, each in running_variables().items() if _names_a_loss(name)]
-        memory = self._tensors.memory(tensor)
-        return any(
-            each is not None and not each.shape and self._tensors.memory(each) == memory
-            for each in map(self._tensors.floats, named)
-        )
+    def _check_losses(self) -> None:
+        if loss := self._losses.settle():
+            self._found_in_loss(loss.value, loss.birth)
 
     def _born(self, birth: Birth, operation: Operation) -> None:
         if self._evidence:
@@ -144,6 +156,7 @@ class Watcher(Listener):
     @_while_watching
     def _model_entered(self, call: ModuleCall, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._check_weights()
+        self._check_losses()
         calls = call.model.calls[call.name]
         call.model.calls[call.name] += 1
         self._steps.model_called(calls)
@@ -151,7 +164,7 @@ class Watcher(Listener):
         inputs = [*leaves(args[0] if len(args) == 1 else args, "input"), *leaves(kwargs, "input")]
         if self._evidence:
             self._evidence.keep_batch(self._steps.current, call.label, inputs)
-        if not _is_loss(call):
+        if not (_is_loss(call) or _is_metric(call)):
             self._model_call = calls
             root = call.model.root()
             self._weights.add_model(call.module if root is None else root, call.model.label)
@@ -191,7 +204,8 @@ class Watcher(Listener):
 
     @_while_watching
     def _model_left(self, call: ModuleCall, result: Any) -> None:
-        self._check_outputs(call.label, result, _is_loss(call))
+        if not _is_metric(call):
+            self._check_outputs(call.label, result, _is_loss(call))
         self._check_weights()
 
     @_while_watching
@@ -214,6 +228,7 @@ class Watcher(Listener):
                 continue  # the losses of single elements may yet be masked
             elif birth.is_fault or (birth.cause.kind == ARRIVAL and value == INFINITY):
                 self._found(f"the {name} of {label} holds {value}", birth)
+        self._losses.model_gave(each for _, each in outputs)
 
     def _tensors_in(self, result: Any) -> list[tuple[str, Any]]:
         named = leaves(result, "output")
@@ -228,6 +243,7 @@ class Watcher(Listener):
         if tensor is None:
             return
         self._checked()
+        self._losses.trained_on(tensor)
         if value := self._origins.value_in(tensor):
             site = Site("backward", None, running_line(), FORWARD)
             self._found_in_loss(value, self._origins.birth_of(tensor, value, site))
@@ -240,10 +256,12 @@ class Watcher(Listener):
     @_while_watching
     def backward_ended(self) -> None:
         self._steps.backward_ended()
+        self._losses.backward_ended()
         gradients = self._weights.gradients()
         norms = [self._tensors.norm(each) for each in gradients]
         if norms:
             self._history.at(self._steps.current).gradient_norm = math.hypot(*norms)
+        self._updates.gradients_made(math.hypot(*norms))
         self._spoilt_gradient = None
         for gradient, norm in zip(gradients, norms):
             if not math.isfinite(norm) and (value := self._origins.value_in(gradient)):
@@ -257,6 +275,7 @@ class Watcher(Listener):
 
     @_while_watching
     def optimizer_made(self, optimizer: Any) -> None:
+        self._updates.optimizer_made(optimizer)
         self._steps.optimizer_made()
         self._origins.step = self._steps.current
 
@@ -266,13 +285,16 @@ class Watcher(Listener):
         self._origins.step = self._steps.current
         self._weights.add_optimizer(optimizer)
         if type(optimizer).__module__.partition(".")[0] == self.context.framework:
-            parameters = map(self._tensors.floats, self._tensors.updated_by(optimizer))
-            memories = {self._tensors.memory(each) for each in parameters if each is not None}
-            self._origins.parameters_in_update = memories
+            self._updates.begin(optimizer)
+
+    def skips_update(self, optimizer: Any) -> bool:
+        return not self._watching or self._updates.skips(optimizer)
 
     @_while_watching
     def optimizer_left(self, optimizer: Any) -> None:
-        self._origins.parameters_in_update = self._origins.latest_gradient = None
+        self._origins.latest_gradient = None
+        if self._updates.end(optimizer):
+            self._weights.suspect()
         self._check_weights()
         self._replicas.publish(optimizer, self._steps.current, self.framework.rank())
         self._checked()
@@ -310,6 +332,7 @@ class Watcher(Listener):
     def close(self) -> None:
         with suppress(StopProgram):
             self._check_weights()
+            self._check_losses()
         self._write_state()
 
     def _check_weights(self) -> None:
@@ -333,6 +356,7 @@ class Watcher(Listener):
                 steps=self._steps.begun,
                 operations=self._operations,
                 skipped_steps=self._skipped,
+                undecided=(scalar := self._losses.undecided) and _undecided(scalar),
                 spoilt_weights=dict(self._weights.spoilt_at_start),
                 births=[
                     {"kind": key[0], "value": key[1], "count": count, "why": origins.reasons[key]}
@@ -406,9 +430,20 @@ def _is_loss(call: ModuleCall) -> bool:
     return type(call.module).__name__.endswith("Loss") and call.model.size == 0
 
 
-def _names_a_loss(variable: str) -> bool:
-    """A scaled loss may overflow, which only makes the scaler skip a step."""
-    return "loss" in variable.lower() and "scale" not in variable.lower()
+def _is_metric(call: ModuleCall) -> bool:
+    """One of TorchMetrics, which gives NaN where it is not defined, as for a single sample."""
+    packages = (each.__module__.partition(".")[0] for each in type(call.module).__mro__)
+    return "torchmetrics" in packages
+
+
+def _undecided(scalar: Scalar) -> dict[str, Any]:
+    birth = scalar.birth
+    return {
+        "value": scalar.value,
+        "why": birth.cause.why,
+        "at": scalar.source,
+        **_place(birth.site),
+    }
 
 
 def _place(site: Site) -> dict[str, Any]:
