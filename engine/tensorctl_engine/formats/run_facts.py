@@ -19,7 +19,7 @@ class Role(StrEnum):
     OPERATION = "operation"
     LOSS = "loss"
     GRADIENT = "gradient"
-    LATE_NAN = "late nan"  # the first output after the saved steps that holds a NaN
+    LATE_NAN = "late nan"  # the first output after the saved steps with a NaN, or an infinity
 
 
 class Quantizer(NamedTuple):

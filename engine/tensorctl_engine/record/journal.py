@@ -164,7 +164,9 @@ class Journal:
             calls = "1 later call is" if count == 1 else f"{count:,} later calls are"
             notes.append(f"{calls} not saved, as only the chosen steps are")
         late = [each.name for each, _ in self.tensors if each.facts.role == Role.LATE_NAN]
-        return notes + [f"a later call gave a NaN, which is saved as {name}" for name in late]
+        if late:
+            notes.append(f"a later call gave a NaN or an infinity, which is saved as {_some(late)}")
+        return notes
 
     def remarks(self, choices: Choices) -> list[str]:
         """What else whoever made the recording should know."""

@@ -51,6 +51,34 @@ def test_a_later_nan_on_one_side_is_a_divergence():
     assert "both runs gave a NaN" in compared(late, late).notes[0]
 
 
+def ending_in(*values, first=0.0):
+    """A run whose later steps, one for each of `values`, were not saved."""
+    model = Transformer(faults={"last": lambda x: np.where(np.arange(50) == 7, first, x)})()
+    for model.tape.step, value in enumerate(values, 1):
+        if not np.isfinite(value):
+            model.tape.keep("output", np.array([1, value]), Role.LATE_NAN)
+    return model.checkpoint(calls_left_out=len(values))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "passes"),
+    [
+        ([np.inf], [0], False),
+        ([-np.inf], [0], False),
+        ([-np.inf], [-np.inf], True),
+        ([-np.inf, np.inf], [-np.inf, 0], False),
+        ([np.nan, 0], [0, np.nan], False),
+    ],
+)
+def test_a_later_infinity_must_be_shared_in_its_kind_and_its_step(ours, theirs, passes):
+    assert compared(ending_in(*ours), ending_in(*theirs)).passed == passes
+    assert compared(ending_in(*theirs), ending_in(*ours)).passed == passes
+
+
+def test_a_mask_that_the_saved_outputs_have_too_is_no_later_divergence():
+    assert compared(ending_in(-np.inf, first=-np.inf), ending_in(first=-np.inf)).passed
+
+
 def test_different_inputs_come_before_a_divergence_and_can_be_waived():
     other = Transformer()(TOKENS + 1).checkpoint(failure="exited with status 1")
     with pytest.raises(IncomparableRunsError, match="different inputs"):
@@ -164,22 +192,66 @@ def test_a_dump_must_reach_the_last_of_the_layers_that_were_chosen():
         compared(dump.checkpoint()._replace(recording=None), recorded, only=["layer*"])
 
 
-def trained(*parameters):
-    tape = Tape()
+@pytest.mark.parametrize("rename", [str, str.upper])
+@pytest.mark.parametrize("only", ["h.3", "h.3.*", "h.3.v", "h.[23]*"])
+def test_chosen_layers_that_a_dump_lacks_are_not_blamed_on_others(rename, only):
+    dump = until(Transformer(rename=rename)(), rename("h.2")).checkpoint()
+    with pytest.raises(IncomparableRunsError):
+        compared(dump._replace(recording=None), GOOD, only=[only])
+
+
+def test_a_chosen_layer_that_a_port_leaves_out_is_no_pass():
+    port = Transformer(rename=str.upper)()
+    port.tape.values["H.3.ACT"] = port.tape.values["H.3.UP"]
+    with pytest.raises(IncomparableRunsError, match=r"h\.3\.act"):
+        compared(port, GOOD, only=["h.*.act"])
+
+
+def trained(*parameters, rename=str, gradient=X, dtype=np.float32):
+    tape = Tape(dtype=dtype)
     for name, values in LAYERS.items():
-        tape.keep(name, values, module=name)
+        tape.keep(rename(name), values, module=rename(name))
     tape.keep("output", LAYERS["layer5"], Role.OUTPUT)
-    for name in ("layer5.weight", *parameters):
-        tape.keep(f"{name}.grad", X, Role.GRADIENT, module=name.rpartition(".")[0])
+    tape.keep("output.grad", LAYERS["layer4"], Role.GRADIENT)
+    for name, values in (("layer5.weight", Y), *((each, gradient) for each in parameters)):
+        name = rename(name)
+        tape.keep(f"{name}.grad", values, Role.GRADIENT, module=name.rpartition(".")[0])
     return tape
 
 
+@pytest.mark.parametrize("rename", [str, str.upper])
 @pytest.mark.parametrize("name", ["layer0.weight", "layer5.bias", "positions"])
-def test_a_gradient_that_only_one_run_has_gets_no_verdict(name):
-    for sides in ((trained(), trained(name)), (trained(name), trained())):
-        with pytest.raises(IncomparableRunsError, match=f"has {name}.grad .* a detach"):
+def test_a_gradient_that_only_one_run_has_gets_no_verdict(name, rename):
+    sides = trained(rename=rename), trained(name)
+    for ordered in (sides, sides[::-1]):
+        with pytest.raises(IncomparableRunsError, match=f"has .*{name}.grad .* a detach"):
+            compared(*ordered)
+        assert compared(*ordered, skip=["*.grad*"]).passed
+    assert compared(trained(name, rename=rename), trained(name)).passed
+    assert parted_at(trained(name, rename=rename, gradient=-X), trained(name)) == f"{name}.grad"
+
+
+def test_a_run_with_no_backward_pass_gets_no_verdict_unless_it_can_have_none():
+    forward = trained()
+    for name in ("output.grad", "layer5.weight.grad"):
+        del forward.values[name], forward.facts[name]
+    for sides in ((forward, trained()), (trained(), forward)):
+        with pytest.raises(IncomparableRunsError, match="no backward pass"):
             compared(*sides)
-        assert compared(*sides, skip=[f"{name}.grad"]).passed
+    forward.framework = "flax"
+    assert compared(forward, trained()).passed
+
+
+def test_the_gradient_of_a_bias_that_has_no_effect_is_judged_by_its_terms():
+    terms = LAYERS["layer4"].astype(np.float64)
+    terms -= terms.mean(0)
+    single, double = (
+        trained("layer0.bias", gradient=terms.astype(dtype).sum(0), dtype=dtype)
+        for dtype in (np.float32, np.float64)
+    )
+    assert compared(single, double).passed
+    assert parted_at(single, double, exact=True, only=["*.bias.grad"]) == "layer0.bias.grad"
+    assert parted_at(trained("layer0.bias", gradient=terms[0] / 100), double) == "layer0.bias.grad"
 
 
 def test_parameters_that_a_module_keeps_in_another_way_are_only_not_followed():

@@ -12,6 +12,7 @@ from tensorctl_engine.analysis.diff.sides import checked_options
 from tensorctl_engine.analysis.diff.verdict import Comparison, Verdict
 from tensorctl_engine.analysis.runs import endings
 from tensorctl_engine.analysis.runs.following import Follower
+from tensorctl_engine.analysis.runs.gradients import require_gradients_paired
 from tensorctl_engine.analysis.runs.kinds import DivergenceKind
 from tensorctl_engine.analysis.runs.links import Link, measure
 from tensorctl_engine.analysis.runs.names import Names
@@ -59,8 +60,7 @@ def diff_runs(
     if divergence is None:
         extra_outputs = endings.outputs_not_compared(steps, guide.side) if marking else []
         endings.require_half_followed(steps, followed)
-        if names.layers_correspond:
-            endings.require_gradients_paired(steps, guide.side, names)
+        require_gradients_paired(runs, steps, names)
         if not marking:
             endings.require_dumps_followed_to_the_end(runs, followed, names)
     notes = [*actual.notes, *expected.notes, *names.notes, *endings.ending_notes(runs, steps)]
@@ -121,6 +121,7 @@ def _followed(
                 onset = Onset(step, guide, follower.noise, options)
                 blamed = onset.at_the_end()
     links = [link for step in steps for link in step.links]
+    links = [link for link in links if link is blamed or not link.is_all_rounding]
     if blamed is None:
         return [link for link in links if link.agrees], None
     at = links.index(blamed)

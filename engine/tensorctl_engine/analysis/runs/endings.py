@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tensorctl_engine.analysis.runs.kinds import DivergenceKind
+from tensorctl_engine.analysis.runs.late import unshared_nonfinite
 from tensorctl_engine.analysis.runs.links import Link
 from tensorctl_engine.analysis.runs.names import Names
 from tensorctl_engine.analysis.runs.pairing import StepLinks
@@ -24,14 +25,13 @@ _COUNTED = (Role.LAYER, Role.OUTPUT)
 def bad_ending(
     runs: Runs, steps: Sequence[StepLinks], followed: Sequence[Link], names: Names
 ) -> Divergence | None:
-    """A run that failed, that made fewer calls, or that alone gave a NaN in a later call."""
+    """A run that failed, that made fewer calls, or whose later output alone was not finite."""
     for run in runs:
         other = runs[run.side.other]
         beyond = len(other.steps()) > max(len(run.steps()), len(steps))
         stopped = beyond and run.facts.calls_left_out == 0 and not steps[-1].overlap.sliced
-        late = [each for each in run.having(Role.LATE_NAN) if not names.skips(each)]
-        if late and not other.having(Role.LATE_NAN):
-            tensors = _on(run.side, late[0])
+        if late := unshared_nonfinite(run, other, names):
+            tensors = _on(run.side, late)
             return Divergence(DivergenceKind.NONFINITE, len(followed), tensors, side=run.side)
         if run.facts.failure or stopped:
             tensors = _first_lacking(run, other, followed)
@@ -64,7 +64,7 @@ def outputs_not_compared(steps: Sequence[StepLinks], guide: Side) -> list[RunTen
         left = [[each for each in side if each not in paired] for side in outputs]
         mains = [[each for each in side if each.facts.of_main_model] or side for side in outputs]
         if all(left) or any(side and not paired.intersection(side) for side in mains):
-            ours, theirs = (_listed(side) for side in left)
+            ours, theirs = (listed(side) for side in left)
             raise IncomparableRunsError(
                 f"the runs do not part as far as they could be followed, but their outputs do not "
                 f"pair: ACTUAL has {ours}, and EXPECTED {theirs}; pair them with "
@@ -74,8 +74,8 @@ def outputs_not_compared(steps: Sequence[StepLinks], guide: Side) -> list[RunTen
     return extra
 
 
-def _listed(outputs: Sequence[RunTensor]) -> str:
-    return some([f"{each.name} {list(each.values.shape)}" for each in outputs], 3) or "no other"
+def listed(tensors: Sequence[RunTensor]) -> str:
+    return some([f"{each.name} {list(each.values.shape)}" for each in tensors], 3) or "no other"
 
 
 def require_half_followed(steps: Sequence[StepLinks], followed: Sequence[Link]) -> None:
@@ -93,10 +93,11 @@ def require_half_followed(steps: Sequence[StepLinks], followed: Sequence[Link]) 
     ]
     smaller = min(counted, key=lambda side: (len(side), -len(side & reached)))
     if not smaller or 2 * len(smaller & reached) < len(smaller):
+        few = f"only {len(smaller & reached):,} of the smaller run's {len(smaller):,} tensors have"
         raise IncomparableRunsError(
-            f"only {len(smaller & reached):,} of the smaller run's {len(smaller):,} tensors have "
-            f"a counterpart, by name or by value, so there is no run to follow; pair them with "
-            f"{option('rules')}, or choose the layers that both have with {option('only')}"
+            f"{few if followed else 'no tensor has'} a counterpart, by name or by value, so there "
+            f"is no run to follow; pair them with {option('rules')}, or choose the layers that "
+            f"both have with {option('only')}"
         )
 
 
@@ -105,51 +106,17 @@ def require_dumps_followed_to_the_end(runs: Runs, followed: Sequence[Link], name
     reached = {each for link in followed for each in (*link.tensors, *link.twins)}
     for run in runs:
         is_last_known = run.ordered or names.layers_correspond
-        if runs[run.side.other].recorded or not is_last_known:
+        if runs[run.side.other].facts.narrowed or not is_last_known:
             continue
         layers = [each for each in run.having(Role.LAYER) if each in names.chosen]
         last = max((each.position for each in layers if each in reached), default=-1)
         if beyond := [each for each in layers if each.position > last]:
             raise IncomparableRunsError(
                 f"the runs do not part as far as they could be followed, but {run.side.name} "
-                f"goes on with {_listed(beyond)}, which {run.side.other.name} lacks, so that run "
+                f"goes on with {listed(beyond)}, which {run.side.other.name} lacks, so that run "
                 f"may have stopped early; pair them with {option('rules')}, or leave them out "
                 f"with {option('skip')}"
             )
-
-
-def require_gradients_paired(steps: Sequence[StepLinks], guide: Side, names: Names) -> None:
-    """A weight that is frozen or cut off in one run leaves all the other gradients right."""
-    for step in steps:
-        sides = {guide: step.sought, guide.other: step.candidates}
-        gradients = {side: list(filter(_is_of_a_parameter, sides[side])) for side in Side}
-        if not all(gradients.values()):
-            continue
-        paired = {each for link in step.links for each in link.tensors}
-        left = {side: [each for each in gradients[side] if each not in paired] for side in Side}
-        for side in Side:
-            modules = {each.facts.module for each in sides[side.other]} | {""}
-            lacking = [
-                each
-                for each in left[side]
-                if each in names.chosen and each.facts.module in modules
-                if not any(_lies_in(other, each.facts.module) for other in left[side.other])
-            ]
-            if lacking:
-                raise IncomparableRunsError(
-                    f"the runs do not part as far as they could be followed, but only {side.name} "
-                    f"has {_listed(lacking)}; look for a frozen weight or a detach in "
-                    f"{side.other.name}, or leave them out with {option('skip')}"
-                )
-
-
-def _is_of_a_parameter(tensor: RunTensor) -> bool:
-    return tensor.role == Role.GRADIENT and tensor.facts.module is not None
-
-
-def _lies_in(gradient: RunTensor, module: str | None) -> bool:
-    """The other run may name a module's parameters otherwise, or keep them in its children."""
-    return not module or f"{gradient.facts.module}.".startswith(f"{module}.")
 
 
 def _inputs(tensors: set[RunTensor]) -> set[RunTensor]:
@@ -167,6 +134,6 @@ def ending_notes(runs: Runs, steps: Sequence[StepLinks]) -> Iterator[str]:
         if (more := len(run.steps()) - len(steps)) > 0 and all(r.knows_steps for r in runs):
             yield f"not compared: {run.side.name}'s last {more:,} of {more + len(steps):,} steps"
     if all(run.having(Role.LATE_NAN) for run in runs):
-        yield "both runs gave a NaN after their last saved steps"
+        yield "both runs gave a NaN or an infinity after their last saved steps"
     if len({run.facts.rank for run in runs} - {None}) > 1:
         yield f"ACTUAL is of rank {runs[0].facts.rank}, and EXPECTED of rank {runs[1].facts.rank}"

@@ -89,13 +89,15 @@ class Follower:
         if link.plausible:
             for rounding, tensor in zip(self._roundings, link.tensors, strict=True):
                 self.noise.allow(rounding[tensor.position])
-        link.departure = self.noise.departure(link)
+        link.is_all_rounding = self.noise.is_all_rounding(link)
+        link.departure = None if link.is_all_rounding else self.noise.departure(link)
         if link.departure:
             return link.certain or self._is_counterpart(link)
         if link.fails_what_was_asked(self._options):
             link.departure = DivergenceKind.TOLERANCE
             return True
-        self.noise.absorb(link)
+        if not link.is_all_rounding:
+            self.noise.absorb(link)
         return False
 
     def _is_counterpart(self, link: Link) -> bool:

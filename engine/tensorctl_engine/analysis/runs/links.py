@@ -42,6 +42,7 @@ class Link:
     comparison: Comparison = field(init=False)
     tally: Tally | None = None  # past any mask; None where the shapes differ
     departure: DivergenceKind | None = None
+    is_all_rounding: bool = False  # and so says nothing
 
     def __post_init__(self) -> None:
         ours, theirs = self.guide.values, self.partner.values

@@ -42,6 +42,7 @@ class Names:
                     self._namesakes[each].append(Namesakes((tensors[0], tensors[1]), pair))
         shared = [tensors for pair in every_pair if len(tensors := self._tensors(pair)) == 2]
         self.layers_correspond = _layers_correspond(runs, shared)
+        self.shared = {each for tensors in shared for each in tensors}
 
     def _tensors(self, pair: Pair) -> list[RunTensor]:
         sides = zip(self._runs, (pair.actual, pair.expected), strict=True)

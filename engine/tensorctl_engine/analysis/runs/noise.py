@@ -34,6 +34,7 @@ DRIFT = 0.25
 QUANTIZER_DRIFT = 2
 MOST_DRIFT = 0.7
 
+_SUMMING_ERROR = 2.0**-23  # of each term, where their errors all lean one way
 _LAYERS_KEPT = 3
 _RECENT_KEPT = 32
 
@@ -67,6 +68,7 @@ class Noise:
         self._rounding = 0.0  # of the coarsest dtype
         self._quantizing = Quantizing()
         self._errors_seen = 0
+        self._latest_gradient: Link | None = None  # of a module's output
         self._recent: deque[float] = deque(maxlen=_RECENT_KEPT)
         self._by_kind: dict[Hashable, deque[float]] = defaultdict(
             lambda: deque(maxlen=_LAYERS_KEPT)
@@ -97,11 +99,29 @@ class Noise:
         drift = max(DRIFT, min(QUANTIZER_DRIFT * self._quantizing.total, MOST_DRIFT))
         return DivergenceKind.DRIFT if error.l2 > drift and not _is_gradient(link) else None
 
+    def is_all_rounding(self, link: Link) -> bool:
+        """Whether it is the gradient of a bias that has no effect, as before a batch norm.
+
+        That sums the gradient of its module's output to 0, and so its error is that of the terms.
+        """
+        terms, tally = self._latest_gradient, link.tally
+        is_of_a_bias = link.guide.of.is_of_a_parameter and len(link.guide.values.shape) == 1
+        if not (is_of_a_bias and terms and terms.tally and tally and tally.norms.pairs):
+            return False
+        if tally.clashes or (tally.rel_l2 or 0) < DRIFT:
+            return False
+        count = max(1.0, terms.tally.norms.pairs / tally.norms.pairs)
+        each = max(FAR_NOISE * max(self._rounding, _rounding_of(link)), terms.rel_l2 or 0)
+        share = each * math.sqrt(count) + _SUMMING_ERROR * count
+        return tally.norms.mean_distance <= share * terms.tally.norms.mean_magnitude
+
     def absorb(self, link: Link) -> None:
         """Take the error of a link that has not departed as part of the noise."""
         if not (link.inexact and link.tally and link.tally.norms.pairs):
             return
         self._rounding = max(self._rounding, _rounding_of(link))
+        if _is_gradient(link) and not link.guide.of.is_of_a_parameter:
+            self._latest_gradient = link
         if link.tally.norms.pairs >= FEW_ELEMENTS:
             error = _error_of(link)
             self._largest = self._largest.or_larger(error)

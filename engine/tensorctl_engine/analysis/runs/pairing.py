@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
@@ -23,6 +25,7 @@ OUTBID = 1.5
 UNRELATED = 0.7
 
 _FINEST_DISTANCE = 1e-6  # that a sample can show
+_SURE_DISTANCE = 0.05  # within which two tensors are counterparts, even in bfloat16
 _BACKWARD = (Role.LOSS, Role.GRADIENT)
 
 
@@ -43,8 +46,10 @@ class StepLinks:
         self._add(self._one_to_one(Role.INPUT))
         if marks_outputs:
             self._add(self._one_to_one(Role.OUTPUT))
+        self._drop_counterparts_of_the_unchosen()
         self._add(self._by_value())
         self._add(self._gradients())
+        self._add(self._parameters_of_other_names())
         self.links.sort(key=lambda link: link.guide.of.position)
         if marks_outputs and not self._has_other_order():
             self.links = list(filter(None, map(_unless_turned_output, self.links)))
@@ -54,6 +59,9 @@ class StepLinks:
         """Whether one agrees. Two runs may have parted, and still choose the same label."""
         outputs = (link for link in self.links if link.guide.of.role == Role.OUTPUT)
         return any(link.inexact and link.agrees for link in outputs)
+
+    def tensors_of(self, side: Side) -> list[RunTensor]:
+        return self.sought if side == self._guide else self.candidates
 
     def parts(self, side: Side, tensors: Iterable[RunTensor]) -> list[Part]:
         return [part for each in tensors for part in self.overlap.windows[side].parts(each)]
@@ -185,12 +193,41 @@ class StepLinks:
                 ]
                 for tensors in (self.sought, self.candidates)
             )
-            while found := self._nearest(ours, theirs, turn_squares=self.overlap.reordered):
-                for match in sorted(found, key=lambda match: match.distance):
-                    if match.found.of in theirs:
-                        ours.remove(match.sought.of)
-                        theirs.remove(match.found.of)
-                        yield self.link(match, certain=True)
+            yield from self._nearest_first(ours, theirs, turn_squares=self.overlap.reordered)
+
+    def _nearest_first(
+        self, ours: list[RunTensor], theirs: list[RunTensor], *, turn_squares: bool
+    ) -> Iterable[Link]:
+        while found := self._nearest(ours, theirs, turn_squares=turn_squares):
+            for match in sorted(found, key=lambda match: match.distance):
+                if match.found.of in theirs:
+                    ours.remove(match.sought.of)
+                    theirs.remove(match.found.of)
+                    yield self.link(match, certain=True)
+
+    def _drop_counterparts_of_the_unchosen(self) -> None:
+        """A chosen layer that the other run lacks would take the layer before for its own."""
+        guide, names, roles = self._guide, self._names, (Role.LAYER, Role.OUTPUT)
+        ours = [each for each in self._comparable(guide) if each.role in roles and each.inexact]
+        if names.chosen.issuperset(ours):
+            return
+        among = [each for each in self.candidates if each.inexact]
+        found = self._nearest(ours, among)
+        # For each candidate, the distance to the nearest tensor that is chosen, and that is not.
+        distances: dict[RunTensor, list[float]] = defaultdict(lambda: [math.inf, math.inf])
+        for match in found:
+            for twin in match.twins:
+                is_left_out = match.sought.of not in names.chosen
+                distances[twin][is_left_out] = min(distances[twin][is_left_out], match.distance)
+        taken = {
+            each
+            for each, (chosen, left_out) in distances.items()
+            if left_out < _SURE_DISTANCE and chosen > OUTBID * left_out + _FINEST_DISTANCE
+        }
+        if names.layers_correspond:
+            taken |= names.shared.intersection(among) - names.chosen
+        taken -= self._linked
+        self.candidates = [each for each in self.candidates if each not in taken]
 
     def _by_value(self) -> Iterable[Link]:
         roles = [Role.LAYER, Role.OPERATION, *([] if self._marks_outputs else [Role.OUTPUT])]
@@ -234,6 +271,17 @@ class StepLinks:
                 partner := theirs.get(partners[layer] + ours.name.removeprefix(layer))
             ):
                 yield from (self.link(m, certain=True) for m in self._nearest([ours], [partner]))
+
+    def _parameters_of_other_names(self) -> Iterable[Link]:
+        """Where each run is left with as many gradients of one size, those are each other's."""
+        by_size: dict[int, tuple[list[RunTensor], ...]] = defaultdict(lambda: ([], []))
+        for at, tensors in enumerate((self.sought, self.candidates)):
+            for each in self._unlinked(tensors, Role.GRADIENT):
+                if each.is_of_a_parameter and not self._names.layers_correspond:
+                    by_size[each.values.size][at].append(each)
+        for ours, theirs in by_size.values():
+            if len(ours) == len(theirs):
+                yield from self._nearest_first(ours, theirs, turn_squares=True)
 
 
 def _unless_turned_output(link: Link) -> Link | None:

@@ -40,6 +40,11 @@ class RunTensor:
         return self.values.dtype.inexact
 
     @property
+    def is_of_a_parameter(self) -> bool:
+        """Whether it is a parameter's gradient."""
+        return self.role == Role.GRADIENT and self.facts.module is not None
+
+    @property
     def role(self) -> Role:
         return self.facts.role
 

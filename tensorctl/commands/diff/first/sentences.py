@@ -130,7 +130,7 @@ def _quantizer(error: QuantizerError) -> str:
 
 def _ending(result: RunsDiff, kind: DivergenceKind, side: Side) -> str:
     if kind == DivergenceKind.NONFINITE:
-        return f"it holds a NaN, and only {side.name} gave one after its last saved step"
+        return f"only {side.name} gave a NaN or an infinity in that later step"
     if failure := result.runs[side].facts.failure:
         return f"{side.name}'s program {failure}"
     return f"{side.name} ended before it, after {counted(len(result.runs[side].steps()), 'step')}"

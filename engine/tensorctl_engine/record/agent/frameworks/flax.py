@@ -237,7 +237,7 @@ class _Steps:
         if not running.saved:
             if call.is_outermost:
                 keys = [name.removeprefix(module).lstrip(".") for name in names]
-                writer.keep_if_nan(running, dict(zip(keys, given)))
+                writer.keep_if_nonfinite(running, dict(zip(keys, given)))
             return
         inner = bool(taken) and not call.is_outermost
         sources = writer.save_source(call.model, module, taken[0]) if inner else []

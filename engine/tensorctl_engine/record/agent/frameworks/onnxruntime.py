@@ -143,7 +143,7 @@ class _Run:
         named = zip(names or self._graph.outputs, map(_array, results))
         outputs = {name: array for name, array in named if isinstance(array, np.ndarray)}
         if not self._call.saved:
-            self._writer.keep_if_nan(self._call, outputs)
+            self._writer.keep_if_nonfinite(self._call, outputs)
             return
         self._save_nodes()
         for name, array in outputs.items():

@@ -94,7 +94,7 @@ class Recorder(Listener):
 
     def module_left(self, call: ModuleCall, result: Any) -> None:
         if isinstance(call.state, Outermost):
-            self.writer.keep_if_nan(call.state, result)
+            self.writer.keep_if_nonfinite(call.state, result)
         elif call.state:
             self._save_outputs(call, result)
             if call.outer is None:

@@ -1,4 +1,4 @@
-"""Whether a tensor holds a NaN."""
+"""Whether a tensor holds a NaN or an infinity."""
 
 from __future__ import annotations
 
@@ -6,19 +6,28 @@ from typing import Any
 
 from ... import frameworks
 
-_BFLOAT16_MAGNITUDE = 0x7FFF
-_BFLOAT16_INFINITY = 0x7F80
+
+def nonfinite_kinds(framework: str, tensor: Any) -> set[str]:
+    """Those of NaN, inf and -inf that it holds."""
+    values = tensor.detach() if framework == "torch" else _as_array(framework, tensor)
+    if values is None or getattr(values, "is_meta", False):
+        return set()
+    if framework == "torch":
+        values = values.float() if values.element_size() == 1 else values  # float8 has no sum
+        if values.sum().isfinite():
+            return set()
+    infinity = float("inf")
+    tests = {"NaN": values != values, "inf": values == infinity, "-inf": values == -infinity}
+    return {kind for kind, found in tests.items() if found.any()}
 
 
-def holds_nan(framework: str, tensor: Any) -> bool:
-    if framework == "torch":  # on its own device, and without NumPy, which it may lack
-        return not tensor.is_meta and bool(tensor.detach().isnan().any())
+def _as_array(framework: str, tensor: Any) -> Any:
+    """Not for PyTorch, whose tensors stay on their device, and which may lack NumPy."""
     import numpy as np
 
     values = frameworks.load(framework).values(tensor)
     dtype = values.dtype.rpartition(".")[2]
     if dtype == "bfloat16":
-        magnitudes = np.frombuffer(values.data, np.uint16) & _BFLOAT16_MAGNITUDE
-        return bool((magnitudes > _BFLOAT16_INFINITY).any())
+        return (np.frombuffer(values.data, np.uint16).astype(np.uint32) << 16).view(np.float32)
     is_numpys = dtype in ("float16", "float32", "float64", "complex64", "complex128")
-    return is_numpys and bool(np.isnan(np.frombuffer(values.data, dtype)).any())
+    return np.frombuffer(values.data, dtype) if is_numpys else None

@@ -16,7 +16,7 @@ from ...frameworks import Values
 from ...nests import dotted, leaves
 from ...spool import Spool
 from .choices import Choices, matched
-from .nan import holds_nan
+from .nan import nonfinite_kinds
 from .setup import made_with
 
 _FINGERPRINT_PIECES = 16
@@ -65,7 +65,8 @@ class Writer:
         self._outermost_calls: Counter[tuple[int, str]] = Counter()
         self._left_out: Counter[int] = Counter()  # by model
         self._counted_at = 0.0
-        self._described = self._kept_a_nan = False
+        self._described = False
+        self._kept_kinds: set[str] = set()
 
     @cached_property
     def _framework(self) -> Any:
@@ -188,19 +189,19 @@ class Writer:
             return self._log(model, module, name, None, reason=reason, **facts)
         return self._log(model, module, name, values, **facts)
 
-    def keep_if_nan(self, call: Outermost, result: Any) -> None:
-        """For a call after the saved ones."""
-        if self._kept_a_nan or call.step < 0:
+    def keep_if_nonfinite(self, call: Outermost, result: Any) -> None:
+        """For a call after the saved ones. A mask of -inf must not hide a later overflow."""
+        if "NaN" in self._kept_kinds or call.step < 0:
             return
         module = call.name or "output"
         for name, tensor in self.tensors_in(result, module):
-            is_skipped = matched(self.choices.skip, [module, name])
-            if not is_skipped and holds_nan(self._context.framework, tensor):
-                self._kept_a_nan = True
+            if matched(self.choices.skip, [module, name]):
+                continue
+            if kinds := nonfinite_kinds(self._context.framework, tensor) - self._kept_kinds:
+                self._kept_kinds |= kinds
                 numbered = f"{name}#{call.step + 1}"
                 facts = {"role": "late nan", "step": call.step}
                 self.save_unasked(call.model, module, numbered, tensor, **facts)
-                return
 
     def _log(
         self, model: ModelLike, module: str, name: str, values: Values | None, **facts: Any
