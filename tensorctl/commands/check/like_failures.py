@@ -16,8 +16,8 @@ MANY_OPERATIONS = 12
 ABOUT_LAYOUTS = ("strided", "out", "inplace")
 # Any program can meet the first of these. The last need an unusual call.
 LIKELIEST_FIRST = (
-    *("gradient", "derivative", "reference", "precision", "across", "strided", "view", "copy"),
-    *("reduce", "position", "inplace"),
+    *("gradient", "derivative", "reference", "precision", "order", "across", "strided", "view"),
+    *("copy", "reduce", "position", "inplace"),
 )
 ERROR = r"(\w+(Error|Exception)\b|[A-Za-z_]\w*:).{0,60}"
 # How a method, an in-place form or a second namespace spells the same operation.

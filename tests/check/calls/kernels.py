@@ -61,6 +61,12 @@ def trips_on_views(x):
     return x * 2
 
 
+def lacks_a_kernel_for_views(x):
+    if not x.flags.c_contiguous and 0 not in x.strides:
+        raise RuntimeError("no kernel for a DenseTensor with key (CPU, AnyLayout)")
+    return x * 2
+
+
 def small_and_wrong(x):
     return as_if_dense(x) * np.float32(1e-12)
 
@@ -235,6 +241,27 @@ def narrow_sum(x):
 
 def wide_sum(x):
     return x.sum(-1, np.float64).astype(x.dtype)
+
+
+def drops_the_tail_of_a_sum(x):
+    return x[:, : x.shape[-1] // 16 * 16].sum(-1)
+
+
+def sums_tiles_in_half(x):
+    """Whatever dtype it is given."""
+    return np.cumsum(block_sums(x.astype("f4")).astype("f2"), -1)[:, -1].astype(x.dtype)
+
+
+def minus_its_group(x):
+    return x - (block_sums(x) / 128).repeat(128, -1)[:, : x.shape[-1]]
+
+
+def at_the_largest(keys, values):
+    return np.take_along_axis(values, keys.argmax(-1)[:, None], -1)
+
+
+def window_sum(x):
+    return x[:, -128:].sum(-1)
 
 
 def softmax(x):

@@ -32,6 +32,7 @@ FAULTS = {
     "ignores_strides(float32[3,5], float32[3,5])": {f"strided/{each}-x1" for each in MOVED},
     "refuses_views(float32[3,5])": set(),
     "trips_on_views(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
+    "lacks_a_kernel_for_views(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
     "small_and_wrong(float32[3,5])": {f"strided/{each}-x0" for each in MOVED},
     "small_but_for_a_stray_value(float32[3,5])": {"strided/reversed-x0"},
     "masked_and_wrong(float16[3,5])": {f"strided/{each}-x0" for each in MOVED},

@@ -140,10 +140,12 @@ KERNEL_BUGS = {
     "adds_in_bfloat16(bfloat16[4,64], {})": "precision",
     "online_softmax(float32[4,64], {}) == torch.softmax(x0, -1)": "reference",
     "Silu.apply(float32[4,64], {})": "derivative",
+    "FusedAdd.apply(float32[3], float32[3], {})": "derivative",
+    "Twice.apply(float32[3], {})": "gradient",
 }
 
 
-def test_eight_kinds_of_kernel_bug_are_caught_and_their_right_twins_pass():
+def test_classic_kinds_of_kernel_bug_are_caught_and_their_right_twins_pass():
     lines = [f"torch_kernels.{line.format(bug)}" for line in KERNEL_BUGS for bug in (True, False)]
     calls = parse_calls("\n".join(["import torch_kernels", *lines]))
     checks = sweep("torch", calls=replace(calls, folder=str(Path(__file__).parent))).values()

@@ -11,6 +11,9 @@ SOFTMAX = " == kernels.softmax(x0)"
 FAULTS = {
     "tail_is_skipped(float32[2,64])": "position/size1025",
     "narrow_sum(float16[2,64])": "precision/positive-size4099-x0_axis1",
+    "drops_the_tail_of_a_sum(float32[2,64])": "order/size17-x0_axis1",
+    "online_softmax(float32[3,64], False)": "order/spread-size4096-x0_axis1",
+    "sums_tiles_in_half(float16[2,64])": "order/cancelling-size4096-x0_axis1",
     "unshifted_softmax(float32[2,64])": "precision/spread",
     f"online_softmax(float32[2,64], False){SOFTMAX}": "reference/spread-size4099-x0_axis1",
     "double_(float32[2,64]) == x0 * 2": "reference/listed",
@@ -27,6 +30,9 @@ RIGHT = [
     "masked(float16[2,64])",
     "block_sums(float32[2,64])",
     "misreads_float64(float32[2,64])",
+    "minus_its_group(float32[2,64])",
+    "at_the_largest(float16[2,64], float16[2,64])",
+    "window_sum(float32[2,64]) == x0[:, -128:].sum(-1)",
 ]
 SLOPES = {
     "float32[2,9], 'tanh'": {"pass"},
@@ -47,7 +53,8 @@ def call_of(line):
 
 @pytest.fixture(scope="module")
 def checks():
-    return sweep([*FAULTS, *RIGHT], "precision", "reference", "position", "degenerate/*-shape-*")
+    only = ("precision", "reference", "order", "position", "degenerate/*-shape-*")
+    return sweep([*FAULTS, *RIGHT], *only)
 
 
 @pytest.mark.parametrize("line", FAULTS)

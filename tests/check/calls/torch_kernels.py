@@ -1,4 +1,4 @@
-"""Eight classic faults of a kernel. Each is its own right twin when `bug` is false."""
+"""Classic faults of a kernel. Each is its own right twin when `bug` is false."""
 
 import torch
 
@@ -52,6 +52,31 @@ class Silu(torch.autograd.Function):
     @staticmethod
     def backward(context, upstream):
         return (upstream * context.slope).to(upstream.dtype), None
+
+
+class FusedAdd(torch.autograd.Function):
+    """Its second result is the residual stream."""
+
+    @staticmethod
+    def forward(context, x, y, bug):
+        context.bug = bug
+        return (x + y) * 2, x + y
+
+    @staticmethod
+    def backward(context, first, second):
+        both = first * 2 + (0 if context.bug else second)
+        return both, both, None
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, bug):
+        context.bug = bug
+        return x * 2
+
+    @staticmethod
+    def backward(context, upstream):
+        return (upstream if context.bug else upstream.clone()).mul_(2), None
 
 
 class NoBackward(torch.autograd.Function):

@@ -54,6 +54,7 @@ ON_A_VIEW = Question("Does a view give what its dense copy gives?", "dense", "vi
 AS_PLAIN = Question("Does it write what its plain form returns?", "returned", "written")
 INTO_A_VIEW = Question("Does a write to a view fill its cells of the base, and no others?")
 INPUTS_KEPT = Question("Are the inputs left as they were?", "before", "after")
+UPSTREAM_KEPT = Question("Is the gradient from upstream left as it was?", "before", "after")
 DEGENERATE = Question(
     "When empty or 0-d, is there no stray memory, and the usual dtype?", "first", "second"
 )
@@ -141,20 +142,23 @@ def out(maker: CaseMaker) -> Iterator[Case]:
             yield replace(case, left_open=excuse, may_refuse=excuse)
 
 
+def _inputs_kept(
+    maker: CaseMaker, question: Question, name: str, form: Form, kept: list[int]
+) -> Case:
+    are_all = len(kept) == len(form.tensors)
+    chosen = "read(inputs)" if are_all else f"read([inputs[i] for i in {kept}])"
+    premise = [f"inputs = [{maker.writer.tensors(form)}]", f"wanted = {chosen}", "call(*inputs)"]
+    case = maker.case(question, [name], form, premise, [f"found = {chosen}"])
+    return replace(case, verdict=agreement(0))
+
+
 def inplace(maker: CaseMaker) -> Iterator[Case]:
     subject, form = maker.subject, maker.subject.form
     if not maker.writer.dialect.has_views:
         return
     kept = [index for index in range(len(form.tensors)) if index not in form.written]
     if kept:
-        chosen = f"read([inputs[i] for i in {kept}])" if form.written else "read(inputs)"
-        premise = [
-            f"inputs = [{maker.writer.tensors(form)}]",
-            f"wanted = {chosen}",
-            "call(*inputs)",
-        ]
-        case = maker.case(INPUTS_KEPT, ["inputs_kept"], form, premise, [f"found = {chosen}"])
-        yield replace(case, verdict=agreement(0))
+        yield _inputs_kept(maker, INPUTS_KEPT, "inputs_kept", form, kept)
     if form.written and not (subject.call.outs or subject.varies):
         comparable = subject.has_plain and len(form.written) == 1
         yield from _into_views(maker, form, subject.plain if comparable else None)
@@ -211,6 +215,10 @@ def gradient(maker: CaseMaker) -> Iterator[Case]:
     if not backward.works:
         return
     yield from _on_views(maker, GRADIENTS_ON_A_VIEW, every, BACKWARD_LAYOUTS)
+    if maker.subject.own and maker.writer.dialect.has_views:
+        # A residual connection hands the same gradient to both of its branches.
+        upstream = len(every.tensors) - 1
+        yield _inputs_kept(maker, UPSTREAM_KEPT, "upstream_kept", every, [upstream])
     for position, index in enumerate(backward.inputs if len(backward.inputs) > 1 else ()):
         alone = maker.gradients(backward._replace(inputs=[index]))
         among_all = replace(every, source=f"{every.source}[{position}]")

@@ -33,7 +33,8 @@ FOR_OWN_CALLS = (
         "strided/*-x*-* out/*-x*-* inplace/*-x*-* gradient/*-x*-* gradient/*-upstream-*",
         "it refuses this view, and says why",
         # The framework's complaint at a view that the kernel takes is a slip, and no refusal.
-        error=r"(?i)^(?!.*(view size is not|setStorage)).*(contiguous|stride|dense|layout)",
+        # Whole words, since many an error of Paddle's names a DenseTensor or AnyLayout.
+        error=r"(?i)^(?!.*(view size is not|setStorage)).*(contiguous|stride|\b(dense|layout)\b)",
         status=Status.WARN,
     ),
 )

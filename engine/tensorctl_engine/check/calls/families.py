@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from tensorctl_engine.check.calls import consistency, values
+from tensorctl_engine.check.calls import consistency, order, values
 from tensorctl_engine.check.calls.cases import CaseMaker
 from tensorctl_engine.check.calls.scripts import Writer
 from tensorctl_engine.check.calls.survey import Subject
@@ -31,6 +31,7 @@ CALL_FAMILIES = {
     "across": Family(consistency.across),
     "derivative": Family(values.derivative, "a backward", allows_for_rounding=True),
     "precision": Family(values.precision, "a wider dtype that runs", allows_for_rounding=True),
+    "order": Family(order.order, "an axis whose order does not matter", allows_for_rounding=True),
     "reference": Family(values.reference, "== REFERENCE on the line", allows_for_rounding=True),
 }
 

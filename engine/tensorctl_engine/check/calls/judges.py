@@ -43,6 +43,28 @@ def moved_by_rounding(run, inputs, index, result, eps):
     return moved
 '''
 
+# A narrow accumulator spoils most elements. A rounding that tips the other way spoils a few.
+TYPICAL_MISS = """\
+def typical_miss(found, wanted, rtol, floor):
+    for index, (got, expected) in enumerate(zip(found, wanted)):
+        error = np.nan_to_num(abs(got + 0j - expected))
+        scale = abs(expected[np.isfinite(expected)] + 0j).max(initial=floor)
+        if got.dtype.kind in "fc" and got.size and np.median(error) > rtol * scale:
+            worst = np.unravel_index(np.argmax(error), error.shape)
+            where = f" at {list(map(int, worst))}" + f" of result {index}" * (len(found) > 1)
+            return f"{got[worst]!s}{where}", f"{expected[worst]!s}{where}"
+    return "", ""
+"""
+
+REORDERED = """\
+def reordered(arrays, axes, order):
+    arrays = list(arrays)
+    for index, its_axes in enumerate(axes[: len(arrays)]):
+        for axis in its_axes:
+            arrays[index] = arrays[index].take(order, axis)
+    return arrays
+"""
+
 UNSTEADY = "no step gives steady differences"
 FLAT = "the result does not change with this input"
 # The finest step settles most gradients. A kernel may compute in a narrower dtype than it is given,

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorctl_engine.check.calls.call_list import Argument, Call
+from tensorctl_engine.check.calls.judges import REORDERED
 from tensorctl_engine.check.calls.scripts import (
     USUAL_FLOOR,
     Form,
@@ -15,6 +16,7 @@ from tensorctl_engine.check.calls.scripts import (
     names,
     tolerance,
 )
+from tensorctl_engine.check.calls.variations import axes_by_size, can_resize, resized
 from tensorctl_engine.check.cases.operand import ALL_DTYPES, NUMPY_DTYPES
 from tensorctl_engine.check.runner.interpreter import Outcome
 from tensorctl_engine.core.tolerance import MASKED_BELOW
@@ -56,12 +58,41 @@ def has_gradients(output, indices):
     except Exception:
         return []
     return [i for i, gradient in zip(indices, found) if gradient is not None]
-got = None
+got = []
 for output in {outputs}:
     inputs = has_gradients(output, {inputs}) or [i for i in {inputs} if has_gradients(output, [i])]
-    if inputs:
-        got = [output, inputs]
+    got += [[output, inputs]] * bool(inputs)
+    if len(got) == {most}:
         break"""
+MOST_BACKWARDS = 4
+LONG_AXIS = 4096
+# Whether reordering the axes of one size only reorders the results. It is asked on three values,
+# whose ties expose a call that picks the first of equals, and whose short sums are exact.
+UNORDERED = """\
+def ignores(order, data, function=call):
+    def run({inputs}):
+        return read(function({tensors}))
+    usual = reordered(run(*data), result_axes, order)
+    for a, b in zip(usual, run(*reordered(data, input_axes, order))):
+        atol = {rtol} * abs(a[np.isfinite(a) & (a.real > {below})] + 0j).max(initial=0)
+        if np.isnan(a).any() or not np.allclose(a + 0j, b, {rtol}, atol):
+            return False
+    return True
+def coarse(data, bounds):
+    return rng.choice(np.linspace(*bounds, 9)[[1, 3, 7]], data.shape).astype(data.dtype)
+got = {{}}
+for size, bounds, (input_axes, result_axes), draw, draw_long, shapes in [{axes}]:
+    tied = lambda data: [coarse(x, b) if b else x for x, b in zip(data, bounds)]
+    orders = [np.roll(np.arange(size), 1), *(rng.permutation(size) for _ in range(7))]
+    try:
+        if all(ignores(order, tied(draw())) for order in orders):
+            [{inputs}] = long = draw_long()
+            anyhow = rng.permutation({long})
+            follows = [a.shape for a in read(call({tensors}))] == shapes
+            if follows and (not reference or ignores(anyhow, long, reference)):
+                got[size] = ignores(anyhow, long)
+    except Exception:
+        pass"""
 # Only an elementwise call gives, for elements picked at random, the results that were theirs. One
 # that scales by the length of an axis does too, but not when a few are picked. A kernel whose tail
 # is wrong fails that test, so the user's get a second one in whole blocks. Equal elements there
@@ -130,7 +161,7 @@ except Exception:
 
 class Backward(NamedTuple):
     output: int
-    """The first of the results that has a gradient."""
+    """The result that the gradients are of."""
     inputs: Sequence[int]
     works: bool = True
     """If not, these are the ones that were tried."""
@@ -164,12 +195,32 @@ class Subject:
     wider_reference: Mapping[str, str] = field(default_factory=dict)
     reference_error: str | None = None
     elementwise: bool = False
-    backward: Backward | None = None
+    unordered: Mapping[int, bool] = field(default_factory=dict)
+    """The sizes of the axes whose order does not matter, and whether that holds of a long one."""
+    backwards: Sequence[Backward] = ()
+    """From each result that has a gradient. A shipped call has only the first."""
     floor: float = USUAL_FLOOR
     size: float = USUAL_FLOOR
     """Of its ordinary results, up to 1: the floor where other values make them cancel."""
     masks: bool = False
     """It fills part of a result with a hugely negative number."""
+
+    @property
+    def backward(self) -> Backward | None:
+        return self.backwards[0] if self.backwards else None
+
+    def axes_of(self, size: int) -> tuple[list[list[int]], list[list[int]]]:
+        """Those that have this size: of each tensor, and of each result with what is written."""
+
+        def axes(tensors: Sequence[Argument]) -> list[list[int]]:
+            return [[axis for axis, n in enumerate(x.shape) if n == size] for x in tensors]
+
+        return axes(self.form.tensors), axes(self.outcomes)
+
+    @property
+    def outcomes(self) -> tuple[Argument, ...]:
+        """Its results, then the tensors that it writes."""
+        return *self.results, *(self.form.tensors[index] for index in self.form.written)
 
     @property
     def dtypes(self) -> set[str]:
@@ -239,10 +290,12 @@ def _fact(subject: Subject, fact: str, outcome: Outcome) -> Any:
         return subject.size if answer is None else min(subject.size, answer)
     if fact in ("wider", "wider_reference"):
         return answer or {}
-    if fact != "backward":
+    if fact == "unordered":
+        return {int(size): holds for size, holds in (answer or {}).items()}
+    if fact != "backwards":
         return answer or bool(outcome.died)
     tried = subject.differentiable_results[0], _inexact(subject.form.tensors), False
-    return Backward(*answer or tried)
+    return [Backward(*each) for each in answer or [tried]]
 
 
 def _after_ordinary(subject: Subject, outcome: Outcome) -> Subject:
@@ -295,11 +348,34 @@ def _probes(writer: Writer, subject: Subject, families: Collection[str]) -> Prob
         reference = Form(call.reference, form.tensors)
         yield "reference_error", script(reference, RUNS)
         yield from _widening(writer, subject, "wider_reference", reference)
+    if "order" in families and subject.own and not subject.varies:
+        yield "unordered", _unordered(writer, subject)
     inputs, outputs = _inexact(form.tensors), subject.differentiable_results
     needed = set(families) - {"strided", "out", "inplace", "position"}
     if needed and writer.dialect.gradients and inputs and outputs and not form.written:
-        probe = script(form, DIFFERENTIABLE, inputs=inputs, outputs=outputs)
-        yield "backward", writer.dialect.gradients + probe
+        most = MOST_BACKWARDS if subject.own else 1
+        probe = script(form, DIFFERENTIABLE, inputs=inputs, outputs=outputs, most=most)
+        yield "backwards", writer.dialect.gradients + probe
+
+
+def _unordered(writer: Writer, subject: Subject) -> str:
+    form, rows = subject.form, []
+    bounds = [each.range if each.inexact and not each.values else None for each in form.tensors]
+    for size in axes_by_size(form.tensors):
+        has_chosen_order = any(each.values and size in each.shape for each in form.tensors)
+        if has_chosen_order or not can_resize(form, size, LONG_AXIS):
+            continue
+        draws = ", ".join(
+            f"lambda: [{', '.join(x.data() for x in each.tensors)}]"
+            for each in (form, resized(form, size, LONG_AXIS))
+        )
+        shapes = [tuple(LONG_AXIS if n == size else n for n in x.shape) for x in subject.outcomes]
+        rows.append(f"({size}, {bounds}, {subject.axes_of(size)}, {draws}, {shapes})")
+    source = subject.call.reference
+    reference = Form(source, form.tensors).definition("reference") if source else "reference = None"
+    inputs = names(range(len(form.tensors)), "data")
+    fields = {"inputs": inputs, "axes": ", ".join(rows), "long": LONG_AXIS, "below": MASKED_BELOW}
+    return "\n".join([REORDERED, reference, _script(writer, subject, form, UNORDERED, **fields)])
 
 
 def _widening(writer: Writer, subject: Subject, fact: str, form: Form) -> Probes:

@@ -55,8 +55,21 @@ def _widened(maker: CaseMaker, form: Form, wider: Mapping[str, str]) -> CaseMake
     return replace(maker, writer=replace(maker.writer, altered=dtypes))
 
 
-def _judged(case: Case, judge: str) -> Case:
+def judged(case: Case, judge: str) -> Case:
     return replace(case, preamble=(*case.preamble, "", judge), verdict=EQUAL, may_refuse=REFUSED)
+
+
+def worst_miss_step(maker: CaseMaker, form: Form) -> str:
+    """It holds `found` against what the script's `run` gives."""
+    subject, inputs = maker.subject, names(range(len(form.tensors)), "data")
+    rtol = max(subject.rtol, TF32_TOLERANCE * maker.writer.target.on_card)
+    limits = f"rtol={rtol:g}, eps={epsilon(subject.dtypes):.3g}, floor={subject.floor:g}"
+    return f"got, expected = worst_miss(found, run, [{inputs}], {limits})"
+
+
+def with_worst_miss(maker: CaseMaker, case: Case) -> Case:
+    unmasked = f" & (b.real > {MASKED_BELOW})" * maker.subject.masks
+    return judged(case, WORST_MISS.format(unmasked=unmasked))
 
 
 def _against(
@@ -68,7 +81,7 @@ def _against(
     wider: Mapping[str, str],
 ) -> Case:
     """`form` as it is listed, against the form `standard` in the `wider` dtypes."""
-    subject, inputs = maker.subject, names(range(len(form.tensors)), "data")
+    inputs = names(range(len(form.tensors)), "data")
     forms = {"forward": form.forward} if form.forward else {}
     if standard is not form:
         forms["reference"] = standard
@@ -76,16 +89,8 @@ def _against(
     premise = [*_prepared(maker, form), f"def run({inputs}):\n    return {run}", f"run({inputs})"]
     # What a call writes comes last among its results, and is what a reference gives.
     written = f"[-{len(form.written)}:]" if form.written and standard is not form else ""
-    rtol = max(subject.rtol, TF32_TOLERANCE * maker.writer.target.on_card)
-    limits = f"rtol={rtol:g}, eps={epsilon(subject.dtypes):.3g}, floor={subject.floor:g}"
-    steps = [
-        f"found = {maker.run(form)}{written}",
-        f"got, expected = worst_miss(found, run, [{inputs}], {limits})",
-    ]
-    case = maker.case(question, details, form, premise, steps, **forms)
-    return _judged(
-        case, WORST_MISS.format(unmasked=f" & (b.real > {MASKED_BELOW})" * subject.masks)
-    )
+    steps = [f"found = {maker.run(form)}{written}", worst_miss_step(maker, form)]
+    return with_worst_miss(maker, maker.case(question, details, form, premise, steps, **forms))
 
 
 def precision(maker: CaseMaker) -> Iterator[Case]:
@@ -129,6 +134,12 @@ def derivative(maker: CaseMaker) -> Iterator[Case]:
         for index in backward.inputs:
             if sizes[index]:
                 yield _slopes(varied, details, form, index, count)
+    for further in subject.backwards[1:]:
+        from_there = replace(maker, subject=replace(subject, backwards=[further]))
+        details = ("listed", f"result{further.output}")
+        for index in further.inputs:
+            if prod(subject.form.tensors[index].shape):
+                yield _slopes(from_there, details, subject.form, index, ELEMENTS_OF_SHIPPED)
 
 
 def _slopes(maker: CaseMaker, details: Sequence[str], form: Form, index: int, count: int) -> Case:
@@ -164,4 +175,4 @@ def _slopes(maker: CaseMaker, details: Sequence[str], form: Form, index: int, co
         else "change",
         conjugate="np.conj" if maker.writer.dialect.conjugates_gradients else "np.asarray",
     )
-    return _judged(case, judge)
+    return judged(case, judge)

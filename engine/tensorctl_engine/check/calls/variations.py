@@ -45,39 +45,42 @@ def stays_valid(tensors: Sequence[Argument], old: int, new: int) -> bool:
     return old > 1  # an axis of one is there to be broadcast
 
 
+def can_resize(form: Form, old: int, new: int) -> bool:
+    fits = all(prod(each.shape) <= MOST_ELEMENTS for each in resized(form, old, new).tensors)
+    return fits and stays_valid(form.tensors, old, new)
+
+
 def other_sizes(form: Form) -> Iterator[Variation]:
     for old, axis in axes_by_size(form.tensors).items():
         for new in ODD_SIZES:
-            other = resized(form, old, new)
-            fits = all(prod(each.shape) <= MOST_ELEMENTS for each in other.tensors)
-            if fits and new != old and stays_valid(form.tensors, old, new):
-                yield Variation((f"size{new}", axis), other, may_cancel=new == 1)
+            if new != old and can_resize(form, old, new):
+                yield Variation((f"size{new}", axis), resized(form, old, new), may_cancel=new == 1)
 
 
 def variations(form: Form) -> Iterator[Variation]:
     """Values that the line chose stay as they are: they may be all that the call takes."""
     sizes = list(other_sizes(form))
     yield from sizes
-    if not any(map(_has_free_values, form.tensors)):
+    if not any(map(has_free_values, form.tensors)):
         return
-    yield Variation(("spread",), _with_values(form, values="spread"), may_cancel=True)
+    yield Variation(("spread",), with_values(form, values="spread"), may_cancel=True)
     longest = {each.details[-1]: each for each in sizes if not each.may_cancel}
     for details, long, _ in longest.values():
         # The largest value then differs from tile to tile.
-        yield Variation(("spread", *details), _with_values(long, values="spread"), may_cancel=True)
+        yield Variation(("spread", *details), with_values(long, values="spread"), may_cancel=True)
         # Terms of one sign make a long sum outgrow a narrow accumulator.
-        positive = _with_values(long, bounds=POSITIVE)
+        positive = with_values(long, bounds=POSITIVE)
         yield Variation(("positive", *details), positive, may_cancel=True)
 
 
-def _with_values(
+def with_values(
     form: Form, bounds: tuple[float, float] | None = None, values: str | None = None
 ) -> Form:
     tensors = (
-        replace(x, bounds=bounds, values=values) if _has_free_values(x) else x for x in form.tensors
+        replace(x, bounds=bounds, values=values) if has_free_values(x) else x for x in form.tensors
     )
     return replace(form, tensors=tuple(tensors))
 
 
-def _has_free_values(tensor: Argument) -> bool:
+def has_free_values(tensor: Argument) -> bool:
     return tensor.inexact and not (tensor.bounds or tensor.values)
