@@ -134,6 +134,8 @@ class Checkpoint(NamedTuple):
     # The same for the folder of a file that was named alone. They say how to read that file,
     # but are no part of it.
     beside: Mapping[str, ByteSource] = MappingProxyType({})
+    # The members of an archive that hold the model's code, such as TorchScript's.
+    code: Mapping[str, ByteSource] = MappingProxyType({})
     # Each ONNX model's graph, by what its tensors' names start with: "" for a file named alone.
     graphs: Mapping[str, Graph] = MappingProxyType({})
     # Each GGUF's keys in full, in the same way. Long lists are read when they are asked for.
@@ -154,6 +156,7 @@ class Checkpoint(NamedTuple):
             tensors=[saved._replace(name=named(saved.name)) for saved in self.tensors],
             metadata={named(name): value for name, value in self.metadata.items()},
             numbers={named(name): value for name, value in self.numbers.items()},
+            code={named(name): source for name, source in self.code.items()},
             graphs={prefix + start: graph for start, graph in self.graphs.items()},
             gguf_keys={prefix + start: keys for start, keys in self.gguf_keys.items()},
         )
@@ -197,6 +200,7 @@ def joined(parts: Iterable[Checkpoint]) -> Checkpoint:
         notes=[note for part in every for note in part.notes],
         unread=[unread for part in every for unread in part.unread],
         companions=[path for part in every for path in part.companions],
+        code={name: source for part in every for name, source in part.code.items()},
         graphs={start: graph for part in every for start, graph in part.graphs.items()},
         # The first part of a split GGUF holds the keys.
         gguf_keys={start: keys for part in every[::-1] for start, keys in part.gguf_keys.items()},

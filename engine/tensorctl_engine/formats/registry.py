@@ -24,6 +24,7 @@ class Format(NamedTuple):
     first_bytes: bytes | None = None
     # A pattern for the name of a member that marks a zip archive as this format.
     zip_member: str | None = None
+    code_member: str = "(?!)"  # the same for those that hold the model's code
     # For a format with no magic number: the name decides, once no other row's first bytes match.
     by_suffix: bool = False
     # Whether a file with such a name that cannot be read is an error in a folder, not just unread.
@@ -42,6 +43,7 @@ FORMATS = (
         module="torch_zip",
         suffixes=".pt .pth .bin .ckpt .pt.tar .pth.tar",
         zip_member=r"[^/]*/data\.pkl",
+        code_member=r"[^/]*/code/.*\.py",
         must_read=True,
     ),
     Format(
@@ -91,6 +93,7 @@ FORMATS = (
         suffixes=".h5 .hdf5 .keras",
         first_bytes=rb"\x89HDF\r\n\x1a\n",
         zip_member=r"[^/]*\.weights\.h5",
+        code_member=r"config\.json",
         by_suffix=True,  # the signature may come after a block of the user's own
     ),
     Format(
@@ -199,7 +202,9 @@ def _read_zip(source: ByteSource) -> Checkpoint:
         if row.zip_member and any(
             re.fullmatch(row.zip_member, name, re.S) for name in archive.members
         ):
-            return _labelled(row.reader.read_zip(archive), row)
+            names = (name for name in archive.members if re.fullmatch(row.code_member, name))
+            code = {name: archive.open(name, verify=False) for name in names}  # the reader does
+            return _labelled(row.reader.read_zip(archive), row)._replace(code=code)
     if not archive.members:
         return Checkpoint([])
     raise UnsupportedFormatError(

@@ -87,6 +87,12 @@ def test_a_config_that_fits_passes_with_no_option(diff, export, config, plain):
         ("int4", compressed(symmetric=False), [], "it is asymmetric, but there is no"),
         ("int4_asymmetric", compressed(), [], "it is symmetric, but"),
         ("int4", compressed("int8_row", num_bits=4), [], "not in the format 'int-quantized'"),
+        ("int8_row", compressed("int8_row", num_bits=4), [], "4 bits, but"),
+        ("int8_row", compressed("int8_row", num_bits=16), [], "does not state the int8"),
+        ("int4", compressed(dynamic=True), [], "no stored scales"),
+        ("int4", compressed() | {"config_groups": {}}, [], "none of its targets"),
+        ("int4", compressed() | {"kv_cache_scheme": {"dynamic": False}}, [], "no tensor k_scale"),
+        ("int4", compressed() | {"transform_config": {"u": "hadamard"}}, [], "transform_config"),
         ("fp8_row", static_inputs(), [], "input_scale'"),
         ("block_fp8", config_of("block_fp8") | {"activation_scheme": "static"}, [], "input_scale'"),
         ("bnb_nf4", bitsandbytes("mix"), [], "leaves out"),
@@ -101,6 +107,15 @@ def test_a_config_that_fits_passes_with_no_option(diff, export, config, plain):
 def test_a_config_that_does_not_fit_gives_no_verdict(diff, export, config, plain, cause):
     done = diff(export, config, plain)
     assert (done.code, cause in " ".join(done.err.split())) == (2, True), done
+
+
+@pytest.mark.parametrize(("ignored", "code"), [([HEAD], 0), ([], 2)])
+def test_a_tied_output_matrix_is_a_target_although_no_file_holds_it(cli, tmp_path, ignored, code):
+    model = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
+    model["quantization_config"] = compressed() | {"ignore": ignored}
+    save(tmp_path / "export", {f"fc.{name}": part for name, part in parts_of("int4").items()})
+    (tmp_path / "export/config.json").write_text(json.dumps(model))
+    assert cli("inspect", "export", "--dequantize").code == code
 
 
 def test_codes_that_are_named_alone_are_compared_as_they_are(cli):

@@ -29,6 +29,10 @@ def prepared(actual: Checkpoint, expected: Checkpoint, options: DiffOptions) -> 
         from tensorctl_engine.analysis.lora.merge import with_adapter
 
         expected = with_adapter(expected, options.lora, actual)
+    if actual.side_files and expected.side_files:
+        from tensorctl_engine.analysis.diff.loaded import as_loaded
+
+        actual, expected = as_loaded(actual, expected)
     options = checked_options(actual, expected, options)
     settings = compare_settings(actual, expected, _for_settings(options))
     return Sides(

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from math import prod
-from typing import Any
 
+from tensorctl_engine.analysis.diff.loaded import OUTPUT, embedding_of, without_rebuilt
 from tensorctl_engine.analysis.lora.adapter import Adapter, LowRank, read_adapter
 from tensorctl_engine.analysis.rules.computed import computed
 from tensorctl_engine.analysis.rules.operations import AddLowRank, SavedWhole
 from tensorctl_engine.analysis.rules.views import reshaped
 from tensorctl_engine.core.errors import UsageError, suggestion
 from tensorctl_engine.core.tensor import Tensor
-from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.settings.config import model_config
-
-_OUTPUT = "lm_head.weight"
-# Older files hold these, and a model that is loaded and saved again does not.
-_REBUILT = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|embeddings\.position_ids)$")
-_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embeddings", "shared", "tok_embeddings")
 
 
 def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint) -> Checkpoint:
@@ -28,21 +21,22 @@ def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint
     in_merged = {saved.name or "" for saved in merged.tensors}
     tensors = {saved.name or "": saved for saved in base.tensors}
     adapter, tensors = _under_one_naming(read_adapter(adapter_files), tensors, in_merged)
+    base = base._replace(tensors=[saved._replace(name=name) for name, saved in tensors.items()])
+    base = without_rebuilt(base, in_merged)
+    tensors = {saved.name or "": saved for saved in base.tensors}
     changes, replacements = adapter.changes, adapter.replacements
     notes = [*base.notes, *adapter_files.notes]
-    if dropped := [name for name in tensors if _REBUILT.search(name) and name not in in_merged]:
-        tensors = {name: tensors[name] for name in tensors if name not in dropped}
-        notes.append(f"not compared, since loaders compute them afresh: {some(dropped, 3)}")
-    if embedding := _tied_embedding(tensors, model_config(base) or {}):
-        still_tied = _OUTPUT not in in_merged
+    embedding = embedding_of(base)
+    if embedding and (model_config(base) or {}).get("tie_word_embeddings") is not False:
+        still_tied = OUTPUT not in in_merged
         if still_tied and adapter.keeps_weights_tied:
-            changes.pop(_OUTPUT, None)
-            replacements.pop(_OUTPUT, None)
-        elif _OUTPUT in changes:
-            tensors[_OUTPUT] = tensors[embedding]
-        elif still_tied and embedding in changes and _OUTPUT not in replacements:
+            changes.pop(OUTPUT, None)
+            replacements.pop(OUTPUT, None)
+        elif OUTPUT in changes:
+            tensors[OUTPUT] = embedding
+        elif still_tied and embedding.name in changes and OUTPUT not in replacements:
             notes.append(
-                f"{embedding} is also the output matrix, so merging changes the output matrix "
+                f"{embedding.name} is also the output matrix, so merging changes the output matrix "
                 "too, which the adapter by itself does not"
             )
     for name, saved in replacements.items():
@@ -87,13 +81,6 @@ def _backbone_left_out(adapter: Adapter, base: Collection[str]) -> str:
         if weight not in base and rest in base:
             return f"{first}."
     return ""
-
-
-def _tied_embedding(tensors: Collection[str], config: Mapping[str, Any]) -> str | None:
-    """The name of the embedding that also serves as the output matrix, if one does."""
-    if _OUTPUT in tensors or config.get("tie_word_embeddings") is False:
-        return None
-    return next((name for name in tensors if name.split(".")[-2:][0] in _EMBEDDINGS), None)
 
 
 def _shows_transposed(weight: Tensor, change: LowRank) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tensorctl_engine.core.layout import MAX_ELEMENTS, MAX_RANK, Shape
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.workspace import FRESH
 from tensorctl_engine.formats.checkpoint import SavedTensor
 from tensorctl_engine.formats.encodings.config import Config
 from tensorctl_engine.formats.encodings.encoding import Encoder, Group, matrix_shape
@@ -22,6 +23,7 @@ from tensorctl_engine.formats.encodings.storage import decoded_tensor
 
 _PACKED_FORMATS = ("pack-quantized", "mxfp4-pack-quantized", "nvfp4-pack-quantized")
 _PLAIN_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
+_CODES_LOOKED_AT = 256  # along each axis
 
 
 def _stored_input_scale(group: Config) -> str | None:
@@ -68,9 +70,18 @@ class CompressedTensors(Scheme):
             widths = [self.count(args.get("num_bits"), "num_bits") for args in stated]
             bits = min(bits, max(widths, default=bits))
             levels = integer_levels(bits)
+            if bits < codes.bits:
+                self._require_within(codes, bits)
         name = encoding_name(f"{'fp' if is_float else 'int'}{bits}", scales.dtype, group, shape)
         encoder = self._encoder(parts, stated)
         return decoded_tensor(Scaled(name, shape, group, parts, levels, encoder))
+
+    def _require_within(self, codes: Field, bits: int) -> None:
+        """Each group of wider codes reaches the ends of their range, so a few rows show it."""
+        rows, columns = (slice(0, min(n, _CODES_LOOKED_AT)) for n in codes.tensor.shape)
+        numbers, limit = codes.read(rows, columns, FRESH), 2 ** (bits - 1)
+        if ((numbers < -limit) | (numbers >= limit)).any():
+            raise self.misfit(f"it states {bits} bits, but '{self.codes_name}' has wider codes")
 
     def _encoder(self, parts: Parts, stated: list[Config]) -> Encoder:
         # Only GPTQ orders columns by their activations.
@@ -114,6 +125,8 @@ class CompressedTensors(Scheme):
                 raise self.refusal(f"the format {layout!r} is not known")
         if groups and not any(layout in (*fitting, "mixed-precision", None) for layout in layouts):
             raise self.misfit(f"'{self.codes_name}' is not in the format '{layouts[0]}'")
+        if groups and all(group["weights"].get("dynamic") is True for group in groups):
+            raise self.misfit(f"it has no stored scales, but there is '{weight}_scale'")
         needed = {_stored_input_scale(group) for group in groups}
         self.require_input_scale(weight, [] if None in needed else list(filter(None, needed)))
         return [group["weights"] for group in groups]
@@ -124,7 +137,8 @@ class CompressedTensors(Scheme):
         fitting = [
             args
             for args in stated
-            if args.get("type") == kind and (any_width or args.get("num_bits") == codes.bits)
+            if args.get("type") == kind
+            and args.get("num_bits") in (range(2, 9) if any_width else [codes.bits])
         ]
         if stated and not fitting:
             raise self.misfit(f"it does not state the {kind}{codes.bits} of '{self.codes_name}'")

@@ -18,6 +18,7 @@ from tensorctl_engine.formats.encodings.mxfp4_blocks import Mxfp4Blocks
 from tensorctl_engine.formats.encodings.scheme import Joined, Scheme, dtype_name, layer_of
 from tensorctl_engine.formats.encodings.targets import Targets
 from tensorctl_engine.formats.encodings.torchao import Torchao
+from tensorctl_engine.formats.settings.files import read_object
 from tensorctl_engine.formats.side_files import files_beside
 
 # The first that claims a tensor has it.
@@ -187,9 +188,19 @@ def _require_configs_fit(decoded: Checkpoint, targets: Mapping[str, Targets]) ->
         }
         quantized = [layer_of(name) for name, each in saved.items() if each.encoding]
         plain = [layer_of(name) for name, each in saved.items() if _is_plain_matrix(name, each)]
+        if _has_tied_head(decoded):
+            plain.append("lm_head")
         # A lone file of floats may have nothing to do with the config.
         if quantized or decoded.side_files:
             stated.require_fit(quantized, plain)
+
+
+def _has_tied_head(checkpoint: Checkpoint) -> bool:
+    """Whether a loader builds a layer lm_head, although the files need not hold its weight."""
+    config = read_object(checkpoint.side_files, "config.json") or {}
+    has_own = any("lm_head." in str(saved.name) for saved in checkpoint.tensors)
+    is_tied = config.get("tie_word_embeddings") and not has_own
+    return bool(is_tied) and "ForCausalLM" in str(config.get("architectures"))
 
 
 def _is_plain_matrix(name: str, saved: SavedTensor) -> bool:

@@ -72,7 +72,7 @@ class Targets:
         for layer in quantized:
             if self._skips(layer):
                 yield f"it leaves out '{layer}', which is quantised"
-            if self._groups and not self.groups_of(layer):
+            if self.config.get("config_groups") is not None and not self.groups_of(layer):
                 yield f"none of its targets is '{layer}', which is quantised"
         if self._method == "compressed-tensors" and not self._groups:
             return  # it quantises only activations or the cache

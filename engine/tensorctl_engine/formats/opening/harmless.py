@@ -44,6 +44,11 @@ def has_harmless_name(path: str) -> bool:
     return bool(_NAME.fullmatch(os.path.basename(path)))
 
 
+def kind_by_name(file: str) -> str | None:
+    """Which of the harmless kinds a file of this name is, such as "settings"."""
+    return next((kind for kind, names in _NAMES.items() if re.fullmatch(names, file, re.I)), None)
+
+
 def is_harmless(path: str, kind: Kind) -> bool:
     """Whether the file at `path` need not be read. A known format's bytes overrule a name."""
     if kind is not Kind.FILE:

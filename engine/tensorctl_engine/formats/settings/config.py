@@ -21,7 +21,7 @@ _DESCRIPTION = re.compile(
     r"revision|auto_mapping|transformers(\.js_config|_weights)|unsloth_.*|finetuning_task|"
     r"(processor|tokenizer)_class|(feature_extractor|image_processor)_type|"
     # what follows from other settings
-    r"label2id|mel_filters|"
+    r"mel_filters|"
     # how it is stored
     r"(torch_)?dtype|quantization(_config)?|compression_config|"
     # how it is initialised, trained and run, with the same result
@@ -160,7 +160,7 @@ def _implied(config: Config) -> Config:
     def count(key: str) -> int:
         return value if type(value := config.get(key)) is int and value > 0 else 0
 
-    implied: Config = {}
+    implied: Config = {"label2id": _ids_of_labels(config)}
     heads, width = count("num_attention_heads"), count("hidden_size")
     layers, model_type = min(count("num_hidden_layers"), MOST_LAYERS), config.get("model_type")
     if heads:
@@ -190,6 +190,13 @@ def _implied(config: Config) -> Config:
     return implied
 
 
+def _ids_of_labels(config: Config) -> Config | None:
+    """The `label2id` that only repeats `id2label`."""
+    if not isinstance(labels := config["id2label"], dict):
+        return None
+    return {str(label): _as_number(at) for at, label in labels.items()}
+
+
 def _settings_in(fields: Mapping[str, Any], file: str, depth: int) -> Config:
     if depth > _MOST_LEVELS:
         raise damaged(file, f"it nests its settings more than {_MOST_LEVELS} deep")
@@ -201,16 +208,24 @@ def _settings_in(fields: Mapping[str, Any], file: str, depth: int) -> Config:
             _add_rope(config, value, file)
         elif is_part(key, value):
             config[key] = _settings_in(value, file, depth + 1)
+        elif key == "label2id" and isinstance(value, dict):  # some scripts save the ids as text
+            config[key] = {label: _as_number(at) for label, at in value.items()} or None
         elif key in _SETS and value is not None and not isinstance(value, str):
             config[key] = _as_set(value if isinstance(value, list) else [value])
         else:
             _state(config, _usual_key(key, fields), None if value in ({}, []) else value)
+    if config.get("label2id") in (None, _ids_of_labels(_COMMON_DEFAULTS | config)):
+        config.pop("label2id", None)
     if config.get("use_sliding_window") is False:
         config.pop("sliding_window", None)
     if config.get("model_type") == "t5":  # where it once said whether the outputs are scaled
         tied = config.pop("tie_word_embeddings", True)
         config.setdefault("scale_decoder_outputs", tied)
     return config
+
+
+def _as_number(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and re.fullmatch(r"\d{1,9}", value) else value
 
 
 def _as_set(items: list[Any]) -> list[Any]:

@@ -45,6 +45,7 @@ class Pipeline(NamedTuple):
     single: list[Slot]
     pair: list[Slot]
     lookup: dict[str, Any]  # how the vocabulary is applied, such as `byte_fallback`
+    limits: dict[str, Any]  # how it pads and cuts a text, in the words of tokenizer_config.json
 
     @property
     def steps(self) -> list[Step]:
@@ -91,10 +92,20 @@ def pipeline_of(fields: dict[str, Any]) -> Pipeline:
     model = fields["model"]
     lookup = {key: model[key] for key in sorted(model) if key not in ("type", "vocab", "merges")}
     lookup = {key: value for key, value in lookup.items() if value or key == "unk_id"}
-    pipeline = Pipeline(normalising, splitting, decoding, single, pair, lookup)
+    pipeline = Pipeline(normalising, splitting, decoding, single, pair, lookup, _limits(fields))
     for key in ("unk_token", "fuse_unk") if pipeline.is_byte_level else ():
         lookup.pop(key, None)  # every byte has a token
     return pipeline
+
+
+def _limits(fields: dict[str, Any]) -> dict[str, Any]:
+    padding, cutting = fields.get("padding") or {}, fields.get("truncation") or {}
+    stated = {
+        "padding_side": padding.get("direction", "").lower(),
+        "truncation_side": cutting.get("direction", "").lower(),
+        "model_max_length": cutting.get("max_length"),
+    }
+    return {key: value for key, value in stated.items() if value}
 
 
 def _steps(stated: dict[str, Any] | None) -> Iterator[Step]:

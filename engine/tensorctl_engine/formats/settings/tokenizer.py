@@ -31,6 +31,12 @@ OPAQUE_FILES = (
     *("sentencepiece.bpe.model", "source.spm", "target.spm"),
     *("tekken.json", "qwen.tiktoken", "tiktoken.model"),
 )
+_BESIDE_VOCABULARY = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+_LIMITS = ("padding_side", "truncation_side", "model_max_length")
+_NO_LIMIT = 10**20  # transformers writes 1e30, in several ways
 _FLAGS = (
     *("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case", "strip_accents"),
     *("tokenize_chinese_chars", "split_special_tokens", "legacy"),
@@ -94,6 +100,13 @@ def is_tokenizer_file(name: str) -> bool:
     return name in (*VOCABULARY_FILES, *OPAQUE_FILES) or name.startswith(starts)
 
 
+def is_read(path: str) -> bool:
+    """Whether a comparison of tokenizers takes in this file of a folder."""
+    folder, _, file = path.rpartition("/")
+    is_template = folder.endswith("additional_chat_templates")
+    return is_template or file in (*VOCABULARY_FILES, *OPAQUE_FILES, *_BESIDE_VOCABULARY)
+
+
 def read_tokenizer(files: Files, name: str | None) -> Tokenizer:
     """The tokenizer whose vocabulary is in the file `name` among a folder's `files`, if in any."""
     vocabulary = read_vocabulary(files, name) if name else Vocabulary("unknown", [])
@@ -124,6 +137,23 @@ def read_tokenizer(files: Files, name: str | None) -> Tokenizer:
         if text in vocabulary.tokens:
             added.setdefault(vocabulary.tokens.index(text), set())
     return Tokenizer(vocabulary, added, roles, _flags(config, vocabulary, family), stated)
+
+
+def stated_limits(files: Files) -> dict[str, Any]:
+    """How tokenizer_config.json has a text padded and cut."""
+    with _fields_of(files, "tokenizer_config.json") as config:
+        limits = {key: config[key] for key in _LIMITS if config.get(key) is not None}
+        if limits.get("model_max_length", 0) > _NO_LIMIT:
+            limits["model_max_length"] = "no limit"
+        if not all(isinstance(value, str | int | float) for value in limits.values()):
+            raise TypeError
+    return limits
+
+
+def are_unlike_classes(first: Any, second: Any) -> bool:
+    """Whether two `tokenizer_class` are known, and are not two names for one way to split."""
+    roles = [_DEFAULT_ROLES.get(_family({"tokenizer_class": name}, {})) for name in (first, second)]
+    return all(roles) and roles[0] != roles[1]
 
 
 def token_count(checkpoint: Checkpoint) -> int | None:

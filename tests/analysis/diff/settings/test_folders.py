@@ -10,6 +10,7 @@ from tests.analysis.diff.settings.folders import (
     BYTE_LEVEL,
     CONFIG,
     FILES,
+    NORM,
     TEMPLATE,
     TOKENS,
     adding,
@@ -19,6 +20,7 @@ from tests.analysis.diff.settings.folders import (
 )
 
 OF_TOKENIZER = FILES["tokenizer_config.json"]
+PETS = {"id2label": {"0": "cat", "1": "dog"}}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
 
 
@@ -36,6 +38,14 @@ def generating(**keys):
 
 def prompting(**prompts):
     return {"config_sentence_transformers.json": {"prompts": prompts}}
+
+
+def splitting_by(**keys):
+    return {"tokenizer_config.json": OF_TOKENIZER | keys}
+
+
+def cutting_at(length):
+    return {"tokenizer.json": tokenizer(truncation={"max_length": length, "direction": "Right"})}
 
 
 def falling_back(tab):
@@ -65,6 +75,19 @@ def compared(cli, actual, expected=(), *options):
         (prompting(query="q: ", document=""), prompting(query="q: ")),
         ({"config.json": {"dtype": "float16"}}, {}),
         ({}, config(max_length=20, num_beams=4)),
+        (config(**PETS, label2id={"cat": "0", "dog": "1"}), config(**PETS)),
+        (splitting_by(model_max_length=1e30), splitting_by(model_max_length=10**30)),
+        (splitting_by(padding_side="left") | cutting_at(8), {}),
+        (
+            splitting_by(model_max_length=256) | cutting_at(256),
+            splitting_by(model_max_length=512)
+            | cutting_at(128)
+            | {"sentence_bert_config.json": {"max_seq_length": 256}},
+        ),
+        (
+            splitting_by(tokenizer_class="BertTokenizer"),
+            splitting_by(tokenizer_class="DistilBertTokenizerFast"),
+        ),
         (
             {"preprocessor_config.json": {"size": {"height": 8, "width": 8}, "do_rescale": True}},
             {"preprocessor_config.json": {"size": 8}},
@@ -111,6 +134,17 @@ def test_the_same_in_other_words_passes(actual, expected, cli):
             "text_config.sliding window: 8, expected 4096",
         ),
         (config(top_k=1), config(top_k=2), "top_k: 1, expected 2"),
+        (config(**PETS, label2id={"cat": 1, "dog": 0}), config(**PETS), "label2id, item cat: 1"),
+        (generating(lang_to_id={"de": 5}), generating(lang_to_id={"de": 4}), "item de: 5, exp"),
+        (splitting_by(padding_side="right"), splitting_by(padding_side="left"), "padding_side"),
+        (splitting_by(truncation_side="left"), splitting_by(truncation_side="right"), "truncation"),
+        (splitting_by(model_max_length=8), splitting_by(model_max_length=1e30), '"no limit"'),
+        (cutting_at(8), cutting_at(128), "model_max_length: 8, expected 128"),
+        (
+            splitting_by(tokenizer_class="LlamaTokenizer"),
+            splitting_by(tokenizer_class="GPT2Tokenizer"),
+            "tokenizer_class",
+        ),
         (config(n_positions=8), config(n_positions=64), "n_positions: 8, expected 64"),
         (
             {"preprocessor_config.json": {"size": {"height": 8, "width": 4}}},
@@ -256,3 +290,46 @@ def test_an_activation_scale_is_never_extra_but_must_be_positive(input_scale, co
 def test_an_adapters_config_that_was_left_in_a_model_gives_no_verdict(cli):
     outcome = compared(cli, {"adapter_config.json": {"r": 8}}, {})
     assert (outcome.code, "--skip 'adapter_config.json'" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("file", "ours", "theirs", "code", "words"),
+    [
+        ("config.yaml", "eps: 0.1", "eps: 0.2", 2, "config.yaml differs"),
+        ("voice.onnx.json", {"audio": {"rate": 8}}, {"audio": {"rate": 16}}, 2, "audio.rate (8, "),
+        ("genai_config.json", '{"a": 1, "b": 2}', '{"b":2,"a":1}', 0, "agree"),
+        ("training_args.json", {"lr": 0.1}, {"lr": 0.2}, 0, "agree"),
+        ("eval_results.json", {"loss": 0.1}, {"loss": 0.2}, 0, "logs and do not count"),
+    ],
+)
+def test_another_file_that_a_runtime_may_load_must_be_the_same(
+    file, ours, theirs, code, words, cli
+):
+    outcome = compared(cli, {file: ours}, {file: theirs})
+    assert (outcome.code, words in " ".join((outcome.out + outcome.err).split())) == (code, True)
+    assert cli("diff", "actual", "expected", "--skip", file).code == 0
+
+
+TABLE = np.arange(64, dtype=np.float32).reshape(2, 32)
+HEAD = {"lm_head.weight": TABLE}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "ties", "code"),
+    [
+        ({}, HEAD, (True, True), 0),
+        (HEAD, {}, (False, True), 0),
+        ({"lm_head.weight": TABLE + 1}, {}, (False, True), 1),
+        ({}, {"lm_head.weight": TABLE + 1}, (True, True), 1),
+        ({}, HEAD, (False, False), 1),
+        ({}, {}, (False, True), 1),
+        (HEAD, HEAD, (True, False), 1),
+        ({}, {"embeddings.position_ids": np.arange(8), "h.0.attn.bias": TABLE}, (True, True), 0),
+        ({}, {"h.0.attn.bias": NORM}, (True, True), 1),
+    ],
+)
+def test_a_folder_need_not_hold_what_its_loader_ties_or_computes(ours, theirs, ties, code, cli):
+    for name, more, is_tied in zip(("actual", "expected"), (ours, theirs), ties, strict=True):
+        save_folder(name, config(tie_word_embeddings=is_tied))
+        save_file({"model.embed_tokens.weight": TABLE, **more}, f"{name}/model.safetensors")
+    assert cli("diff", "actual", "expected").code == code

@@ -99,12 +99,18 @@ def _groups(
         yield "tokenizer", gguf.compare_tokenizer(actual, expected)
     elif actual.side_files and expected.side_files:
         from tensorctl_engine.analysis.diff.settings.configs import compare_configs
+        from tensorctl_engine.analysis.diff.settings.other_files import compare_other_files
         from tensorctl_engine.analysis.diff.settings.quantization import compare_quantization
         from tensorctl_engine.analysis.diff.settings.tokenizers import compare_tokenizers
 
-        yield "config", compare_configs(actual.side_files, expected.side_files)
+        yield "config", compare_configs(actual, expected)
         yield "config", compare_quantization(actual, expected)
         yield "tokenizer", compare_tokenizers(actual.side_files, expected.side_files)
+        yield "config", compare_other_files(actual.side_files, expected.side_files)
+    if all(side.side_files or side.code or side.metadata for side in sides):
+        from tensorctl_engine.analysis.diff.settings.code import compare_code
+
+        yield "code", compare_code(actual, expected)
     if any(side.graphs for side in sides):
         from tensorctl_engine.analysis.diff.settings.onnx import compare_graphs, note_constants
 
@@ -123,7 +129,7 @@ def _explained(findings: Iterator[Finding], group: str) -> Iterator[Finding]:
     except RecursionError:
         raise LimitError(f"the {group} is nested too deeply; flatten it, {way_on}") from None
     except FileError as error:
-        if group not in ("config", "tokenizer"):
+        if group not in ("config", "tokenizer", "code"):
             raise
         raise FileError(f"{error}, {way_on}") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     name_of,
 )
 from tensorctl_engine.core.wording import some
+from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.settings.config import (
     OF_SAMPLING,
     Config,
@@ -35,14 +37,29 @@ _CONFIGS = (
     *("model_index.json", "scheduler_config.json", "sentence_bert_config.json", "params.json"),
     *("video_preprocessor_config.json", "open_clip_config.json"),
 )
+# The tokens that a generation starts with, or must or may not make, as Whisper's languages.
+_OF_PROMPTING = re.compile(r"(?!bos|eos|pad)\w+_token_id|\w+_to_id|\w*suppress_tokens|forced_\w+")
+READ_FILES = (*_CONFIGS, "modules.json", _SENTENCES, _GENERATION)
 
 
-def compare_configs(actual: Files, expected: Files) -> Iterator[Finding]:
+def compare_configs(actual: Checkpoint, expected: Checkpoint) -> Iterator[Finding]:
     """Each config that both folders have, also in their subfolders."""
+    # A tool that changes the output matrix alone unties it, and the tensors show if it is right.
+    has_outputs = all(
+        any(str(saved.name).endswith("lm_head.weight") for saved in side.tensors)
+        for side in (actual, expected)
+    )
+    for row in _configs(actual.side_files, expected.side_files):
+        if isinstance(row, Setting) and row.name.endswith("tie_word_embeddings"):
+            row = row._replace(agrees=row.agrees or (has_outputs and row.actual is False))
+        yield row
+
+
+def _configs(actual: Files, expected: Files) -> Iterator[Finding]:
     lost = []
     for path in sorted(expected, key=lambda path: (path.count("/"), path != "config.json", path)):
         folder, file = posixpath.split(path)
-        if file not in (*_CONFIGS, "modules.json", _SENTENCES):
+        if file not in READ_FILES or file == _GENERATION:
             continue
         if path not in actual:
             lost.append(path)
@@ -93,8 +110,10 @@ def _generation(
     ours, theirs = (read_config(side, _GENERATION) or {} for side in (actual, expected))
     if ours.get(key := "stop_strings") or theirs.get(key):
         yield compared("stop strings", ours.get(key), theirs.get(key), key)
-    if None not in (ours.get(key := "decoder_start_token_id"), theirs.get(key)):
-        yield compared("start token", ours[key], theirs[key], key)
+    for key in filter(_OF_PROMPTING.fullmatch, theirs):
+        if None not in (ours.get(key), theirs[key]):
+            name = "start token" if key == "decoder_start_token_id" else f"generation_config/{key}"
+            yield compared(name, ours[key], theirs[key], key)
 
 
 def _prompts(actual: Config, expected: Config) -> Iterator[Setting]:

@@ -9,7 +9,7 @@ from tensorctl_engine.formats.settings.files import read_object
 from tensorctl_engine.formats.settings.tokenizer import is_tokenizer_file, vocabulary_files
 from tensorctl_engine.io.sources import StreamedSource
 
-_OF_A_NEW_HEAD = ("architectures", "id2label", "problem_type", "pad_token_id")
+_OF_A_NEW_HEAD = ("architectures", "id2label", "label2id", "problem_type", "pad_token_id")
 
 
 def as_merging_leaves(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint) -> Checkpoint:
@@ -21,8 +21,6 @@ def as_merging_leaves(base: Checkpoint, adapter: Checkpoint, merged: Checkpoint)
     if (config := read_object(files, "config.json")) is not None:
         stated = read_object(merged.side_files, "config.json") or {}
         keys = ["vocab_size"]
-        if any(str(saved.name).endswith("lm_head.weight") for saved in merged.tensors):
-            keys += ["tie_word_embeddings"] if stated.get("tie_word_embeddings") is False else []
         task = (read_object(adapter.side_files, "adapter_config.json") or {}).get("task_type")
         if task in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
             keys += _OF_A_NEW_HEAD

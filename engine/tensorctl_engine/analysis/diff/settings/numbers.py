@@ -21,6 +21,8 @@ from tensorctl_engine.formats.checkpoint import Checkpoint
 from tensorctl_engine.formats.settings.numbers import CLASS_LABEL, plain_number
 from tensorctl_engine.ops.foreign import values_of
 
+_CHOICES = (CLASS_LABEL, "approximate", "padding", "padding_mode", "mode", "reduction")
+
 
 def compare_numbers(
     actual: Checkpoint,
@@ -63,9 +65,19 @@ def compare_numbers(
         )
         if lengthens or name in expected.metadata:
             yield compared(name, _plain(values), None)
-    for name, class_name in actual.metadata.items():
-        if name.endswith(CLASS_LABEL) and (name := options.renamed(name)) in expected.metadata:
-            yield compared(name, class_name, expected.metadata[name])
+    for name, text in actual.metadata.items():
+        if (
+            _is_a_modules_choice(name, actual)
+            and (name := options.renamed(name)) in expected.metadata
+        ):
+            yield compared(name, text, expected.metadata[name])
+
+
+def _is_a_modules_choice(name: str, side: Checkpoint) -> bool:
+    """Whether this metadata is a pickled module's class, or a word such as GELU's "tanh"."""
+    word = name.rpartition(".")[2]
+    is_of_module = name.removesuffix(word) + CLASS_LABEL in side.metadata
+    return word in _CHOICES and is_of_module and isinstance(side.metadata[name], str)
 
 
 def _lists_around(name: str) -> Iterator[str]:

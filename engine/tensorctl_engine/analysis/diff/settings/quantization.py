@@ -31,6 +31,7 @@ def compare_quantization(actual: Checkpoint, expected: Checkpoint) -> Iterator[F
         if _has_unannounced_codes(actual):
             cause = "ACTUAL's config.json does not tell a loader that its weights are quantised"
             yield Doubt(_NAME, cause)
+        yield from _beyond_the_weights(actual, expected)
         return
     for path in sorted(expected.side_files):
         if posixpath.basename(path) != "config.json" or path not in actual.side_files:
@@ -44,6 +45,19 @@ def compare_quantization(actual: Checkpoint, expected: Checkpoint) -> Iterator[F
         elif ours or theirs:
             methods = (str(side["quant_method"]) if side else None for side in (ours, theirs))
             yield compared(folder + _NAME, next(methods), next(methods), _NAME)
+
+
+def _beyond_the_weights(actual: Checkpoint, expected: Checkpoint) -> Iterator[Finding]:
+    """What a config has a runtime do, of which decoding its weights shows nothing."""
+    ours, theirs = (read_quantization(side.side_files) for side in (actual, expected))
+    if (ours.get(key := "transform_config") or None) != (theirs.get(key) or None):
+        yield Doubt(key, f"the {key} differs, by which a runtime rotates weights or activations")
+    cache = ours.get(key := "kv_cache_scheme")
+    is_static = isinstance(cache, dict) and not cache.get("dynamic")
+    if is_static and not any(
+        str(s.name).endswith((".k_scale", ".kv_scale")) for s in actual.tensors
+    ):
+        yield Doubt(key, f"ACTUAL's {key} has static scales, but there is no tensor k_scale")
 
 
 def _has_unannounced_codes(side: Checkpoint) -> bool:

@@ -171,6 +171,20 @@ def compare_stated(
         yield row
 
 
+def first_difference(actual: Any, expected: Any, path: str = "") -> str | None:
+    """Where two JSON values first differ, with what each has there."""
+    if same(actual, expected):
+        return None
+    if isinstance(actual, list) and isinstance(expected, list):
+        actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        for key in {**expected, **actual}:
+            if found := first_difference(actual.get(key), expected.get(key), f"{path}.{key}"):
+                return found
+        return None
+    return f"{path[1:]} ({actual!r:.60}, expected {expected!r:.60})"
+
+
 def _is_long(value: Any) -> bool:
     return isinstance(value, list | dict) and len(value) > _LONGEST_LIST_SHOWN
 

@@ -16,16 +16,18 @@ from tensorctl_engine.analysis.diff.settings.setting import (
     compared,
 )
 from tensorctl_engine.core.side import Side
-from tensorctl_engine.formats.settings.files import Files, Within, same_bytes
+from tensorctl_engine.formats.settings.files import Files, Within, read_object, same_bytes
 from tensorctl_engine.formats.settings.pipeline import Pipeline, Slot, Step
 from tensorctl_engine.formats.settings.tokenizer import (
     OPAQUE_FILES,
     VOCABULARY_FILES,
     Tokenizer,
     Vocabulary,
+    are_unlike_classes,
     chat_templates,
     read_tokenizer,
     read_vocabulary,
+    stated_limits,
     unpacked,
     vocabulary_files,
 )
@@ -105,6 +107,7 @@ def _tokenizers(actual: Files, expected: Files) -> Iterator[Finding]:
         )
         yield from _vocabularies(ours.vocabulary, theirs.vocabulary)
         yield from _special_tokens(ours, theirs, our_files[0] == their_files[0])
+        yield from _limits(actual, expected, ours.vocabulary, theirs.vocabulary)
         for name in shared:
             parts = [name, *(["merges.txt"] if name == "vocab.json" else [])]
             is_first = name == our_files[0] == their_files[0]
@@ -121,7 +124,36 @@ def _tokenizers(actual: Files, expected: Files) -> Iterator[Finding]:
             yield Doubt(
                 "vocabulary", "ACTUAL has a tokenizer, but no file with EXPECTED's vocabulary"
             )
+    configs = (read_object(side, "tokenizer_config.json") or {} for side in (actual, expected))
+    our_class, their_class = (config.get("tokenizer_class") for config in configs)
+    if are_unlike_classes(our_class, their_class):
+        yield compared("tokenizer_class", our_class, their_class)
     yield from compare_templates(chat_templates(actual), chat_templates(expected))
+
+
+def _limits(
+    actual: Files, expected: Files, ours: Vocabulary, theirs: Vocabulary
+) -> Iterator[Finding]:
+    """How a text is padded and cut, where both sides say so.
+
+    A tokenizer.json keeps those of the last call before it was saved, which transformers ignores.
+    """
+    our_last, their_last = (
+        each.pipeline.limits if each.pipeline else {} for each in (ours, theirs)
+    )
+    our_stated, their_stated = stated_limits(actual), stated_limits(expected)
+    # sentence-transformers saves its own limit as the tokenizer's.
+    own_limit = (read_object(expected, "sentence_bert_config.json") or {}).get("max_seq_length")
+    for key in {**their_stated, **their_last}:
+        both = [(our_stated, their_stated), (our_last, their_last)]
+        pairs = [(one[key], other[key]) for one, other in both if key in one and key in other]
+        allowed = (their_stated.get(key), own_limit if key == "model_max_length" else None)
+        rows = [compared(key, *pair) for pair in pairs]
+        rows = [row._replace(agrees=row.agrees or row.actual in allowed) for row in rows]
+        yield from sorted(rows, key=lambda row: row.agrees)[:1]
+    if (length := our_last.get(key := "model_max_length")) and key not in their_last:
+        text = f"only ACTUAL's tokenizer.json cuts a text at {length} tokens"
+        yield Note(key, f"{text}, which transformers ignores and the tokenizers library does not")
 
 
 def _is_copy(name: str, actual: Files, expected: Files) -> bool:

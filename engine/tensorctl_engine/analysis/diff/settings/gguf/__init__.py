@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorctl_engine.analysis.diff.settings.gguf.model import TABLES, against_config
-from tensorctl_engine.analysis.diff.settings.gguf.runtime import Keys, with_runtime_defaults
+from tensorctl_engine.analysis.diff.settings.gguf.runtime import (
+    STOP_KEYS,
+    TOKENIZER,
+    Keys,
+    stops_anyway,
+    under,
+    with_runtime_defaults,
+)
 from tensorctl_engine.analysis.diff.settings.gguf.tokenizer import against_tokenizer
 from tensorctl_engine.analysis.diff.settings.setting import (
     Finding,
@@ -83,6 +90,8 @@ def _two_ggufs(actual: Keys, expected: Keys, of_tokenizer: bool) -> Iterator[Fin
     def judge(key: str, ours: Any, theirs: Any) -> Setting:
         name, part = _LONG.get(key, (key, None))
         row = compared(name, ours, theirs, key, part=part)
+        if key.removeprefix(TOKENIZER) in STOP_KEYS and None in (ours, theirs):
+            return row._replace(agrees=stops_anyway(ours or theirs, under(expected, TOKENIZER)))
         return (
             row._replace(actual=Words("the same"), expected=Words("the same"))
             if part and row.agrees
@@ -93,5 +102,6 @@ def _two_ggufs(actual: Keys, expected: Keys, of_tokenizer: bool) -> Iterator[Fin
     if ("tokenizer.ggml.tokens" in ours) != ("tokenizer.ggml.tokens" in theirs):
         yield Note("tokenizer", "only one side has a tokenizer, so none was compared")
         return
-    filled = with_runtime_defaults(ours), with_runtime_defaults(theirs)
+    templates = dict.fromkeys(key for key in ours if key.startswith("tokenizer.chat_template"))
+    filled = with_runtime_defaults(ours), templates | with_runtime_defaults(theirs)
     yield from compare_stated(ours, theirs, filled, judge)

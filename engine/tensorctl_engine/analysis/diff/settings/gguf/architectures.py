@@ -176,7 +176,7 @@ _SILU = _always("hidden_act", "silu", "swish")
 _GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu", "gelu_fast")
 
 # Where the architecture is not known, only these are taken to mean what they usually do.
-USUAL_ROWS = (_WIDTH, _HEADS, _RMS_EPSILON, _ROPE_BASE, _USED_EXPERTS)
+USUAL_ROWS = (_WIDTH, _HEADS, _RMS_EPSILON, _ROPE_BASE, _USED_EXPERTS, _FINAL_CAP)
 
 ARCHITECTURES = {
     "llama": Architecture("llama mistral mixtral", _DECODER, [_SILU], ignores_window=True),

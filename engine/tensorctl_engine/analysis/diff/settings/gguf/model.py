@@ -45,6 +45,10 @@ TABLE_TOLERANCE = 2e-5
 _LONGEST_TABLE = 1 << 16
 # The tensors show these, so that a config which leaves one out is not held to its default.
 _SIZES = ("hidden_size", "num_hidden_layers", "intermediate_size", "vocab_size")
+# Other keys are computed from these, or the folder's other files say what they must be.
+_COMPARED_ELSEWHERE = {
+    *("nextn_predict_layers", "full_attention_interval", "rope.scale_linear", "pooling_type"),
+}
 _POOLING = {0: "none", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
 _POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 
@@ -112,6 +116,7 @@ def _known(
         setting = _setting(name, row, value, needed)
         if in_gguf or in_config or not setting.agrees:
             yield setting if in_gguf else setting._replace(unstated_in=Side.ACTUAL)
+    yield from _strays(name, architecture, stated, filled)
     for source, values in architecture.builtins:
         accepted, needed = _if_stated(values, keys), filled.get(source)
         if accepted is None or needed is None:
@@ -124,6 +129,21 @@ def _known(
     if architecture.ignores_window and window and window < filled.get("max_position_embeddings", 0):
         text = f"llama.cpp runs {name} with no sliding window, so it differs past {window:,} tokens"
         yield Note("sliding window", text)
+
+
+def _strays(
+    name: str, architecture: Architecture, stated: Keys, config: Config
+) -> Iterator[Setting]:
+    """Keys that this architecture has no use for must be at their defaults, or as in the config."""
+    own = {row.key for row in architecture.rows} | _COMPARED_ELSEWHERE
+    defaults = model_defaults(name, {key: stated[key] for key in stated if key in own})
+    for key in stated:
+        if key in own or key not in defaults or same(stated[key], defaults[key]):
+            continue
+        rows = [row for each in ARCHITECTURES.values() for row in each.rows if row.key == key]
+        if not any(same(stated[key], config.get(row.source)) for row in rows):
+            row = compared(key, stated[key], defaults[key], f"{name}.{key}")
+            yield row._replace(unstated_in=Side.EXPECTED)
 
 
 def _if_stated(compute: Callable[[Any], Any], settings: Keys) -> Any:

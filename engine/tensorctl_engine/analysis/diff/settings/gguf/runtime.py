@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +35,11 @@ _OF_EVERY_MODEL = {
     "expert_gating_func": 1,
     "leading_dense_block_count": 0,
     "nextn_predict_layers": 0,
+    "attention.temperature_scale": 0.0,
+    "rope.scaling.alpha": 0.0,
+    "attn_logit_softcapping": 0.0,
     "final_logit_softcapping": 0.0,
+    "logit_scale": 1.0,
     "embedding_scale": 1.0,
     "residual_scale": 1.0,
     "pooling_type": 0,
@@ -49,6 +54,7 @@ _OF_ARCHITECTURE: dict[str, dict[str, Any]] = {
     },
     "gemma3": {"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000.0},
     "gpt-oss": {"attention.sliding_window_pattern": 2},
+    "granite": {"rope.scaling.finetuned": True},  # which there says whether there is any rope
     "olmo2": {"attention.sliding_window_pattern": 4},
     "qwen35": {"full_attention_interval": 4},
 }
@@ -56,6 +62,10 @@ _OF_ARCHITECTURE: dict[str, dict[str, Any]] = {
 _FOLLOWS = {
     "attention.head_count_kv": "attention.head_count",
     "rope.dimension_count": "attention.key_length",
+    "attention.key_length_swa": "attention.key_length",
+    "attention.value_length_swa": "attention.value_length",
+    "rope.dimension_count_swa": "rope.dimension_count",
+    "embedding_length_out": "embedding_length",
     "rope.freq_base_swa": "rope.freq_base",
     "rope.scaling.original_context_length": "context_length",
     "rope.scaling.factor": "rope.scale_linear",
@@ -77,6 +87,14 @@ _OF_TOKENIZER: dict[str, dict[str, Any]] = {
 _OFF_UNLESS_STATED = (
     *("add_bos_token", "add_eos_token", "add_space_prefix", "remove_extra_whitespaces"),
     "normalizer.lowercase",
+)
+# The keys that give further tokens at which llama.cpp stops.
+STOP_KEYS = tuple(f"{role}_token_id" for role in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
+# It stops at these in any case.
+_USUAL_STOPS = re.compile(
+    r"<\|(eo[tm](_id)?|im_end|end|return|call|endoftext|end_of_text|fim_pad|repo_name|file_sep)\|>|"
+    r"<end_of_(turn|utterance)>|</s>|<eos>|[_▁]?<EOT>|\[EO[ST]\]|<.end▁of▁sentence.>|"
+    r"<fim[-_]pad>|<reponame>"
 )
 
 
@@ -122,6 +140,14 @@ def tokenizer_defaults(stated: Keys) -> dict[str, Any]:
     return filled
 
 
+def stops_anyway(token: Any, keys: Keys) -> bool:
+    """Whether llama.cpp stops at this id with no key for it. `keys` are the tokenizer's."""
+    tokens = keys.get("tokens")
+    is_listed = isinstance(tokens, list) and type(token) is int and 0 <= token < len(tokens)
+    is_usual = is_listed and _USUAL_STOPS.fullmatch(str(keys["tokens"][token]))
+    return bool(is_usual or token == keys.get("eos_token_id"))
+
+
 def with_runtime_defaults(keys: Keys) -> dict[str, Any]:
     """Under their whole names. What `keys` states stays as it is."""
     model = f"{keys.get('general.architecture')}."
@@ -129,6 +155,6 @@ def with_runtime_defaults(keys: Keys) -> dict[str, Any]:
     return {
         **{model + key: value for key, value in of_model.items()},
         **{TOKENIZER + key: v for key, v in tokenizer_defaults(under(keys, TOKENIZER)).items()},
-        "tokenizer.chat_template": None,
+        **{TOKENIZER + key: None for key in (*STOP_KEYS, "suppress_tokens")},
         **keys,
     }

@@ -6,11 +6,23 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tensorctl_engine.analysis.diff.settings.gguf.runtime import TOKENIZER, Keys
-from tensorctl_engine.analysis.diff.settings.setting import Setting, Words, by_parts
+from tensorctl_engine.analysis.diff.settings.gguf.runtime import (
+    STOP_KEYS,
+    TOKENIZER,
+    Keys,
+    stops_anyway,
+)
+from tensorctl_engine.analysis.diff.settings.setting import (
+    Finding,
+    Note,
+    Setting,
+    Words,
+    by_parts,
+    compared,
+)
 from tensorctl_engine.analysis.diff.settings.tokenizers import among
 from tensorctl_engine.core.side import Side
-from tensorctl_engine.formats.settings.config import Config, read_config, text_model
+from tensorctl_engine.formats.settings.config import Config, read_config, stop_tokens, text_model
 from tensorctl_engine.formats.settings.files import Files
 from tensorctl_engine.formats.settings.sentencepiece import Pieces, PieceType
 from tensorctl_engine.formats.settings.tokenizer import Tokenizer
@@ -95,10 +107,6 @@ def special_tokens(
         values = value if isinstance(value, list) else [value]
         return {each for each in values if type(each) is int and 0 <= each < len(keys["tokens"])}
 
-    def shown(at: Any) -> Words | None:
-        text = tokens[at] if type(at) is int and 0 <= at < len(tokens) else None
-        return None if at is None else Words(f"{at} ({text})" if text else at)
-
     for key, (role, *other_roles) in _ROLE_KEYS.items():
         configured = of_config(config, role) | of_config(text_model(config), role)
         own = of_tokenizer(role) | configured
@@ -109,19 +117,37 @@ def special_tokens(
             edge = pipeline.single[0 if role == "bos" else -1].content
             allowed |= {edge} if isinstance(edge, int) else set()
         is_stated = own and (role in tokenizer.stated or configured)
-        if allowed and (key in stated or (is_stated and role in _NEEDED_ROLES[keys["model"]])):
-            names = {shown(at) for at in allowed}
-            row = among(f"{role} token", {shown(keys.get(key))}, names, TOKENIZER + key)
+        is_needed = is_stated and role in _NEEDED_ROLES[keys["model"]]
+        starts_a_text = role == "bos" and keys["model"] == "bert"  # as [CLS]
+        if allowed and (key in stated or is_needed or starts_a_text):
+            names = {_shown(at, tokens) for at in allowed}
+            row = among(f"{role} token", {_shown(keys.get(key), tokens)}, names, TOKENIZER + key)
             yield row if key in stated else row._replace(unstated_in=Side.ACTUAL)
 
 
-def further_stops(keys: Keys, tokenizer: Tokenizer) -> Iterator[Setting]:
-    """The folder does not say which tokens end a turn, but an ordinary one cannot."""
-    for role in ("eot", "eom"):
-        if (at := keys.get(key := f"{role}_token_id")) is not None:
-            is_added = at in tokenizer.added
-            needed = at if is_added else Words("one of the added tokens")
-            yield Setting(f"{role} token", at, needed, is_added, (TOKENIZER + key,))
+def further_stops(keys: Keys, tokenizer: Tokenizer, files: Files) -> Iterator[Finding]:
+    """A GGUF may not stop where the folder goes on, nor ban a token that the folder allows."""
+    config, tokens = read_config(files) or {}, tokenizer.vocabulary.tokens
+    generation = read_config(files, "generation_config.json") or {}
+    stops = stop_tokens(files, config)
+    ends = {at for at in tokenizer.added if tokens[at] in tokenizer.roles.get("eos", ())}
+    for key in STOP_KEYS:
+        if (at := keys.get(key)) is not None:
+            agrees = at in stops or at in ends or stops_anyway(at, keys)
+            needed = _shown(at, tokens) if agrees else Words("one of the stop tokens")
+            name = key.replace("_token_id", " token")
+            yield Setting(name, _shown(at, tokens), needed, agrees, (TOKENIZER + key,))
+    if banned := keys.get(key := "suppress_tokens"):
+        yield compared(key, banned, generation.get(key), TOKENIZER + key)
+    stated = [keys.get(key) for key in STOP_KEYS]
+    if passed := [at for at in stops if at not in stated and not stops_anyway(at, keys)]:
+        text = f"llama.cpp may not stop at the folder's stop token {_shown(passed[0], tokens)}"
+        yield Note("stop tokens", text)
+
+
+def _shown(at: Any, tokens: list[str | None]) -> Words | None:
+    text = tokens[at] if type(at) is int and 0 <= at < len(tokens) else None
+    return None if at is None else Words(f"{at} ({text})" if text else at)
 
 
 def _type_name(number: int) -> Words:

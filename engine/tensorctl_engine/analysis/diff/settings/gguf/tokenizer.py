@@ -118,14 +118,17 @@ def _tokenizers(gguf: Checkpoint, prefix: str, files: Files) -> Iterator[Finding
             yield from _rows_for_tokens(saved.content.shape[0], len(keys["tokens"]))
     yield token_types(keys, tokenizer, pieces)
     yield from special_tokens(stated, keys, tokenizer, files)
-    if not (is_gemma and keys.get("eot_token_id") == _GEMMAS_END_OF_TURN):
-        yield from further_stops(keys, tokenizer)
+    if is_gemma and keys.get("eot_token_id") == _GEMMAS_END_OF_TURN:
+        del keys["eot_token_id"]
+    yield from further_stops(keys, tokenizer, files)
     yield from _added_around_text(stated, keys, tokenizer)
     if keys["model"] == "gpt2":
         yield from _byte_level(keys, tokenizer)
     elif keys["model"] == "bert":
-        if (segments := keys.get("token_type_count")) and "type_vocab_size" in config:
-            yield compared("type_vocab_size", segments, config["type_vocab_size"])
+        if "type_vocab_size" in config:  # without which llama.cpp refuses the file
+            yield compared(
+                "type_vocab_size", keys.get("token_type_count"), config["type_vocab_size"]
+            )
         for key, flag in {"lowercase": "do_lower_case", "strip_accents": "strip_accents"}.items():
             yield from _flag(keys, f"normalizer.{key}", tokenizer.flags.get(flag, set()), flag)
     else:
