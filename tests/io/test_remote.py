@@ -191,9 +191,31 @@ def test_a_pass_fetches_each_byte_once_in_bounded_memory(web, server, folder, mo
     assert max(held) < 0.9 * path.stat().st_size
 
 
+def test_what_came_with_a_header_waits_for_its_tensors_turn(web, server, folder):
+    (folder / "data").write_bytes(bytes(40 << 20))
+    source, last = stores.open_location(f"{web}/data"), 39 << 20
+    source.read_runs([last, last + (1 << 19)], 8, memoryview(bytearray(16)))
+    source.prefetch(0, source.size)
+    for start in range(0, source.size, 1 << 20):
+        source.read(start, 1 << 20)
+    assert sum(server.sent) == source.size
+
+
+def test_small_tensors_are_fetched_side_by_side_in_a_second_pass_too(web, server, folder):
+    (folder / "data").write_bytes(bytes(30 << 20))
+    source, starts = stores.open_location(f"{web}/data"), range(1 << 20, 2 << 20, 1 << 14)
+    for start in starts:
+        source.mark_tensor(start, start + 100)
+    for _ in range(2):
+        server.requests.clear()
+        assert all(source.read(start, 100) == bytes(100) for start in starts)
+        assert 0 < len(server.requests) < 5
+        source.read(2 << 20, 28 << 20)  # which leaves no room for them
+
+
 def test_reads_in_any_order_give_the_files_bytes(web, folder, monkeypatch):
-    for name, value in {"_WANTED_BYTES": 2, "_NEAR_BYTES": 3, "_TOTAL_BYTES": 4}.items():
-        monkeypatch.setattr(pieces, name, value << 17)
+    for name, value in {"WANTED": 2, "NEAR": 3, "KEPT": 3, "TOTAL": 4}.items():
+        monkeypatch.setattr(pieces, f"_{name}_BYTES", value << 17)
     rng = np.random.default_rng(1)
     (folder / "data").write_bytes(data := rng.bytes(6 << 20))
     source = stores.open_location(f"{web}/data")

@@ -110,7 +110,10 @@ class RemoteFile(ByteSource):
         pieces = self._covering(wanted, self._worth_fetching(wanted, tensor, is_alone))
         missed = [piece for piece in pieces if BUDGET.demand(piece)]
         if tensor and is_small:
-            self._take_small(tensor)
+            if not self._take_small(tensor) and missed:  # another pass over them may have begun
+                self._small_unread = [x for x in self._tensors if len(x) <= _SMALL_TENSOR_BYTES]
+                self._take_small(tensor)
+                self._has_read_small = False
             if missed and self._has_read_small:
                 self._request_small_after(tensor)
             self._has_read_small = True
@@ -171,10 +174,12 @@ class RemoteFile(ByteSource):
             BUDGET.admit(piece)
             position = piece.span.stop
 
-    def _take_small(self, tensor: range) -> None:
+    def _take_small(self, tensor: range) -> bool:
+        """Whether it was still unread."""
         at = bisect_left(self._small_unread, tensor.start, key=_range_start)
-        if self._small_unread[at : at + 1] == [tensor]:
+        if was_unread := self._small_unread[at : at + 1] == [tensor]:
             del self._small_unread[at]
+        return was_unread
 
     def _request_small_after(self, tensor: range) -> None:
         """Whoever reads a second small tensor is likely to read them all."""

@@ -15,15 +15,17 @@ from concurrent.futures import Future
 from itertools import accumulate, islice
 
 # Wanted pieces get room while less than the first is unread, and those just ahead of a reader
-# up to the second.
-_WANTED_BYTES = 24 << 20
-_NEAR_BYTES = 32 << 20
+# up to the second. Read ones stay while all are within the third, and unread ones within the last.
+_WANTED_BYTES = 12 << 20
+_NEAR_BYTES = 18 << 20
+_KEPT_BYTES = 20 << 20
 _TOTAL_BYTES = 36 << 20
 # A piece counts as read when this much else was read since it was last of use.
 _STALE_BYTES = 192 << 20
 # A reader that has to wait could have read about this much in the time.
 _WAIT_BYTES = 1 << 20
 _OVERHEAD_BYTES = 4 << 10
+_WORTH_KEEPING_BYTES = 256 << 10
 _REQUESTED_EARLY = 16
 
 # Requests a range, and receives it once the future that it is given is done.
@@ -85,6 +87,11 @@ class Budget:
         if not piece.room.done():
             self._wanted[piece] = None
             self._settle()
+        elif piece in self._read and piece.cost <= _WORTH_KEEPING_BYTES:
+            # What came with a header would be dropped just before its tensor's turn.
+            del self._read[piece]
+            self._read_bytes -= piece.cost
+            self._hold(piece)
 
     def has_room_for(self, nbytes: int) -> bool:
         return self._unread_bytes + nbytes <= _NEAR_BYTES
@@ -110,9 +117,8 @@ class Budget:
         piece.room.set_result(None)
         piece.request()
         self._wanted.pop(piece, None)
-        self._unread[piece] = self._time
-        self._unread_bytes += piece.cost
-        while self._read and self._unread_bytes + self._read_bytes > _TOTAL_BYTES:
+        self._hold(piece)
+        while self._read and self._unread_bytes + self._read_bytes > _KEPT_BYTES:
             self.drop(next(iter(self._read)))
 
     def count_read(self, piece: Piece, nbytes: int) -> None:
@@ -136,6 +142,10 @@ class Budget:
             del self._read[piece]
             self._read_bytes -= piece.cost
             piece.forget(piece)
+
+    def _hold(self, piece: Piece) -> None:
+        self._unread[piece] = self._time
+        self._unread_bytes += piece.cost
 
     def _retire(self, piece: Piece) -> None:
         del self._unread[piece]

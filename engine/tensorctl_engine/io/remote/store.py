@@ -23,7 +23,7 @@ from tensorctl_engine.io.stores import Kind, Store
 
 Result = TypeVar("Result")
 
-MAX_REQUESTS = 48  # well over those that may be waiting for room
+MAX_REQUESTS = 32  # well over those that may be waiting for room; over TLS each holds a megabyte
 _FILES_AT_ONCE = 16
 _under_way: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
 
