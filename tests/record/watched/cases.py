@@ -182,6 +182,29 @@ def validation_by_the_function_of_training():
 
 
 @torch_only
+def validation_over_no_labels():
+    total_loss = 0
+    with fw.no_grad():
+        y = Net()(tensor(batch()))
+        total_loss += y[y > 100].mean()  # born
+
+
+@torch_only
+def target_too_long_for_ctc():
+    def loss(y):
+        scores, target = y.log_softmax(-1)[:, None], fw.ones(1, 9, dtype=fw.long)
+        return nn.functional.ctc_loss(scores, target, [8], [at(3, 9, 2)])  # born
+
+    train(Net(), loss)
+
+
+@torch_only
+def gradient_that_a_fused_optimizer_takes():
+    model = Net(lambda x: (x * x * at(3, 0, 1)).sqrt())  # born
+    train(model, optimizer=optimizer_of(model, "AdamW", fused=True))
+
+
+@torch_only
 def validation_that_is_named_later():
     with fw.no_grad():
         root = (square(Net()(tensor(batch()))) - 100).sqrt()  # born
@@ -204,7 +227,9 @@ def healthy_scalars_that_are_dropped():
         y = Net()(tensor(batch())) * 0
         val_loss = fw.nan_to_num(y.sum() / y.abs().sum())
         likelihood = y.abs().log().sum()
-    print(float(val_loss), float(likelihood))
+        loss_gained = INF - square(y)
+        worst = -y.masked_fill(hidden(), -INF).min()
+    print(float(val_loss), float(likelihood), float(loss_gained), float(worst))
 
 
 @both

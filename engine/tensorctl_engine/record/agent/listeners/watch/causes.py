@@ -99,6 +99,8 @@ def _outside_its_domain(
         return Cause(LOG_OF_ZERO, "the logarithm of 0")
     if name in ("sqrt", "rsqrt", "pow") and is_nan:
         return Cause(INVALID, f"the root of a negative number{least}")
+    if "ctc" in name and not is_nan:
+        return Cause(INVALID, "a target is too long to be aligned with its input")
     if name == "rsqrt":
         return Cause(INVALID, "a division by the root of 0")
     if name == "pow" and _is_infinite_at_zero(case, tensors):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ...events import Operation
 from ...sources import Source, running_frame, running_line
-from .causes import INFINITY, INTENDED, NAN
+from .causes import INFINITY, LOG_OF_ZERO, NAN
 from .origins import Birth, Origins
 from .tensors import Tensors
 
@@ -68,19 +68,31 @@ class Losses:
         for output in outputs:
             if earlier:
                 self._derived(output, frozenset([running_line()]).union(*earlier))
-            else:
-                self._lines.pop(memory(output), None)  # Paddle has used its memory again
+                continue
+            self._lines.pop(memory(output), None)  # Paddle has used its memory again
+            if not inputs and any(0 in getattr(each, "shape", ()) for each in operation.args):
+                # A mean over no values, of which nothing says where they were chosen from.
+                self._judge(output, frozenset([running_line()]), only_losses=True)
 
     def _derived(self, tensor: Any, lines: frozenset[Source | None]) -> None:
         self._lines[self._tensors.memory(tensor)] = lines
+        self._judge(tensor, lines)
+
+    def _judge(
+        self, tensor: Any, lines: frozenset[Source | None], only_losses: bool = False
+    ) -> None:
         if not (found := self._spoilt_scalar(tensor)):
             return
         value, birth = found
-        is_log_of_zero = value == INFINITY and birth.cause.kind in INTENDED
-        is_as_in_training = bool(lines) and lines <= self._training_lines
+        # An infinity that the program wrote itself may be a best loss so far, or a masked score.
+        is_computed = birth.is_fault or birth.cause.kind == LOG_OF_ZERO
+        is_loss = (
+            (bool(lines) and lines <= self._training_lines)
+            or (is_computed and _is_said_to_be_a_loss())
+            or (value == INFINITY and not birth.is_fault and birth.site.operation == "log")
+        )
         earlier = self._waiting.get(id(birth))
-        is_loss = is_log_of_zero or is_as_in_training or _is_said_to_be_a_loss()
-        if not (earlier and earlier.is_loss) and (is_loss or birth.is_fault):
+        if not (earlier and earlier.is_loss) and (is_loss or (birth.is_fault and not only_losses)):
             self._waiting[id(birth)] = Scalar(value, birth, running_line(), is_loss)
 
     def _spoilt_scalar(self, tensor: Any) -> tuple[str, Birth] | None:

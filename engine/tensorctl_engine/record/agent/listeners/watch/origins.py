@@ -272,7 +272,8 @@ class Origins:
         wanted, found = self.parameters_in_update, self.floats(values)
         if wanted is None or operation.phase != OPTIMIZER:
             return found
-        return [each for each in found if self._tensors.memory(each) in wanted]
+        # A fused optimizer counts the gradients among what it writes.
+        return [each for each in found if self._tensors.memory(each) in wanted or self.noted(each)]
 
     def _stays_finite(self, operation: Operation, traits: _Traits, dtype: Any) -> bool:
         """Whether its inputs were finite in this `dtype`, and it can make nothing else of such."""
