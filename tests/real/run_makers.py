@@ -68,6 +68,15 @@ def smollm():
 
 
 @cache
+def smollm_start():
+    """Its first three layers, and its commoner tokens, so that it exports quickly."""
+    options = {"dtype": torch.float32, "num_hidden_layers": 3, "use_cache": False}
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, **options).eval()
+    model.resize_token_embeddings(8192)
+    return model
+
+
+@cache
 def resnet():
     return transformers.AutoModelForImageClassification.from_pretrained(RESNET).eval()
 

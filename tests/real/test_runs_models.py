@@ -1,7 +1,9 @@
 """`diff --first` on real models: a healthy pair and planted faults of each kind."""
 
+import copy
 import inspect
 import json
+import warnings
 from functools import cache
 
 import pytest
@@ -10,6 +12,7 @@ torch = pytest.importorskip("torch")
 for library in ("transformers", "onnx", "onnxruntime", "onnxscript"):
     pytest.importorskip(library)
 
+from tensorctl.testing import record  # noqa: E402
 from tests.real import run_makers as make  # noqa: E402
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("runs")]
@@ -46,6 +49,8 @@ def folder(tmp_path_factory):
 def model_and_inputs(name):
     if name == "resnet":
         return fetched(make.resnet), make.resnet_inputs()
+    if name == "smollm":
+        return fetched(make.smollm_start), tokens(PROMPT, LONGER, padding_side="left")
     return fetched(make.minilm), make.minilm_inputs()
 
 
@@ -97,6 +102,44 @@ def test_resnet_in_onnx_runtime(parting, folder, exporter):
         found = parting(session_run(make.with_factor(graph, node, 1.01), "resnet"), expected)
         assert found["expected_name"].startswith(layer)
         assert "planted" in found["nodes"]
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_smollm_in_onnx_runtime(parting, folder, exporter):
+    graph, expected = export(folder, "smollm", exporter), original(folder, "smollm")
+    assert parting(session_run(graph, "smollm"), expected) is None
+    softmaxes = make.nodes_in(graph, "", "Softmax")
+    for node, layer in (
+        (softmaxes[0], "model.layers.0.self_attn"),
+        (softmaxes[2], "model.layers.2.self_attn"),
+        (make.last_node(graph), "output.logits"),
+    ):
+        found = parting(session_run(make.with_factor(graph, node, 1.01), "smollm"), expected)
+        assert found["expected_name"].startswith(layer)
+        assert "planted" in found["nodes"]
+
+
+def test_pytorchs_dynamic_int8_passes_and_hides_no_large_fault(parting, folder):
+    model, inputs = model_and_inputs("minilm")
+    with warnings.catch_warnings(action="ignore"):
+        quantized = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    expected, wrong = original(folder, "minilm"), "encoder.layer.0.intermediate.dense"
+    assert parting(make.record_call("int8.safetensors", quantized, inputs), expected) is None
+    quantized.get_submodule(wrong).register_forward_hook(lambda _, given, result: result * 2)
+    assert (
+        parting(make.record_call("int8.safetensors", quantized, inputs), expected)["name"] == wrong
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*never called")
+def test_the_gradients_of_two_kinds_of_attention_agree_though_a_keys_bias_has_none(parting):
+    model, inputs = model_and_inputs("minilm")
+    model = copy.deepcopy(model)
+    for kind in ("eager", "sdpa"):
+        model.set_attn_implementation(kind)
+        with record(model, f"{kind}.safetensors", gradients=True, only=["encoder.layer.[45].*"]):
+            model(**inputs).last_hidden_state[..., 0].sum().backward()
+    assert parting("sdpa.safetensors", "eager.safetensors") is None
 
 
 def test_the_published_int8_minilm_passes(parting, folder):

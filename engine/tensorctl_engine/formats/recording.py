@@ -36,6 +36,7 @@ _TENSOR_FIELDS = {
     "argument": str,
     "of_main_model": bool,
     "weight_rounding": float,
+    "input_levels": int,
 }
 _RUN_FIELDS = {
     "framework": str,

@@ -45,6 +45,8 @@ class TensorFacts(NamedTuple):
     quantizer: Quantizer | None = None
     # The relative error that the quantised weights of its module or node are expected to have.
     weight_rounding: float = 0.0
+    # To how many levels its module rounds its input at each call, between that input's extremes.
+    input_levels: int = 0
     # The coarsest float that its program had computed in by then.
     coarsest_so_far: DType | None = None
 

@@ -21,7 +21,15 @@ from tensorctl_engine.record.agent.nests import dotted
 
 Event = dict[str, Any]
 _dtype, _place = cache(DType.parse), cache(Place.parse)
-_FACTS_AS_LOGGED = ("made_by", "node", "file", "line", "argument", "weight_rounding")
+_FACTS_AS_LOGGED = (
+    "made_by",
+    "node",
+    "file",
+    "line",
+    "argument",
+    "weight_rounding",
+    "input_levels",
+)
 
 
 class Spooled(NamedTuple):

@@ -7,6 +7,7 @@ from tensorctl_engine.analysis.runs.compare import diff_runs
 from tensorctl_engine.analysis.runs.steps import IncomparableRunsError
 from tensorctl_engine.formats.run_facts import RunFacts
 from tensorctl_engine.record.live import checkpoint_of
+from tests.analysis.runs.made_up_runs import Tape, parted_at
 
 BF16 = ml_dtypes.bfloat16
 LAYERS = 12
@@ -210,3 +211,16 @@ def test_a_healthy_run_has_a_null_divergence(dumps):
     arguments = ["diff", "fine.npz", "good.npz", "--cast", "--first"]
     assert dumps(*arguments, "--json").json["divergence"] is None
     assert dumps(*arguments).out.startswith("no divergence in 61 tensors")
+
+
+def test_an_activation_that_is_mostly_off_may_enlarge_a_relative_error():
+    def run(error, factor=1):
+        tape, random = Tape(), np.random.default_rng(0)
+        for n in range(5):
+            x = random.normal(-10, 0.5, (8, 256)) * (1 + error * random.choice([-1, 1], (8, 256)))
+            x = tape.keep(f"fc{n}", x)
+        tape.keep("act", factor * x / (1 + np.exp(-x)), made_by="SiLU", source=x)
+        return tape
+
+    assert parted_at(run(4e-7), run(0)) is None
+    assert parted_at(run(4e-7, 1.001), run(0)) == "act"

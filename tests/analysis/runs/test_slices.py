@@ -3,7 +3,7 @@ import pytest
 
 from tensorctl_engine.analysis.runs.steps import IncomparableRunsError
 from tensorctl_engine.formats.run_facts import Role
-from tests.analysis.runs.made_up_runs import TOKENS, Transformer, compared, parted_at, times
+from tests.analysis.runs.made_up_runs import TOKENS, Tape, Transformer, compared, parted_at, times
 
 ROW = TOKENS[:1]
 KINDS = pytest.mark.parametrize("kind", [{}, {"graph": True}], ids=["modules", "graph"])
@@ -79,6 +79,19 @@ def test_what_the_mask_hides_is_left_out_and_the_rest_is_not(kind):
 
     assert compared(padded("right", spoil(4), **kind), padded("right")).passed
     assert parted_at(padded("right", spoil(3), **kind), padded("right")) == "h.1.out"
+
+
+def test_a_wrong_projection_in_a_batch_is_not_excused_by_a_right_one_beside_it():
+    def attention(rows, factor=1):
+        tape, x = Tape(), np.random.default_rng(0).normal(size=(2, 7, 8))
+        tape.keep("input", TOKENS[rows], Role.INPUT)
+        x = tape.keep("norm", x[rows])
+        v = tape.keep("v", np.sin(x) * factor, source=x, made_by="Linear")
+        rotated = tape.keep("rotate", np.cos(x), source=x[..., ::-1])
+        tape.keep("output", tape.keep("out", v * rotated, source=v + rotated), Role.OUTPUT)
+        return tape
+
+    assert parted_at(attention(slice(2), 1.1), attention(slice(1))) == "v"
 
 
 def test_a_prompt_that_is_not_in_the_batch_gets_no_verdict():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
@@ -11,10 +12,12 @@ from tensorctl_engine.analysis.runs.kinds import DivergenceKind
 from tensorctl_engine.analysis.runs.links import Link
 from tensorctl_engine.analysis.runs.noise import Noise, Quantizing
 from tensorctl_engine.analysis.runs.pairing import StepLinks
-from tensorctl_engine.analysis.runs.sides import Run
+from tensorctl_engine.analysis.runs.sides import Run, RunTensor
 
 # In how many layers a kind of tensor must have had its counterpart, to be sure of one in the next.
 HABIT = 2
+# Modules whose result at a position depends on nothing but their input there.
+_OF_ONE_POSITION = re.compile(r"Linear$|^Conv1D$|(Layer|RMS)Norm$")
 
 
 class Parted(NamedTuple):
@@ -64,6 +67,7 @@ class Follower:
         self, guide: Run, roundings: Sequence[Sequence[Quantizing]], options: DiffOptions
     ) -> None:
         self.noise, self.habits = Noise(), Habits()
+        self._agreed: set[RunTensor] = set()
         self._guide, self._roundings, self._options = guide, roundings, options
         self._quantized = any(side and side[-1].total for side in roundings)
 
@@ -96,6 +100,7 @@ class Follower:
         if link.fails_what_was_asked(self._options):
             link.departure = DivergenceKind.TOLERANCE
             return True
+        self._agreed.add(link.guide.of)
         if not link.is_all_rounding:
             self.noise.absorb(link)
         return False
@@ -104,4 +109,8 @@ class Follower:
         """For a link that departs, and that the rest of the run might have excused."""
         if not self._guide.ordered:  # there is no telling what comes after it
             return link.related
+        # Padding may rightly change some of a row's tensors, but not one of these.
+        is_pointwise = _OF_ONE_POSITION.search(link.guide.of.facts.made_by or "")
+        if link.named and is_pointwise and self._guide.source_of(link.guide.of) in self._agreed:
+            return True
         return link.plausible and not self._quantized and self.habits.always_pairs(link)

@@ -7,6 +7,7 @@ an error several times anything before it. `tools/calibration/runs.py` tries the
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -35,6 +36,8 @@ QUANTIZER_DRIFT = 2
 MOST_DRIFT = 0.7
 
 _SUMMING_ERROR = 2.0**-23  # of each term, where their errors all lean one way
+_ACTIVATION = re.compile(r"(?i)gelu|silu|relu|swish|sigmoid")
+_MOST_SHRINKAGE = 8
 _LAYERS_KEPT = 3
 _RECENT_KEPT = 32
 
@@ -68,6 +71,7 @@ class Noise:
         self._rounding = 0.0  # of the coarsest dtype
         self._quantizing = Quantizing()
         self._errors_seen = 0
+        self._latest: Link | None = None
         self._latest_gradient: Link | None = None  # of a module's output
         self._recent: deque[float] = deque(maxlen=_RECENT_KEPT)
         self._by_kind: dict[Hashable, deque[float]] = defaultdict(
@@ -119,7 +123,7 @@ class Noise:
         """Take the error of a link that has not departed as part of the noise."""
         if not (link.inexact and link.tally and link.tally.norms.pairs):
             return
-        self._rounding = max(self._rounding, _rounding_of(link))
+        self._rounding, self._latest = max(self._rounding, _rounding_of(link)), link
         if _is_gradient(link) and not link.guide.of.is_of_a_parameter:
             self._latest_gradient = link
         if link.tally.norms.pairs >= FEW_ELEMENTS:
@@ -142,8 +146,18 @@ class Noise:
         else:
             # With no errors yet to go by, any number of layers may lie before this tensor.
             near = NEAR_NOISE * rounding if self._errors_seen > 2 and bits >= 8 else far
+        if bits > 16:  # where even a wide margin hides no fault
+            far, near = (each * self._shrinkage(link) for each in (far, near))
         quantizing = Error(*(QUANTIZER_NOISE * each for each in self._quantizing.largest))
         return Error(l2=far, mean=near).or_larger(quantizing)
+
+    def _shrinkage(self, link: Link) -> float:
+        """An activation that is mostly off keeps its input's error, on far smaller values."""
+        before, own = self._latest and self._latest.tally, link.tally
+        if not (before and own and _ACTIVATION.search(link.guide.of.facts.made_by or "")):
+            return 1.0
+        ratio = before.norms.mean_magnitude / (own.norms.mean_magnitude or math.inf)
+        return min(max(1.0, ratio), _MOST_SHRINKAGE)
 
     def _jumps(self, error: Error, floor: Error, peers: deque[float]) -> bool:
         if error.l2 > max(L2_JUMP * self._largest.l2, floor.l2):

@@ -14,7 +14,7 @@ from tensorctl_engine.analysis.runs.following import Habits
 from tensorctl_engine.analysis.runs.kinds import DivergenceKind
 from tensorctl_engine.analysis.runs.links import Link, measure
 from tensorctl_engine.analysis.runs.noise import Noise
-from tensorctl_engine.analysis.runs.pairing import StepLinks
+from tensorctl_engine.analysis.runs.pairing import OUTBID, StepLinks
 from tensorctl_engine.analysis.runs.sides import Run, RunTensor
 from tensorctl_engine.formats.run_facts import Role
 
@@ -132,13 +132,21 @@ class Onset:
             repeats_earlier = link.outbid_by and link.outbid_by.position < link.guide.of.position
             if repeats_earlier or not link.related:
                 link = self._first_link(link, as_usual) or self._first_link(link, free) or link
-            elif link.partner.of.kind not in usual:  # such as a product that still lacks its bias
-                later = [each for each in as_usual if each.position > link.partner.of.position]
-                link = self._first_link(link, later) or link
+            elif link.partner.of.kind not in usual:
+                link = self._of_the_usual_kind(link, as_usual) or link
         self._links[at], link.outbid_by = link, None
         measure([link], self._options, explain=True)
         link.departure = link.departure or self._noise.departure(link) or DivergenceKind.JUMP
         return link
+
+    def _of_the_usual_kind(self, link: Link, as_usual: Sequence[RunTensor]) -> Link | None:
+        """The partner may be a transpose of that, or a product that still lacks its bias."""
+        alike = self._step.nearest_links([link.guide.of], as_usual)
+        measure(alike, self._options)
+        if alike and (alike[0].rel_l2 or 0) <= OUTBID * (link.rel_l2 or 0):
+            return alike[0]
+        later = [each for each in as_usual if each.position > link.partner.of.position]
+        return self._first_link(link, later)
 
     def _free_candidates(self, at: int) -> list[RunTensor]:
         """What the other run computed after the last tensor that agreed, any namesake first."""

@@ -96,7 +96,21 @@ def roundings(run: Run, errors: list[QuantizerError]) -> list[Quantizing]:
     for each in run.tensors:
         if weights := each.facts.weight_rounding:
             so_far = so_far.plus(Error(weights, weights))
+        if each.facts.input_levels and (source := run.source_of(each)) and source.inexact:
+            so_far = so_far.plus(_dynamic_rounding(source.values, each.facts.input_levels))
         if each in own:
             so_far = so_far.plus(own[each])
         found.append(so_far)
     return found
+
+
+def _dynamic_rounding(real: Tensor, levels: int) -> Error:
+    """The error of a module's own quantiser, whose codes are never seen."""
+    ends = [(each.min(), each.max()) for each in map(plain, flat_blocks(real)) if each.size]
+    scale = float(np.ptp([(0.0, 0.0), *ends])) / (levels - 1)
+    totals = np.zeros(4)
+    for values in map(plain, flat_blocks(real)) if scale else ():
+        rounding = np.abs(values - np.round(values / scale) * scale)
+        totals += values @ values, np.abs(values).sum(), rounding @ rounding, rounding.sum()
+    squares, magnitudes, rounding_squares, rounding_sum = totals.tolist()
+    return Error((rounding_squares / (squares or 1)) ** 0.5, rounding_sum / (magnitudes or 1))

@@ -53,7 +53,7 @@ def _explanation(result: RunsDiff, found: Divergence) -> Iterator[str]:
         yield _ending(result, found.kind, found.side)
     if before := result.before:
         yield f"just before, rel_l2 is {number(before.rel_l2, 3)} at {_both_names(before)}"
-    if found.input_agrees is not None and found.link:
+    if found.input_agrees is not None and found.link and found.kind != DivergenceKind.DRIFT:
         yield _input(found.link.guide.of.role, agrees=found.input_agrees)
     if len(found.nodes) == 1 and found.nodes[0] not in found.tensors:
         yield f"the fault is in {_operation(found.nodes[0])}"

@@ -23,6 +23,7 @@ _WEIGHT_ROUNDINGS = (
     (re.compile(r"4bit|Int4|NF4|FP4"), 0.12),
     (re.compile(r"[Qq]uantiz|8bit|Int8|Float8"), 0.03),
 )
+_DYNAMIC_LEVELS = 128  # PyTorch's dynamic int8 leaves one bit unused
 
 
 class _Saved(NamedTuple):
@@ -108,6 +109,7 @@ class Recorder(Listener):
         parameters = vars(call.module).get("_parameters")
         weight: Any = parameters.get("weight") if isinstance(parameters, dict) else None
         rounding = _weight_rounding(call.module.__class__, weight.__class__)
+        is_dynamic = type(call.module).__module__.startswith("torch.ao.nn.quantized.dynamic")
         for name, tensor in tensors:
             awaits = self._choices.gradients and self.framework.wants_gradient(tensor)
             number = writer.save(
@@ -120,6 +122,7 @@ class Recorder(Listener):
                 # An outermost module's result is that of a module inside it, or else its own.
                 sources=call.state.sources if call.outer else writer.source_number(tensor),
                 weight_rounding=rounding,
+                input_levels=_DYNAMIC_LEVELS if is_dynamic else None,
                 awaits=awaits or None,
             )
             if number and awaits:
