@@ -536,3 +536,16 @@ def test_commands_tell_signed_urls_apart_and_show_neither(cli, web, server, fold
         for form in ([], ["--json"]):
             found = cli(*words, *form)
             assert (found.code, SECRET in found.out + found.err) == (code, False), words
+
+
+def test_check_reads_a_baseline_and_a_config_but_runs_no_calls(cli, web, server, folder):
+    check = ("check", "numpy", "--only", "cases/*")
+    (folder / "config.txt").write_text('paddle.mean(Tensor([3, 5],"float32"), axis=0, )')
+    (folder / "before.json").write_text(cli(*check, "--cases", f"{web}/config.txt", "--json").out)
+    gated = (*check, "--cases", str(folder / "config.txt"), "--baseline")
+    assert "0 regressed" in cli(*gated, f"{web}/before.json").out
+    refused = cli(*gated, f"{web}/config.txt?signature={SECRET}")
+    assert (refused.code, "is not JSON" in refused.err, SECRET in refused.err) == (2, True, False)
+    server.requests.clear()
+    assert "is code" in cli("check", "numpy", "--calls", f"{web}/config.txt").err
+    assert not server.requests

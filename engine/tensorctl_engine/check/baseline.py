@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tensorctl_engine.check.case import DEFECTS, ID_PATTERN, Status
@@ -13,6 +12,7 @@ from tensorctl_engine.check.result import Check
 from tensorctl_engine.check.selection import named_framework
 from tensorctl_engine.core.errors import FileError, UsageError
 from tensorctl_engine.core.place import Place
+from tensorctl_engine.io.stores import read_location
 
 HOW_TO_SAVE = "a baseline is the JSON report of an earlier check"
 Change = Literal["excused", "regressed", "new", "mended"]
@@ -41,9 +41,10 @@ class Gate:
     """Cases that passed in the baseline and were selected now, but were not there to run."""
 
 
-def read_baseline(path: str) -> Baseline:
+def read_baseline(location: str) -> Baseline:
+    path, content = read_location(location)
     try:
-        rows = json.loads(Path(path).read_bytes())["checks"]
+        rows = json.loads(content)["checks"]
         vacuous = _vacuous_passes(rows)
         entries = [(_key(row), status) for row in rows if (status := _status(row))]
         entries = [(key, status) for key, status in entries if key.id not in vacuous]

@@ -134,6 +134,15 @@ def open_location(location: str) -> ByteSource:
     return open_file(connect(location))
 
 
+def read_location(location: str | os.PathLike[str]) -> tuple[str, bytes]:
+    """A small file that the user gave: its name for messages, and all of it. It may be a pipe."""
+    if is_url(location := os.fspath(location)):
+        source = open_location(location)
+        return source.name, source.read_whole()
+    with open(location, "rb") as file:
+        return location, file.read()
+
+
 def without_secrets(text: str) -> str:
     """`text` with the user, the password and the query taken out of each URL in it."""
     return _QUERY.sub(r"\1", _USER.sub(r"\1", text)) if "://" in text else text

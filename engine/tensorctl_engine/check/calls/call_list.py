@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tensorctl_engine.check.cases.operand import ALL_DTYPES, Shape, numpy_dtype
 from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.io.stores import is_url
 
 EXAMPLE = "as in mykernels.scale(float32[4,64], 2.0)"
 DTYPE = rf"\b({'|'.join(ALL_DTYPES)})"
@@ -96,6 +97,8 @@ class CallList:
 
 
 def read_calls(path: str | Path) -> CallList:
+    if is_url(str(path)):
+        raise FileError("a list of calls is code, so no URL is run; download it, and read it first")
     with open(path, "rb") as file:
         content = file.read(MOST_BYTES + 1)
     if len(content) > MOST_BYTES:

@@ -24,8 +24,8 @@ from tensorctl_engine.check.calls.variations import (
 from tensorctl_engine.check.case import Case, Question
 
 ORDER = Question(
-    "At the listed size, reordering an axis changes no value. Is that so at this "
-    "one? If it is meant to, as in a window, give a reference.",
+    "Does this axis give the same in any order, as it does at the listed size? If not, suspect a "
+    "tail, a tile or an accumulator. For a window, give a reference.",
     "reordered",
     "in order",
 )

@@ -4,10 +4,10 @@ import ast
 import hashlib
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorctl_engine.core.errors import FileError
+from tensorctl_engine.io.stores import read_location
 
 LONGEST_LINE = 10_000
 _REDUCTION = ("x", "axis", "keepdim")
@@ -46,14 +46,15 @@ class ConfigLine:
     problem: str | None = None
 
 
-def read_config(path: str) -> list[ConfigLine]:
+def read_config(location: str) -> list[ConfigLine]:
     """The distinct lines of a config, without blanks and comments."""
+    path, content = read_location(location)
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise FileError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
     lines: dict[str, ConfigLine] = {}
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1):
         if line and not line.startswith("#"):
             parsed = parse_line(line, number)
             lines.setdefault(parsed.digest, parsed)
