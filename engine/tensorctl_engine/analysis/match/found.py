@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from math import prod
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.compare import compare_pairs
@@ -12,8 +13,9 @@ from tensorctl_engine.analysis.diff.pairing import Named, Pair
 from tensorctl_engine.analysis.diff.verdict import Comparison, Criteria
 from tensorctl_engine.analysis.match.derivations import Derivation
 from tensorctl_engine.analysis.match.names import rank_of
-from tensorctl_engine.analysis.rules.coverage import first_uncovered
+from tensorctl_engine.analysis.rules.coverage import first_uncovered, sliced_shape
 from tensorctl_engine.analysis.rules.rule import Rule
+from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.core.workspace import Array
@@ -58,6 +60,7 @@ class Found:
             for side in self.sides
         ]
         self._uses: list[dict[str, list[_Use]]] = [defaultdict(list), defaultdict(list)]
+        self._elements_taken: Counter[tuple[Side, str]] = Counter()
 
     def is_unpaired(self, part: Part) -> bool:
         return part.name not in self._uses[part.side]
@@ -84,11 +87,19 @@ class Found:
             uses = self._uses[side][name]
             uses.append(_Use(key, rank_of(rule.ends[side.other][0])))
             whole = self.uncovered[side].get(name)
-            keys = tuple(use.key for use in uses)
-            if whole and (key is None or first_uncovered(whole.shape, keys) is None):
+            if whole and self._is_covered(side, name, whole.shape):
                 del self.uncovered[side][name]
             for operand in rule.operands(side):
                 self.uncovered[side].pop(operand, None)
+
+    def _is_covered(self, side: Side, name: str, shape: Shape) -> bool:
+        """Once one more use of it has been noted. Too few elements need no search for a gap."""
+        uses = self._uses[side][name]
+        if uses[-1].key is None:
+            return True
+        self._elements_taken[side, name] += prod(sliced_shape(shape, uses[-1].key))
+        is_enough = self._elements_taken[side, name] >= prod(shape)
+        return is_enough and first_uncovered(shape, tuple(use.key for use in uses)) is None
 
     def verify(self, rules: Iterable[Rule]) -> None:
         """Judge each rule's pair on every element, unless that has been done."""

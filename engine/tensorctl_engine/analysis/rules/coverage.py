@@ -17,6 +17,12 @@ def first_uncovered(shape: Shape, slices: tuple[str | None, ...]) -> Index | Non
 
 
 @lru_cache(1024)
+def sliced_shape(shape: Shape, text: str | None) -> Shape:
+    """What the slice leaves of `shape`."""
+    return Layout.dense(shape).sliced(slice_key(text)).shape if text else shape
+
+
+@lru_cache(1024)
 def _ranges(shape: Shape, text: str | None) -> tuple[range, ...]:
     """The indices that the slice takes along each axis, in rising order."""
     ranges = []

@@ -51,7 +51,8 @@ class Address(NamedTuple):
         return self.layers[-1] if self.layers else Layer("", (), self.kind)
 
     @property
-    def layer_numbers_first(self) -> tuple[int, ...]:
+    def order(self) -> tuple[int, ...]:
+        """Its numbers, with those of its layer first."""
         return self.layer.numbers + self.numbers
 
 

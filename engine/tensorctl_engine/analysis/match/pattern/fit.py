@@ -14,7 +14,7 @@ from tensorctl_engine.analysis.match.weight_uses import WeightUses
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.core.side import Side
 
-Check = Callable[[Sequence[Link]], Iterable[Misfit]]
+Vote = Callable[[Sequence[Link]], Iterable[Misfit]]
 
 
 def misfits(found: Found, uses: Sequence[WeightUses]) -> dict[Rule, Misfit]:
@@ -22,21 +22,14 @@ def misfits(found: Found, uses: Sequence[WeightUses]) -> dict[Rule, Misfit]:
     linker = Linker(*found.sides)
     unpaired = [[linker.end(side, name) for name in found.unpaired(side)] for side in Side]
     namesakes = set(map(without_rank, found.sides[Side.EXPECTED]))
-    # The checks that point at a fault most exactly come first, and what they find has no more say.
-    checks: list[Check] = [
-        layers.other_extent,
-        suitability.better_exchanged,
-        partial(suitability.not_the_namesake, expected=namesakes),
-        *(partial(suitability.better_unpaired, side=x, unpaired=unpaired[x]) for x in Side),
-        layers.kind_out_of_order,
-        templates.other_module,
-        templates.other_template,
-        layers.other_layer,
-        layers.other_offset,
-        layers.other_sequence,
+    # The votes that point at a fault most exactly come first, and what loses has no more say.
+    votes: list[Vote] = [
+        partial(suitability.better_partner, unpaired=unpaired, expected=namesakes),
+        *(layers.other_order, layers.other_start),
+        *(templates.other_module, templates.other_template),
+        *(layers.other_layer, layers.other_turn),
         partial(axes.other_axis_order, linker=linker, uses=uses),
         partial(transforms.other_transform, linker=linker),
-        partial(transforms.other_row_order, linker=linker),
     ]
     certain = [rule for rule in found.rules if rule not in found.ambiguous]
     by_ranks = indexed(certain, lambda rule: (rank_of(rule.actual), rank_of(rule.expected)))
@@ -48,8 +41,8 @@ def misfits(found: Found, uses: Sequence[WeightUses]) -> dict[Rule, Misfit]:
         for each in unlike_other_ranks(every_link, linker, side, found.passed)
     }
     for of_rank in links:
-        for check in checks:
+        for vote in votes:
             fitting = [link for link in of_rank if link.rule not in misfit] if misfit else of_rank
-            for each in list(check(fitting)) if fitting else ():
+            for each in list(vote(fitting)) if fitting else ():
                 misfit.setdefault(each.rule, each)
     return misfit

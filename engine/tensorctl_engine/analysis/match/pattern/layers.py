@@ -1,20 +1,19 @@
 """One map of layers for all kinds of tensor.
 
 A port may number its layers anew, regroup them into stages, or count through all their modules.
-Its map keeps their order, keeps each layer together, and starts every list at the same place.
+Its map keeps their order, keeps each layer together, and starts every kind at the same place.
 """
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise, product
 
 from tensorctl_engine.analysis.match.names import indexed
 from tensorctl_engine.analysis.match.pattern.addresses import Layer
 from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, extents
-from tensorctl_engine.analysis.match.pattern.votes import crossings, inversions, weight
+from tensorctl_engine.analysis.match.pattern.votes import crossings, inversions, outvoted
 from tensorctl_engine.analysis.match.vocabulary import comes_first, comes_last
 from tensorctl_engine.core.side import Side
 
@@ -22,29 +21,72 @@ ACTUAL, EXPECTED = Side.ACTUAL, Side.EXPECTED
 # Models differ in whether these end one stage or begin the next.
 _BETWEEN_LAYERS = frozenset({"downsample", "downsampling", "upsample", "transition", "merging"})
 
-_Occupants = dict[str, dict[str, set[int]]]  # by the list, and then by the list that they are from
+
+def other_start(links: Sequence[Link]) -> Iterator[Misfit]:
+    """The kinds that start at another number than those which come from the same layers."""
+    kinds = indexed(_within_layers(links), lambda link: (link[ACTUAL].kind, link[EXPECTED].kind))
+    alike_of = {alike[0]: alike for alike in kinds.values()}  # the first votes for its kind
+    for depth in (0, -1):
+        ours, theirs = (_spans(alike_of, side, depth) for side in Side)
+        voters = [link for link in alike_of if len(ours[link]) > 1 and len(theirs[link]) > 1]
+        starts = {link: [ours[link].start] for link in voters}
+        by_length = {link: (theirs[link].start, len(alike_of[link])) for link in voters}
+        # Counters of modules all start alike, however many modules there are.
+        counters = {link: theirs[link].start for link in voters if link[ACTUAL].counts_modules}
+        for scopes in (by_length, counters):
+            for link, usual in outvoted(scopes, scopes.get, starts.__getitem__, _most_then_lowest):
+                # Keras and Paddle number each class of layer on from the last model that was built.
+                if abs(ours[link].start - ours[usual].start) < len(ours[link]):
+                    yield from (Misfit.beside(each, usual) for each in alike_of[link])
 
 
-def kind_out_of_order(links: Sequence[Link]) -> Iterator[Misfit]:
+def _most_then_lowest(start: int, voters: Sequence[Link]) -> tuple[int, int]:
+    return len(voters), -start
+
+
+def _spans(alike_of: Mapping[Link, list[Link]], side: Side, depth: int) -> dict[Link, range]:
+    """The numbers of each kind on `side`, with those that make room for what comes before."""
+    numbers = {
+        first: {link[side].layers[depth].numbers[-1] for link in alike if link[side].layers}
+        for first, alike in alike_of.items()
+    }
+    spans = {}
+    for name, in_list in indexed(numbers, lambda link: link[side].layer.list_name).items():
+        before = [x for x in in_list if x[side].counts_modules or _is_before_layers(x, side.other)]
+        room, whole = ({n for link in each for n in numbers[link]} for each in (before, in_list))
+        for link in in_list:
+            # A kind that skips numbers shares a counter with others, and starts where that does.
+            run = _as_run(numbers[link] | room) or _as_run(numbers[link]) or _as_run(whole)
+            is_label = link[side].counts_modules and not name.endswith("_#")  # as `fc1` is
+            start = run.start if run and not is_label else 0
+            spans[link] = range(start, start + len(numbers[link]))
+    return spans
+
+
+def _is_before_layers(link: Link, side: Side) -> bool:
+    return not link[side].layers and comes_first(link.ends[side].meanings)
+
+
+def _as_run(numbers: set[int]) -> range | None:
+    is_run = numbers and max(numbers) - min(numbers) < len(numbers)
+    return range(min(numbers), max(numbers) + 1) if is_run else None
+
+
+def other_order(links: Sequence[Link]) -> Iterator[Misfit]:
     """The links whose numbers do not rise as those of their kind do."""
-    by_templates = indexed(
-        _placed(links), lambda link: (link[ACTUAL].template, link[EXPECTED].template)
-    )
+    by_templates = indexed(_placed(links), lambda x: (x[ACTUAL].template, x[EXPECTED].template))
     for alike in by_templates.values():
-        as_written = inversions(alike, lambda x: x[EXPECTED].numbers, lambda x: x[ACTUAL].numbers)
-        if as_written:
+        if odd := inversions(alike, lambda x: x[EXPECTED].numbers, lambda x: x[ACTUAL].numbers):
             # `fc2.0` comes before `fc1.1` if the 0 and the 1 are their layers.
-            by_layer = inversions(
-                alike,
-                lambda link: link[EXPECTED].layer_numbers_first,
-                lambda link: link[ACTUAL].layer_numbers_first,
-            )
-            yield from min(as_written, by_layer, key=len)
+            by_layer = inversions(alike, lambda x: x[EXPECTED].order, lambda x: x[ACTUAL].order)
+            yield from min(odd, by_layer, key=len)
 
 
 def other_layer(links: Sequence[Link]) -> Iterator[Misfit]:
     """The links that are parted from their layer, and the layers that are out of order."""
-    within = [link for link in _placed(links) if _BETWEEN_LAYERS.isdisjoint(link.meanings)]
+    within = _within_layers(_placed(links))
+    if all(link[ACTUAL].layer.numbers == link[EXPECTED].layer.numbers for link in within):
+        return
     # Stages may be cut anew, but not those that hold tensors of their own.
     innermost = {(link[ACTUAL].layer.list_name, link[EXPECTED].layer.list_name) for link in within}
     maps: dict[tuple[str, str], dict[Link, tuple[Layer, Layer]]] = defaultdict(dict)
@@ -52,153 +94,30 @@ def other_layer(links: Sequence[Link]) -> Iterator[Misfit]:
         for ours, theirs in product(link[ACTUAL].layers, link[EXPECTED].layers):
             maps[ours.list_name, theirs.list_name][link] = ours, theirs
     for lists, layers in maps.items():
-        if all(ours.numbers == theirs.numbers for ours, theirs in layers.values()):
-            continue
         ours_of = {link: both[ACTUAL].numbers for link, both in layers.items()}.__getitem__
         theirs_of = {link: both[EXPECTED].numbers for link, both in layers.items()}.__getitem__
         parted = list(crossings(layers, ours_of, theirs_of)) if lists in innermost else []
         yield from parted or inversions(layers, theirs_of, ours_of)
 
 
-def other_offset(links: Sequence[Link]) -> Iterator[Misfit]:
-    """The links that are renumbered unlike the rest, where a port renumbers by a constant."""
-    in_lists = [link for link in _placed(links) if link[ACTUAL].layers and link[EXPECTED].layers]
-    if all(link[ACTUAL].layer.numbers == link[EXPECTED].layer.numbers for link in in_lists):
-        return
-    maps = indexed(
-        in_lists,
-        lambda link: (link[ACTUAL].layer.list_name, link[EXPECTED].layer.list_name),
-    )
-    occupants = [_occupants(links, side) for side in Side]
-    offsets: dict[Link, int] = {}
-    over_same_layers: dict[frozenset[int], list[Link]] = defaultdict(list)
-    for own in maps.values():
-        ours, theirs = (_closed_up(own, side, occupants[side]) for side in Side)
-        steps = {(ours[link], theirs[link]) for link in own}
-        layers = frozenset(theirs.values())
-        [(_, votes)] = Counter(our - their for our, their in steps).most_common(1)
-        is_one_to_one = len(steps) == len(layers) == len(set(ours.values()))
-        is_of_layers = not all(own[0][side].counts_modules for side in Side)
-        # A count through stages is thrown off by any layer that is left out.
-        is_staged = any(len(own[0][side].layers) > 1 for side in Side)
-        has_offset = votes == len(steps) if is_staged else 2 * votes > len(steps)
-        if is_one_to_one and is_of_layers and has_offset and len(steps) > 1:
-            offsets |= {link: ours[link] - theirs[link] for link in own}
-            over_same_layers[layers] += own
-    for layers, alike in over_same_layers.items():
-        by_offset = indexed(alike, offsets.__getitem__)
-        usual = max(by_offset, key=lambda offset: (offset == 0, weight(by_offset[offset])))
-        example = by_offset[usual][0]
-        for link in alike:
-            # Keras and Paddle number each class of layer on from the last model that was built.
-            counts_on = abs(offsets[link] - usual) >= len(layers) and (
-                link[ACTUAL].layer.list_name != example[ACTUAL].layer.list_name
-                or link[EXPECTED].layer.list_name != example[EXPECTED].layer.list_name
-            )
-            if offsets[link] != usual and not counts_on:
-                yield Misfit.beside(link, example)
-            elif offsets[link] and _differ_only_in_prefix(link):
-                yield Misfit(link.rule, f"it is {link.rule.source}, and not that of its own layer")
-
-
-def other_extent(links: Sequence[Link]) -> Iterator[Misfit]:
-    """The kinds and the counters that start at another number than the rest of their side."""
-    within = [link for link in links if _BETWEEN_LAYERS.isdisjoint(link.meanings)]
+def other_turn(links: Sequence[Link]) -> Iterator[Misfit]:
+    """Where one side counts through several kinds of the other's, those it takes out of turn."""
     for side in Side:
-        numbered = [link for link in within if link[side].layers]
-        yield from _shifted_kinds(numbered, side)
-        yield from _late_counters(numbered, side)
+        for series in indexed(_placed(links), lambda link: link[side].template).values():  # noqa: B023
+            if series[0][side].numbers and len({link[side.other].kind for link in series}) > 1:
+                series.sort(key=lambda link: link[side].order)
+                for one, other in (*_in_layers(series, side.other), *_of_lists(series, side.other)):
+                    yield from (Misfit.out_of_order(one, other), Misfit.out_of_order(other, one))
 
 
-def _late_counters(links: Sequence[Link], side: Side) -> Iterator[Misfit]:
-    """`norm_1` is not the first of its class beside `dense_0`, unless it counts on from a model."""
-    counted = (
-        x for x in links if x[side].counts_modules and x[side].layer.list_name.endswith("_#")
-    )
-    counters = indexed(counted, lambda link: link[side].layer.list_name).values()
-    firsts = [min(own, key=lambda link: link[side].layer.numbers) for own in counters]
-    from_0 = next((link for link in firsts if link[side].layer.numbers == (0,)), None)
-    for own, first in zip(counters, firsts, strict=True):
-        [start], count = first[side].layer.numbers, len({x[side].layer.numbers for x in own})
-        if from_0 and 0 < start < count and first[side.other].layer.numbers != (start,):
-            yield from (Misfit.beside(link, from_0) for link in own)
-
-
-def _shifted_kinds(links: Sequence[Link], side: Side) -> Iterator[Misfit]:
-    by_run: dict[str, dict[range, list[Link]]] = defaultdict(lambda: defaultdict(list))
-    for alike in indexed(links, lambda link: link[side].layers[0].kind).values():
-        numbers = {link[side].layers[0].numbers[0] for link in alike}
-        run = range(min(numbers), max(numbers) + 1)
-        if len(numbers) == len(run):
-            by_run[alike[0][side].layers[0].list_name][run] += alike
-    for runs in by_run.values():
-        usual = max(runs, key=lambda run: weight(runs[run]))
-        for run, alike in runs.items():
-            if len(run) == len(usual) and 0 < abs(run.start - usual.start) < len(run):
-                for link in alike:
-                    if link[side].layer.numbers != link[side.other].layer.numbers:
-                        yield Misfit.beside(link, runs[usual][0])
-
-
-def other_sequence(links: Sequence[Link]) -> Iterator[Misfit]:
-    """Where one side counts through the other's tensors, those that it takes out of turn."""
-    for side in Side:
-        for series in _series(links, side):
-            yield from _unlike_other_layers(series, side)
-            yield from _lists_that_overlap(series, side)
-            yield from _end_before_beginning(series, side)
-
-
-def _series(links: Sequence[Link], side: Side) -> Iterator[list[Link]]:
-    """The links of each template that stands for several on the other side, in its own order."""
-    for series in indexed(_placed(links), lambda link: link[side].template).values():
-        if series[0][side].numbers and len({link[side.other].kind for link in series}) > 1:
-            yield sorted(series, key=lambda link: link[side].layer_numbers_first)
-
-
-def _placed(links: Sequence[Link]) -> list[Link]:
-    return [link for link in links if not link.shared]
-
-
-def _occupants(links: Sequence[Link], side: Side) -> _Occupants:
-    """The numbers that each list gives to another's layers, or to what comes before the layers."""
-    taken: _Occupants = defaultdict(lambda: defaultdict(set))
-    for link in links:
-        source = link.ends[side.other]
-        if link[side].layers and (source.address.layers or comes_first(source.meanings)):
-            layer = link[side].layers[0]
-            taken[layer.list_name][source.address.layer.list_name].add(layer.numbers[0])
-    return taken
-
-
-def _closed_up(links: Sequence[Link], side: Side, occupants: _Occupants) -> dict[Link, int]:
-    """Each link's number in its list, had the list not made room for tensors from elsewhere.
-
-    Layers within stages are counted through from 0.
-    """
-    if len(links[0][side].layers) > 1:
-        places = sorted({link[side].layer.numbers for link in links})
-        return {link: bisect_left(places, link[side].layer.numbers) for link in links}
-    own = {link[side].layer.numbers[0] for link in links}
-    by_source = occupants[links[0][side].layer.list_name].values()
-    others = sorted({n for numbers in by_source if own.isdisjoint(numbers) for n in numbers})
-    closed = {number: number - bisect_left(others, number) for number in own}
-    return {link: closed[link[side].layer.numbers[0]] for link in links}
-
-
-def _differ_only_in_prefix(link: Link) -> bool:
-    short, long = sorted((link[ACTUAL].kind, link[EXPECTED].kind), key=len)
-    return f".{long}".endswith(f".{short}")
-
-
-def _unlike_other_layers(series: Sequence[Link], side: Side) -> Iterator[Misfit]:
-    """Two tensors that follow each other in `series`, while their like go the other way."""
-    extent_of = extents(layer for link in series for layer in link[side.other].layers)
+def _in_layers(series: Sequence[Link], side: Side) -> Iterator[tuple[Link, Link]]:
+    """Two tensors of `side` that follow each other in `series`, while their like do not."""
+    extent_of = extents(layer for link in series for layer in link[side].layers)
     by_kind: dict[str, dict[tuple[int, ...], int]] = defaultdict(dict)
     latest: dict[Hashable, Layer] = {}
     steps: dict[tuple[str, str, int], None] = {}  # two kinds, and how many layers apart they are
     for position, link in enumerate(series):
-        for layer in link[side.other].layers:
+        for layer in link[side].layers:
             by_kind[layer.kind][layer.numbers] = position
             run = extent_of[layer.list_name], layer.numbers[:-1]
             if previous := latest.get(run):
@@ -210,43 +129,29 @@ def _unlike_other_layers(series: Sequence[Link], side: Side) -> Iterator[Misfit]
             for (*outer, number), position in by_kind[early].items()
             if (further := (*outer, number + gap)) in by_kind[late]
         ]
-        so_ordered = [(first, second) for first, second in positions if first < second]
-        if 2 * len(so_ordered) <= len(positions):
-            for first, second in so_ordered:
-                yield from _out_of_turn(series[first], series[second], "unlike the other layers")
+        in_turn = [(series[first], series[second]) for first, second in positions if first < second]
+        if 2 * len(in_turn) <= len(positions):
+            yield from in_turn
 
 
-def _lists_that_overlap(series: Sequence[Link], side: Side) -> Iterator[Misfit]:
-    """Two lists may follow each other or alternate, but not follow with their ends overlapping."""
-    in_lists = [x for x in series if x[side.other].layers and not x[side.other].counts_modules]
-    runs = [list(run) for _, run in groupby(in_lists, lambda x: x[side.other].layers[0].list_name)]
-    lists = [run[0][side.other].layers[0].list_name for run in runs]
-    is_long = [len({link[side.other].layers[0].numbers for link in run}) > 1 for run in runs]
-    long_runs = [at for at in range(len(runs)) if is_long[at]]
-    for start, stop in pairwise(long_runs):
-        first, second = lists[start], lists[stop]
-        between = lists[start + 1 : stop]
-        outside = lists[:start] + lists[stop + 1 :]
-        if first != second and {*between} == {first, second} and not {first, second} & {*outside}:
-            yield from _out_of_turn(runs[start + 1][-1], runs[start + 2][0], "unlike the rest")
+def _of_lists(series: Sequence[Link], side: Side) -> Iterator[tuple[Link, Link]]:
+    """A head does not come first. Lists follow each other or alternate, but do not overlap."""
+    in_lists = [link for link in series if link[side].layers and not link[side].counts_modules]
+    if not series[0][side].layers and comes_last(series[0].ends[side].meanings):
+        earlier = [*(link for link in series if comes_first(link.ends[side].meanings)), *in_lists]
+        yield from ((series[0], link) for link in earlier[:1])
+    runs = [list(run) for _, run in groupby(in_lists, lambda link: link[side].layers[0].list_name)]
+    lists = [run[0][side].layers[0].list_name for run in runs]
+    is_long = [len({link[side].layers[0].numbers for link in run}) > 1 for run in runs]
+    for start, stop in pairwise(at for at in range(len(runs)) if is_long[at]):
+        both, outside = {lists[start], lists[stop]}, {*lists[:start], *lists[stop + 1 :]}
+        if len(both) == 2 and {*lists[start + 1 : stop]} == both and not both & outside:
+            yield runs[start + 1][-1], runs[start + 2][0]
 
 
-def _end_before_beginning(series: Sequence[Link], side: Side) -> Iterator[Misfit]:
-    """A head or a final norm that is counted before everything else."""
-    first, *rest = series
-    source = first.ends[side.other]
-    if not source.address.layers and comes_last(source.meanings):
-        earlier = (
-            link
-            for link in rest
-            if comes_first(link.ends[side.other].meanings)
-            or (link[side.other].layers and not link[side.other].counts_modules)
-        )
-        if link := next(earlier, None):
-            yield from _out_of_turn(first, link, "which is used earlier")
+def _placed(links: Sequence[Link]) -> list[Link]:
+    return [link for link in links if not link.shared]
 
 
-def _out_of_turn(early: Link, late: Link, remark: str) -> Iterator[Misfit]:
-    for link, word, other in ((early, "before", late), (late, "after", early)):
-        text = f"it is {link.rule.source}, numbered {word} {other.rule.label} = {other.rule.source}"
-        yield Misfit(link.rule, f"{text}, {remark}")
+def _within_layers(links: Sequence[Link]) -> list[Link]:
+    return [link for link in links if _BETWEEN_LAYERS.isdisjoint(link.meanings)]

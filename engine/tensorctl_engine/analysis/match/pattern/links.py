@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.diff.pairing import Named
 from tensorctl_engine.analysis.match.names import slice_start
 from tensorctl_engine.analysis.match.pattern.addresses import Address, Addresses, Layer
-from tensorctl_engine.analysis.rules.rule import End, Rule, slice_key
-from tensorctl_engine.core.layout import Layout, Shape
+from tensorctl_engine.analysis.rules.coverage import sliced_shape
+from tensorctl_engine.analysis.rules.rule import End, Rule
+from tensorctl_engine.core.layout import Shape
 from tensorctl_engine.core.side import Side
 
 _MOST_FUSED = 3  # q, k and v
@@ -57,6 +57,11 @@ class Misfit(NamedTuple):
         text = f"it is {link.rule.source}, whereas {other.rule.source} became {other.rule.label}"
         return cls(link.rule, text)
 
+    @classmethod
+    def out_of_order(cls, link: Link, other: Link) -> Misfit:
+        rival = f"{other.rule.label}, which is {other.rule.source}"
+        return cls(link.rule, f"it is {link.rule.source}, out of order with {rival}")
+
 
 class Linker:
     """Makes links between the tensors of `actual` and those of `expected`."""
@@ -99,21 +104,16 @@ class Linker:
         ]
 
 
-@lru_cache(1024)
-def sliced_shape(shape: Shape, key: str | None) -> Shape:
-    """What the slice `key` leaves of `shape`."""
-    return Layout.dense(shape).sliced(slice_key(key)).shape if key else shape
+def extents(layers: Iterable[Layer]) -> dict[str, str]:
+    """For each list, the first that has the same numbers.
 
-
-def extents(layers: Iterable[Layer]) -> dict[str, frozenset[tuple[int, ...]]]:
-    """For each list, the numbers of its layers.
-
-    Lists with the same numbers, such as `attns` and `norms`, hold the parts of the same layers.
+    Such lists, as `attns` and `norms`, hold the parts of the same layers.
     """
     numbers: dict[str, set[tuple[int, ...]]] = defaultdict(set)
     for layer in layers:
         numbers[layer.list_name].add(layer.numbers)
-    return {name: frozenset(own) for name, own in numbers.items()}
+    first: dict[frozenset[tuple[int, ...]], str] = {}
+    return {name: first.setdefault(frozenset(own), name) for name, own in numbers.items()}
 
 
 def transform_of(rule: Rule) -> str:

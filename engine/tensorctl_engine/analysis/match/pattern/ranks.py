@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import starmap
 
 from tensorctl_engine.analysis.match.found import are_identical, tensors_of, viewed_pair
 from tensorctl_engine.analysis.match.names import (
@@ -13,7 +14,7 @@ from tensorctl_engine.analysis.match.names import (
     without_rank,
 )
 from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit
-from tensorctl_engine.analysis.match.pattern.votes import inversions
+from tensorctl_engine.analysis.match.pattern.votes import inversions, outvoted
 from tensorctl_engine.analysis.match.vocabulary import is_fused
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.core.side import Side
@@ -43,8 +44,9 @@ def unlike_other_ranks(
 
     ranked = (link for link in links if rank(link))
     for (name, _), alike in indexed(ranked, lambda x: (x[side].name, x.rule.ends[side][1])).items():
-        usual = max(indexed(alike, treatment).values(), key=len)
-        yield from (Misfit.beside(link, usual[0]) for link in alike if link not in usual)
+        odd = dict(outvoted(alike, lambda _: None, lambda link: [treatment(link)]))
+        yield from starmap(Misfit.beside, odd.items())
+        usual = [link for link in alike if link not in odd]
         for link in alike:
             if _splits_fused_whole(link, side):
                 text = "one stretch of a fused tensor, and not a share of each of its parts"

@@ -27,21 +27,35 @@ class _Naming(NamedTuple):
     size: int
 
 
-def not_the_namesake(links: Sequence[Link], expected: set[str]) -> Iterator[Misfit]:
-    """The links whose ACTUAL tensor has a name that is among those in `expected`."""
+def better_partner(
+    links: Sequence[Link], unpaired: Sequence[Sequence[LinkEnd]], expected: set[str]
+) -> Iterator[Misfit]:
+    """`unpaired` has each side's tensors that are in no link; `expected` all EXPECTED's names."""
+    yield from _better_exchanged(links)
+    yield from _not_the_namesake(links, expected)
+    for side in Side:
+        yield from _better_unpaired(links, side, unpaired[side])
+
+
+def _not_the_namesake(links: Sequence[Link], expected: set[str]) -> Iterator[Misfit]:
     settled = {x[Side.ACTUAL].name for x in links if x[Side.ACTUAL].name == x[Side.EXPECTED].name}
     paired = {link[Side.EXPECTED].name for link in links}
     for link in links:
         ours, theirs = link[Side.ACTUAL], link[Side.EXPECTED]
         # Where stages are cut anew, a name passes to another layer, and only their order tells.
-        is_staged = max(len(ours.layers), len(theirs.layers)) > 1 and ours.name in paired
-        is_restaged = is_staged and DIGITS.sub("#", ours.name) == DIGITS.sub("#", theirs.name)
-        is_folded_bias = isinstance(link.rule.operation, FoldBias)
-        if ours.name in expected and not (ours.name in settled or is_restaged or is_folded_bias):
-            yield Misfit(link.rule, f"it is {link.rule.source}, and not the tensor of its own name")
+        is_staged = max(len(ours.layers), len(theirs.layers)) > 1
+        if ours.name in expected and ours.name not in settled:
+            is_alike = DIGITS.sub("#", ours.name) == DIGITS.sub("#", theirs.name)
+            is_restaged = is_staged and is_alike and ours.name in paired
+            if not (is_restaged or isinstance(link.rule.operation, FoldBias)):
+                yield Misfit(link.rule, f"it is {link.rule.source}, and not its namesake")
+        elif ours.layer.numbers != theirs.layer.numbers and not (is_staged or link.shared):
+            short, long = sorted((ours.kind, theirs.kind), key=len)
+            if f".{long}".endswith(f".{short}") and not ours.counts_modules:
+                yield Misfit(link.rule, f"it is {link.rule.source}, and not that of its own layer")
 
 
-def better_exchanged(links: Sequence[Link]) -> Iterator[Misfit]:
+def _better_exchanged(links: Sequence[Link]) -> Iterator[Misfit]:
     """The links whose names would have more in common if they exchanged partners with another."""
     namings = indexed(links, _naming)
     ours = Counter(word for naming in namings for word in naming.ours)
@@ -62,7 +76,7 @@ def better_exchanged(links: Sequence[Link]) -> Iterator[Misfit]:
             yield from _crossed(others, own)
 
 
-def better_unpaired(
+def _better_unpaired(
     links: Sequence[Link], side: Side, unpaired: Sequence[LinkEnd]
 ) -> Iterator[Misfit]:
     """The links that one of the `unpaired` tensors of `side` would suit better."""

@@ -15,6 +15,9 @@ from tensorctl_engine.core.side import Side
 
 def other_template(links: Sequence[Link]) -> Iterator[Misfit]:
     """The links that are named unlike the same tensor in the other layers."""
+    templates = {(link[Side.ACTUAL].template, link[Side.EXPECTED].template) for link in links}
+    if all(len(set(own)) == len(templates) for own in zip(*templates, strict=True)):
+        return  # each has become one other, as is usual
     for side in (Side.EXPECTED, Side.ACTUAL):
         for depth in range(max(len(link[side].layers) for link in links)):
             deep_enough = [link for link in links if len(link[side].layers) > depth]

@@ -7,10 +7,10 @@ from math import prod
 from typing import NamedTuple
 
 from tensorctl_engine.analysis.match.found import are_identical, tensors_of, viewed_pair
-from tensorctl_engine.analysis.match.names import indexed, module_of
+from tensorctl_engine.analysis.match.names import module_of
 from tensorctl_engine.analysis.match.pattern.axes import is_rotary, pattern_axes
 from tensorctl_engine.analysis.match.pattern.links import Link, Linker, Misfit, transform_of
-from tensorctl_engine.analysis.match.pattern.votes import weight
+from tensorctl_engine.analysis.match.pattern.votes import outvoted
 from tensorctl_engine.analysis.rules.operations import Operation
 from tensorctl_engine.analysis.rules.rule import Rule
 from tensorctl_engine.analysis.sampling import gather_each, sample_positions
@@ -29,43 +29,34 @@ class _Transform(NamedTuple):
 
 def other_transform(links: Sequence[Link], linker: Linker) -> Iterator[Misfit]:
     """The links that are rearranged unlike the same tensor in most other layers."""
-
-    def likeness(link: Link) -> Hashable:
+    # Whether a norm is folded depends on what follows the layer, which may vary.
+    unfolded = (link for link in links if not link.rule.operands(link.rule.computed_side))
+    for link, usual in outvoted(
+        unfolded,
         # A side that only counts its tensors has one kind for many, and the other tells them apart.
-        return tuple((end.address.kind, end.shape) for end in link.ends)
-
-    for alike in indexed(links, likeness).values():
-        # Whether a norm is folded depends on what follows the layer, which may vary.
-        alike = [link for link in alike if not link.rule.operands(link.rule.computed_side)]
-        by_transform = indexed(alike, lambda link: _transform(link.rule))
-        if len(by_transform) < 2:
-            continue
+        scope=lambda link: tuple((end.address.kind, end.shape) for end in link.ends),
+        values=lambda link: [_transform(link.rule)],
         # In a tie, a step is more easily left out than added.
-        usual = max(by_transform, key=lambda each: (len(by_transform[each]), sum(map(bool, each))))
-        for link in alike:
-            intended = link.rule._replace(**usual._asdict())
-            if intended != link.rule and not _give_the_same(link.rule, intended, linker):
-                yield _unlike(link, by_transform[usual][0])._replace(intended=intended)
+        merit=lambda transform, voters: (len(voters), sum(map(bool, transform))),
+    ):
+        intended = link.rule._replace(**_transform(usual.rule)._asdict())
+        if not _give_the_same(link.rule, intended, linker):
+            yield _unlike(link, usual)._replace(intended=intended)
+    if any(map(is_rotary, links)):
+        yield from _other_row_order(links, linker)
 
 
-def other_row_order(links: Sequence[Link], linker: Linker) -> Iterator[Misfit]:
+def _other_row_order(links: Sequence[Link], linker: Linker) -> Iterator[Misfit]:
     """Rotary embeddings reorder the rows of q and k alike, with their biases, and nothing else."""
-    if not any(map(is_rotary, links)):
-        return
     # LoRA's A has the inputs of its layer, and not its rows.
     with_rows = [link for link in links if not {"lora", "a"} <= link.meanings]
-    for together in indexed(with_rows, _rotated_together).values():
-        by_order = indexed(together, _row_order)
-        plain = by_order.pop(None, [])
-        if not by_order:
-            continue
-        usual = max(by_order.values(), key=weight)
-        for link in together:
-            if is_rotary(link) and "v" in link.meanings:
-                text = f"it is {transform_of(link.rule)}, which only q and k should be"
-                yield Misfit(link.rule, text)
-            elif link not in usual and not (link in plain and _is_constant(link, linker)):
-                yield _unlike(link, usual[0])
+    for link in with_rows:
+        if is_rotary(link) and "v" in link.meanings:
+            text = f"it is {transform_of(link.rule)}, which only q and k should be"
+            yield Misfit(link.rule, text)
+    for link, usual in outvoted(with_rows, _rotated_together, _row_orders):
+        if is_rotary(link) or not _is_constant(link, linker):
+            yield _unlike(link, usual)
 
 
 def _transform(rule: Rule) -> _Transform:
@@ -99,16 +90,17 @@ def _rotated_together(link: Link) -> Hashable:
     return link[Side.ACTUAL].module, link[Side.EXPECTED].module
 
 
-def _row_order(link: Link) -> tuple[bool, int] | None:
+def _row_orders(link: Link) -> list[tuple[bool, int]]:
     """Whether EXPECTED has the two halves of each head apart, and the length of a half."""
     if not is_rotary(link):
-        return None
+        return []
     before, _ = pattern_axes(link.rule.rearrange or "")
     sizes = dict(link.rule.sizes)
     axis = next(axis for axis, names in enumerate(before) if "d" in names)
     others = prod(sizes[name] for name in before[axis] if name != "d")
     pieces = [name for names in before for name in names]
-    return pieces.index("half") < pieces.index("d"), link.ends[Side.EXPECTED].shape[axis] // others
+    half = link.ends[Side.EXPECTED].shape[axis] // others
+    return [(pieces.index("half") < pieces.index("d"), half)]
 
 
 def _is_constant(link: Link, linker: Linker) -> bool:

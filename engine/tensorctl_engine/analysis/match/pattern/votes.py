@@ -1,20 +1,44 @@
-"""The two ways in which links can disagree: in how they are grouped, and in their order."""
+"""How links outvote others: on a value, on how they are grouped, and on their order."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from operator import itemgetter
+from typing import Any, TypeVar
 
 from tensorctl_engine.analysis.match.names import indexed
 from tensorctl_engine.analysis.match.pattern.links import Link, Misfit
 
+Value = TypeVar("Value", bound=Hashable)
 Grouping = Callable[[Link], Hashable]
 Position = Callable[[Link], tuple[int, ...]]
 
 
-def weight(links: Sequence[Link]) -> tuple[int, int]:
+def _weight(links: Sequence[Link]) -> tuple[int, int]:
     """How much the links count for in a vote: their number, and then their elements."""
     return len(links), sum(link.size for link in links)
+
+
+def outvoted(
+    links: Iterable[Link],
+    scope: Grouping,
+    values: Callable[[Link], Collection[Value]],
+    merit: Callable[[Value, Sequence[Link]], Any] = lambda _, voters: _weight(voters),
+) -> Iterator[tuple[Link, Link]]:
+    """Each link that does not allow what wins in its scope, with one that voted for that.
+
+    values: all that a link allows
+    merit: by which a value wins, given its voters, where no value suits them all
+    """
+    for alike in indexed(links, scope).values():
+        voters: dict[Value, list[Link]] = defaultdict(list)
+        for link in alike:
+            for value in dict.fromkeys(values(link)):
+                voters[value].append(link)
+        if voters and all(len(own) < len(alike) for own in voters.values()):
+            usual = max(voters, key=lambda value: merit(value, voters[value]))
+            yield from ((link, voters[usual][0]) for link in alike if usual not in values(link))
 
 
 def crossings(links: Iterable[Link], first: Grouping, second: Grouping) -> Iterator[Misfit]:
@@ -24,23 +48,17 @@ def crossings(links: Iterable[Link], first: Grouping, second: Grouping) -> Itera
     something has moved, and the lighter part misfits.
     """
     parts = indexed(links, lambda link: (first(link), second(link)))
-    if any(len(set(groups)) == len(parts) for groups in zip(*parts, strict=True)):
-        return  # one grouping only divides the other
-    parts_of: dict[tuple[int, Hashable], list[tuple[Hashable, Hashable]]] = defaultdict(list)
-    for part in parts:
-        for group in enumerate(part):
-            parts_of[group].append(part)
-    tangled = {part for part in parts if all(len(parts_of[x]) > 1 for x in enumerate(part))}
-    for own in parts_of.values():
-        if tangled.isdisjoint(own):
-            continue
-        weights = {part: weight(parts[part]) for part in own}
-        heaviest, runner_up, *_ = sorted(own, key=weights.__getitem__, reverse=True)
-        for part in own:
-            rival = runner_up if part == heaviest else heaviest
-            tied = weights[part] == weights[rival]
-            if weights[part] < weights[rival] or (tied and part in tangled):
-                yield from (Misfit.beside(link, parts[rival][0]) for link in parts[part])
+    sizes = [Counter(groups) for groups in zip(*parts, strict=True)]
+    tangled = {part for part in parts if sizes[0][part[0]] > 1 and sizes[1][part[1]] > 1}
+    for at in (1, 0) if tangled else ():
+        for own in indexed(parts, itemgetter(at)).values():
+            if tangled.isdisjoint(own):
+                continue
+            heaviest, runner_up, *_ = sorted(own, key=lambda x: _weight(parts[x]), reverse=True)
+            for part in own:
+                ours, rivals = parts[part], parts[runner_up if part == heaviest else heaviest]
+                if (_weight(ours), part not in tangled) <= (_weight(rivals), False):
+                    yield from (Misfit.beside(link, rivals[0]) for link in ours)
 
 
 def inversions(links: Iterable[Link], first: Position, second: Position) -> list[Misfit]:
@@ -48,11 +66,7 @@ def inversions(links: Iterable[Link], first: Position, second: Position) -> list
     in_order = sorted(links, key=lambda link: (first(link), second(link)))
     holders = sorted(in_order, key=second)
     return [
-        Misfit(
-            link.rule,
-            f"it is {link.rule.source}, out of order with {holder.rule.label}, "
-            f"which is {holder.rule.source}",
-        )
+        Misfit.out_of_order(link, holder)
         for link, holder in zip(in_order, holders, strict=True)
         if second(link) != second(holder)
     ]
