@@ -97,6 +97,7 @@ def test_a_config_that_fits_passes_with_no_option(diff, export, config, plain):
         ("block_fp8", config_of("block_fp8") | {"activation_scheme": "static"}, [], "input_scale'"),
         ("bnb_nf4", bitsandbytes("mix"), [], "leaves out"),
         ("bnb_nf4", bitsandbytes(), [FIRST_MIX], "which is not quantised"),
+        ("bnb_nf4", bitsandbytes() | {"load_in_4bit": False}, [], "does not state the nf4"),
         ("bnb_nf4", config_of("bnb_int8"), [], "does not state the nf4"),
         ("gptq4", config_of("gptq4") | {"sym": True}, [], "it is symmetric, but"),
         ("gptq4", config_of("gptq4") | {"dynamic": {"-:.*mix": {}}}, [], "leaves out"),

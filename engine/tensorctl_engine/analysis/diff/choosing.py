@@ -23,12 +23,13 @@ def chosen_pairs(
     There may be none to judge only where some of `settings` were compared.
     """
     settings = settings or SettingsDiff()
+    every_name = [name for pair in pairs for name in names_of(pair)] if rules.leave_out else []
     pairs = [pair for pair in pairs if not _is_a_setting(pair, settings)]
     names = [name for pair in pairs for name in names_of(pair)]
     for glob in options.only:
         require_match([*names, *settings.names], glob, option("only"))
     for glob in () if rules.builtin else rules.leave_out:
-        require_match(names, glob, "leave_out")
+        require_match(every_name, glob, "leave_out")
     chosen, left_out = [], []
     for pair in pairs:
         if named_by(pair, options.skip) or (options.only and not named_by(pair, options.only)):

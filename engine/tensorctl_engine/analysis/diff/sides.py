@@ -29,17 +29,23 @@ def prepared(actual: Checkpoint, expected: Checkpoint, options: DiffOptions) -> 
         from tensorctl_engine.analysis.lora.merge import with_adapter
 
         expected = with_adapter(expected, options.lora, actual)
-    if actual.side_files and expected.side_files:
+    options = checked_options(actual, expected, options)
+    ours, theirs = set[str](), set[str]()  # the names that need no partner
+    if actual.side_files or expected.side_files:
         from tensorctl_engine.analysis.diff.loaded import as_loaded
 
-        actual, expected = as_loaded(actual, expected)
-    options = checked_options(actual, expected, options)
+        (actual, ours), (expected, theirs) = (
+            as_loaded(actual, expected),
+            as_loaded(expected, actual),
+        )
     settings = compare_settings(actual, expected, _for_settings(options))
+    ours.update(settings.unpaired[Side.ACTUAL])
+    theirs.update(settings.unpaired[Side.EXPECTED])
     return Sides(
         _without(actual, settings.tensors[Side.ACTUAL]),
         _without(expected, settings.tensors[Side.EXPECTED]),
         options,
-        settings,
+        settings._replace(unpaired=(ours, theirs)),
     )
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection
 from math import prod
 
-from tensorctl_engine.analysis.diff.loaded import OUTPUT, embedding_of, without_rebuilt
+from tensorctl_engine.analysis.diff.loaded import OUTPUT, embedding_of, is_rebuilt
 from tensorctl_engine.analysis.lora.adapter import Adapter, LowRank, read_adapter
 from tensorctl_engine.analysis.rules.computed import computed
 from tensorctl_engine.analysis.rules.operations import AddLowRank, SavedWhole
 from tensorctl_engine.analysis.rules.views import reshaped
 from tensorctl_engine.core.errors import UsageError, suggestion
 from tensorctl_engine.core.tensor import Tensor
+from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint, SavedTensor
 from tensorctl_engine.formats.settings.config import model_config
 
@@ -21,22 +22,22 @@ def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint
     in_merged = {saved.name or "" for saved in merged.tensors}
     tensors = {saved.name or "": saved for saved in base.tensors}
     adapter, tensors = _under_one_naming(read_adapter(adapter_files), tensors, in_merged)
-    base = base._replace(tensors=[saved._replace(name=name) for name, saved in tensors.items()])
-    base = without_rebuilt(base, in_merged)
-    tensors = {saved.name or "": saved for saved in base.tensors}
     changes, replacements = adapter.changes, adapter.replacements
     notes = [*base.notes, *adapter_files.notes]
-    embedding = embedding_of(base)
+    if dropped := [name for name in tensors if is_rebuilt(tensors[name]) and name not in in_merged]:
+        tensors = {name: tensors[name] for name in tensors if name not in dropped}
+        notes.append(f"not compared, since loaders compute them afresh: {some(dropped, 3)}")
+    embedding = embedding_of(tensors)
     if embedding and (model_config(base) or {}).get("tie_word_embeddings") is not False:
         still_tied = OUTPUT not in in_merged
         if still_tied and adapter.keeps_weights_tied:
             changes.pop(OUTPUT, None)
             replacements.pop(OUTPUT, None)
         elif OUTPUT in changes:
-            tensors[OUTPUT] = embedding
-        elif still_tied and embedding.name in changes and OUTPUT not in replacements:
+            tensors[OUTPUT] = tensors[embedding]
+        elif still_tied and embedding in changes and OUTPUT not in replacements:
             notes.append(
-                f"{embedding.name} is also the output matrix, so merging changes the output matrix "
+                f"{embedding} is also the output matrix, so merging changes the output matrix "
                 "too, which the adapter by itself does not"
             )
     for name, saved in replacements.items():

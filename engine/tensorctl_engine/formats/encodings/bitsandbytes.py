@@ -47,7 +47,8 @@ class Bitsandbytes4(Scheme):
 
     def join(self, weight: str) -> Tensor:
         kind = next(kind for kind in _TABLES if self.has(_state_name(weight, kind)))
-        if self.config.get("load_in_8bit") or self.config.get("bnb_4bit_quant_type", kind) != kind:
+        is_other = self.config.get("load_in_8bit") or self.config.get("load_in_4bit") is False
+        if is_other or self.config.get("bnb_4bit_quant_type", kind) != kind:
             raise self.misfit(f"it does not state the {kind} of '{weight}'")
         state = self._state(_state_name(weight, kind))
         table = self.take(f"{weight}.quant_map", "float32", shape=(16,)).numpy()
@@ -101,7 +102,7 @@ class Bitsandbytes8(Scheme):
         return name if found else None
 
     def join(self, weight: str) -> Tensor:
-        if self.config.get("load_in_4bit"):
+        if self.config.get("load_in_4bit") or self.config.get("load_in_8bit") is False:
             raise self.misfit(f"it does not state the int8 of '{weight}'")
         codes = self.matrix(self.take(weight, "int8"))
         rows, columns = codes.shape

@@ -1,6 +1,7 @@
 """The configs and tokenizers of two folders."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -333,3 +334,17 @@ def test_a_folder_need_not_hold_what_its_loader_ties_or_computes(ours, theirs, t
         save_folder(name, config(tie_word_embeddings=is_tied))
         save_file({"model.embed_tokens.weight": TABLE, **more}, f"{name}/model.safetensors")
     assert cli("diff", "actual", "expected").code == code
+
+
+def test_rules_may_still_name_what_needs_no_partner(cli):
+    save_folder("expected", config(tie_word_embeddings=True))
+    weights = {"model.embed_tokens.weight": TABLE, "embeddings.position_ids": np.arange(8)}
+    save_file(weights, "expected/model.safetensors")
+    save_file({"wte": TABLE, **HEAD}, "port.safetensors")
+    rules = (
+        f'[[rule]]\nactual = "{name}"\nexpected = "model.embed_tokens.weight"'
+        for name in ("wte", *HEAD)
+    )
+    Path("rules.toml").write_text("\n".join(['version = 1\nleave_out = ["*_ids"]', *rules]))
+    assert cli("diff", "port.safetensors", "expected", "--rules", "rules.toml").code == 0
+    assert cli("match", "port.safetensors", "expected").code == 0

@@ -152,6 +152,20 @@ def test_a_quantiser_may_drop_a_relu_only_if_its_range_starts_at_0(zero, is_abso
             differences(*sides, cast=True)
 
 
+def test_a_product_of_codes_stands_for_one_of_floats_only_if_it_is_cast_to_floats():
+    def dynamic(to):
+        start = "q xs xz = DynamicQuantizeLinear x", "sum = MatMulInteger q w xz z"
+        end = "scales = Mul xs s", "y = Mul wide scales"
+        codes = {"w": np.zeros((2, 2), np.int8), "s": np.float32(0.1), "z": np.int8(0)}
+        return graph(*start, node("wide = Cast sum", to=to), *end, **codes)
+
+    float32, int8 = 1, 3
+    expected = graph("y = MatMul x w", **WEIGHTS)
+    assert differences(dynamic(float32), expected, cast=True) == []
+    with pytest.raises(UsageError, match="MatMulInteger"):
+        differences(dynamic(int8), expected, cast=True)
+
+
 def test_a_rewritten_graph_has_no_verdict_unless_it_is_skipped():
     sides = graph("y = Gemm x w v", **WEIGHTS), graph("a = MatMul x w", "y = Add a v", **WEIGHTS)
     with pytest.raises(UsageError, match="1 more Gemm, 1 fewer MatMul"):

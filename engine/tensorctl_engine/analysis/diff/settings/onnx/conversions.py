@@ -162,7 +162,7 @@ def _rewrite_integer_product(node: Operation, web: Web) -> None:
     for result, factor in (node.inputs, node.inputs[::-1]):
         cast, scaling = _maker(result, "Cast"), _maker(factor, "Mul")
         product = cast and _maker(cast.input(0), "MatMulInteger", "ConvInteger")
-        if product and scaling:
+        if cast and product and scaling and cast.attributes.get("to") in FLOAT_TYPE_CODES:
             break
     else:
         return
