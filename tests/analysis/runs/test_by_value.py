@@ -57,6 +57,23 @@ def test_a_fault_inside_a_module_is_told_from_one_before_it(kind, fault, input_a
     assert (found.tensors[1].name, found.input_agrees) == ("h.1.out", input_agrees)
 
 
+def test_an_input_that_is_nothing_like_its_original_is_still_called_wrong():
+    def chain(rename, factor):
+        tape, random = Tape(), np.random.default_rng(0)
+        x = tape.keep("input", random.normal(size=(8, 32)), Role.INPUT)
+        for n in range(4):
+            product = x @ random.normal(size=(32, 32)) / 5
+            x = tape.keep(rename(f"fc{n}"), product, source=x, made_by="Linear")
+            act = np.tanh(x) * (factor if n == 2 else 1)
+            x = tape.keep(f"act{n}", act, source=x, made_by="Tanh") if rename is str else act
+        y = tape.keep(rename("head"), x @ random.normal(size=(32, 5)), source=x)
+        tape.keep("output", y, Role.OUTPUT, y)
+        return tape
+
+    found = compared(chain(str.upper, -3), chain(str, 1)).divergence
+    assert (found.tensors[1].name, found.input_agrees) == ("fc3", False)
+
+
 def test_a_nan_is_named_where_it_begins():
     assert parted_at(port({"h.2.up": times(np.nan)}), GOOD) == "h.2.up"
 

@@ -180,7 +180,8 @@ class Onset:
             measure([found], self._options)
             if not self._noise.departure(found):
                 return True
-            return False if theirs or (found.rel_l2 or 0) < 1 else None
+            is_theirs = theirs or found.partner.of is other.source_of(link.partner.of)
+            return False if is_theirs or (found.rel_l2 or 0) < 1 else None
         return None
 
 
