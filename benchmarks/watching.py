@@ -5,7 +5,6 @@ Run as a script, this is the long program whose memory is measured.
 """
 
 import contextlib
-import statistics
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ from typing import Any
 import psutil
 import torch
 
-_TURNS = 7
+_TURNS = 15
 _LONG_RUN = 10_000
 
 
@@ -80,11 +79,10 @@ def ratios(
             with warnings.catch_warnings(action="ignore"), way():
                 step()  # the first one also looks at the weights
                 seconds[name].append(step())
-    plain = seconds.pop("plain")
-    row = {"plain ms": f"{statistics.median(plain) * 1000:.0f}"}
+    plain = min(seconds.pop("plain"))
+    row = {"plain ms": f"{plain * 1000:.0f}"}
     for name, times in seconds.items():
-        each_turn = [ours / theirs for ours, theirs in zip(times, plain, strict=True)]
-        row[f"{name} / plain"] = f"{statistics.median(each_turn):.2f}"
+        row[f"{name} / plain"] = f"{min(times) / plain:.2f}"
     return row
 
 
