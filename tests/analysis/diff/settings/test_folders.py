@@ -348,3 +348,37 @@ def test_rules_may_still_name_what_needs_no_partner(cli):
     Path("rules.toml").write_text("\n".join(['version = 1\nleave_out = ["*_ids"]', *rules]))
     assert cli("diff", "port.safetensors", "expected", "--rules", "rules.toml").code == 0
     assert cli("match", "port.safetensors", "expected").code == 0
+
+
+def embedding_model(*lost, mode="mean_tokens"):
+    modules = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+    files = {
+        "modules.json": modules,
+        "1_Pooling/config.json": {f"pooling_mode_{mode}": True},
+        "sentence_bert_config.json": {"max_seq_length": 8},
+    }
+    return without(files, *lost)
+
+
+PIPELINE = {
+    "model_index.json": {"scheduler": ["diffusers", "DDIMScheduler"]},
+    "scheduler/scheduler_config.json": {"beta_end": 0.012},
+}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "lost"),
+    [
+        *((embedding_model(name), embedding_model(), name) for name in embedding_model()),
+        *((without(PIPELINE, name), PIPELINE, name) for name in PIPELINE),
+        ({}, embedding_model(mode="cls_token"), "modules.json"),
+    ],
+)
+def test_a_model_that_lost_a_part_of_its_assembly_has_no_verdict(cli, ours, theirs, lost):
+    result = compared(cli, ours, theirs)
+    assert (result.code, lost in result.err) == (2, True)
+    assert cli("diff", "actual", "expected", "--skip", lost).code == 0
+
+
+def test_a_model_that_pools_by_the_mean_may_be_saved_without_its_assembly(cli):
+    assert compared(cli, {}, embedding_model()).code == 0

@@ -18,6 +18,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
 )
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint
+from tensorctl_engine.formats.settings.assembly import MODULES, part_configs, pooling
 from tensorctl_engine.formats.settings.config import (
     OF_SAMPLING,
     Config,
@@ -39,7 +40,7 @@ _CONFIGS = (
 )
 # The tokens that a generation starts with, or must or may not make, as Whisper's languages.
 _OF_PROMPTING = re.compile(r"(?!bos|eos|pad)\w+_token_id|\w+_to_id|\w*suppress_tokens|forced_\w+")
-READ_FILES = (*_CONFIGS, "modules.json", _SENTENCES, _GENERATION)
+READ_FILES = (*_CONFIGS, MODULES, _SENTENCES, _GENERATION)
 
 
 def compare_configs(actual: Checkpoint, expected: Checkpoint) -> Iterator[Finding]:
@@ -57,6 +58,7 @@ def compare_configs(actual: Checkpoint, expected: Checkpoint) -> Iterator[Findin
 
 def _configs(actual: Files, expected: Files) -> Iterator[Finding]:
     lost = []
+    yield from _lost_parts(actual, expected)
     for path in sorted(expected, key=lambda path: (path.count("/"), path != "config.json", path)):
         folder, file = posixpath.split(path)
         if file not in READ_FILES or file == _GENERATION:
@@ -65,7 +67,7 @@ def _configs(actual: Files, expected: Files) -> Iterator[Finding]:
             lost.append(path)
         elif file == _SENTENCES:
             yield from _prompts(read_object(actual, path) or {}, read_object(expected, path) or {})
-        elif file == "modules.json":
+        elif file == MODULES:
             yield compared(path, read_json(actual[path]), read_json(expected[path]))
         elif file == "config.json":
             folder += "/" if folder else ""
@@ -82,6 +84,17 @@ def _configs(actual: Files, expected: Files) -> Iterator[Finding]:
         yield Doubt(_ADAPTER, f"ACTUAL has an {_ADAPTER}, so a loader may take it for an adapter")
     if lost:
         yield Note("config", f"not compared, since ACTUAL has no such file: {some(lost, 3)}")
+
+
+def _lost_parts(actual: Files, expected: Files) -> Iterator[Doubt]:
+    """A model may be saved without its assembly, unless sentence-transformers then misreads it."""
+    parts = part_configs(expected)
+    if any(path in actual for path in parts):
+        for path in parts:
+            if path not in actual:
+                yield Doubt(path, f"ACTUAL lacks {path}, though it has other parts of that model")
+    elif "config.json" in actual and (mode := pooling(expected)) not in (None, "mean"):
+        yield Doubt(MODULES, f"ACTUAL lacks the {MODULES} that tells a loader to pool by {mode}")
 
 
 def _models(actual: Files, expected: Files, prefix: str) -> Iterator[Finding]:

@@ -29,15 +29,15 @@ from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.side import Side
 from tensorctl_engine.core.tensor import Tensor
 from tensorctl_engine.formats.checkpoint import Checkpoint
+from tensorctl_engine.formats.settings.assembly import pooling
 from tensorctl_engine.formats.settings.config import (
     Config,
     read_config,
     text_model,
     with_fitting_defaults,
 )
-from tensorctl_engine.formats.settings.files import Files, read_json, read_object
+from tensorctl_engine.formats.settings.files import Files
 from tensorctl_engine.formats.settings.numbers import plain_number
-from tensorctl_engine.io.validation import damaged
 
 TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # The converter computes a table in float32, which costs it up to 5e-7.
@@ -50,7 +50,6 @@ _COMPARED_ELSEWHERE = {
     *("nextn_predict_layers", "full_attention_interval", "rope.scale_linear", "pooling_type"),
 }
 _POOLING = {0: "none", 1: "mean", 2: "cls", 3: "lasttoken", 4: "rank"}
-_POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 
 
 def against_config(gguf: Checkpoint, prefix: str, folder: Checkpoint) -> Iterator[Finding]:
@@ -221,24 +220,9 @@ def _unverified(tables: dict[str, Tensor]) -> Iterator[Finding]:
 
 def _heads_on_top(name: str, stated: Keys, config: Config, files: Files) -> Iterator[Setting]:
     """How an embedding model pools its tokens, and what a classifier calls its classes."""
-    if pooling := _pooling(files):
+    if mode := pooling(files):
         value = _POOLING.get(stated.get("pooling_type", 0), "unknown")
-        yield compared("pooling", value, pooling, f"{name}.pooling_type")
+        yield compared("pooling", value, mode, f"{name}.pooling_type")
     if (labels := stated.get("classifier.output_labels")) and (named := config.get("id2label")):
         needed = [named[key] for key in sorted(named, key=int)]
         yield compared("id2label", labels, needed, f"{name}.classifier.output_labels")
-
-
-def _pooling(files: Files) -> str | None:
-    """As sentence-transformers states it."""
-    if "modules.json" not in files:
-        return None
-    if not isinstance(modules := read_json(files["modules.json"]), list):
-        raise damaged(files["modules.json"].name, "it is not a JSON list")
-    for module in modules:
-        if module["type"].endswith("Pooling"):
-            stated = read_object(files, f"{module['path']}/config.json") or {}
-            flags = (key.removeprefix("pooling_mode_") for key in stated if stated[key] is True)
-            modes = [_POOLING_FLAGS.get(flag, flag) for flag in flags if flag != "include_prompt"]
-            return " and ".join(modes) or stated.get("pooling_mode")
-    return None
