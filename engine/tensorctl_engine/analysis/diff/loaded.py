@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from tensorctl_engine.core.errors import FileError
 from tensorctl_engine.core.wording import some
@@ -24,7 +24,7 @@ def as_loaded(side: Checkpoint, other: Checkpoint) -> tuple[Checkpoint, set[str]
     A GGUF's own rules see to both.
     """
     own, others = ({s.name or "": s for s in each.tensors} for each in (side, other))
-    rebuilt = [name for name in own if name not in others and is_rebuilt(own[name])]
+    rebuilt = rebuilt_names(own, others)
     embedding = embedding_of(own) if OUTPUT in others else None
     if other.gguf_keys or not (rebuilt or embedding) or not (config := _config(side)):
         return side, set()
@@ -53,7 +53,12 @@ def _config(side: Checkpoint) -> Config:
     return config if config and "model_type" in config else {}
 
 
-def is_rebuilt(saved: SavedTensor) -> bool:
+def rebuilt_names(tensors: Mapping[str, SavedTensor], others: Collection[str]) -> list[str]:
+    """Those of `tensors` that a loader computes afresh, and that `others` does not name."""
+    return [name for name, saved in tensors.items() if name not in others and _is_rebuilt(saved)]
+
+
+def _is_rebuilt(saved: SavedTensor) -> bool:
     """A causal mask is named as a bias is, but is no vector."""
     name = saved.name or ""
     is_bias = name.endswith(".bias") and len(saved.content.shape or ()) == 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from math import prod
 
-from tensorctl_engine.analysis.diff.loaded import OUTPUT, embedding_of, is_rebuilt
+from tensorctl_engine.analysis.diff.loaded import OUTPUT, embedding_of, rebuilt_names
 from tensorctl_engine.analysis.lora.adapter import Adapter, LowRank, read_adapter
 from tensorctl_engine.analysis.rules.computed import computed
 from tensorctl_engine.analysis.rules.operations import AddLowRank, SavedWhole
@@ -24,7 +24,7 @@ def with_adapter(base: Checkpoint, adapter_files: Checkpoint, merged: Checkpoint
     adapter, tensors = _under_one_naming(read_adapter(adapter_files), tensors, in_merged)
     changes, replacements = adapter.changes, adapter.replacements
     notes = [*base.notes, *adapter_files.notes]
-    if dropped := [name for name in tensors if is_rebuilt(tensors[name]) and name not in in_merged]:
+    if dropped := rebuilt_names(tensors, in_merged):
         tensors = {name: tensors[name] for name in tensors if name not in dropped}
         notes.append(f"not compared, since loaders compute them afresh: {some(dropped, 3)}")
     embedding = embedding_of(tensors)

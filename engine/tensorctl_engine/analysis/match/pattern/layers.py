@@ -29,12 +29,12 @@ def other_start(links: Sequence[Link]) -> Iterator[Misfit]:
     for depth in (0, -1):
         ours, theirs = (_spans(alike_of, side, depth) for side in Side)
         voters = [link for link in alike_of if len(ours[link]) > 1 and len(theirs[link]) > 1]
-        starts = {link: [ours[link].start] for link in voters}
+        starts = {link: ours[link].start for link in voters}
         by_length = {link: (theirs[link].start, len(alike_of[link])) for link in voters}
         # Counters of modules all start alike, however many modules there are.
         counters = {link: theirs[link].start for link in voters if link[ACTUAL].counts_modules}
         for scopes in (by_length, counters):
-            for link, usual in outvoted(scopes, scopes.get, starts.__getitem__, _most_then_lowest):
+            for link, usual in outvoted(scopes, scopes.get, starts.get, _most_then_lowest):
                 # Keras and Paddle number each class of layer on from the last model that was built.
                 if abs(ours[link].start - ours[usual].start) < len(ours[link]):
                     yield from (Misfit.beside(each, usual) for each in alike_of[link])

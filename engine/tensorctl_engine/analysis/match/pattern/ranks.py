@@ -44,7 +44,7 @@ def unlike_other_ranks(
 
     ranked = (link for link in links if rank(link))
     for (name, _), alike in indexed(ranked, lambda x: (x[side].name, x.rule.ends[side][1])).items():
-        odd = dict(outvoted(alike, lambda _: None, lambda link: [treatment(link)]))
+        odd = dict(outvoted(alike, lambda _: None, treatment))
         yield from starmap(Misfit.beside, odd.items())
         usual = [link for link in alike if link not in odd]
         for link in alike:

@@ -35,7 +35,7 @@ def other_transform(links: Sequence[Link], linker: Linker) -> Iterator[Misfit]:
         unfolded,
         # A side that only counts its tensors has one kind for many, and the other tells them apart.
         scope=lambda link: tuple((end.address.kind, end.shape) for end in link.ends),
-        values=lambda link: [_transform(link.rule)],
+        value_of=lambda link: _transform(link.rule),
         # In a tie, a step is more easily left out than added.
         merit=lambda transform, voters: (len(voters), sum(map(bool, transform))),
     ):
@@ -54,7 +54,7 @@ def _other_row_order(links: Sequence[Link], linker: Linker) -> Iterator[Misfit]:
         if is_rotary(link) and "v" in link.meanings:
             text = f"it is {transform_of(link.rule)}, which only q and k should be"
             yield Misfit(link.rule, text)
-    for link, usual in outvoted(with_rows, _rotated_together, _row_orders):
+    for link, usual in outvoted(with_rows, _rotated_together, _row_order):
         if is_rotary(link) or not _is_constant(link, linker):
             yield _unlike(link, usual)
 
@@ -90,17 +90,17 @@ def _rotated_together(link: Link) -> Hashable:
     return link[Side.ACTUAL].module, link[Side.EXPECTED].module
 
 
-def _row_orders(link: Link) -> list[tuple[bool, int]]:
+def _row_order(link: Link) -> tuple[bool, int] | None:
     """Whether EXPECTED has the two halves of each head apart, and the length of a half."""
     if not is_rotary(link):
-        return []
+        return None
     before, _ = pattern_axes(link.rule.rearrange or "")
     sizes = dict(link.rule.sizes)
     axis = next(axis for axis, names in enumerate(before) if "d" in names)
     others = prod(sizes[name] for name in before[axis] if name != "d")
     pieces = [name for names in before for name in names]
     half = link.ends[Side.EXPECTED].shape[axis] // others
-    return [(pieces.index("half") < pieces.index("d"), half)]
+    return pieces.index("half") < pieces.index("d"), half
 
 
 def _is_constant(link: Link, linker: Linker) -> bool:

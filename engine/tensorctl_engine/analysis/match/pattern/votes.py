@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -23,22 +23,22 @@ def _weight(links: Sequence[Link]) -> tuple[int, int]:
 def outvoted(
     links: Iterable[Link],
     scope: Grouping,
-    values: Callable[[Link], Collection[Value]],
+    value_of: Callable[[Link], Value | None],
     merit: Callable[[Value, Sequence[Link]], Any] = lambda _, voters: _weight(voters),
 ) -> Iterator[tuple[Link, Link]]:
-    """Each link that does not allow what wins in its scope, with one that voted for that.
+    """Each link that lacks the value that wins in its scope, with one that voted for that.
 
-    values: all that a link allows
-    merit: by which a value wins, given its voters, where no value suits them all
+    value_of: a link's vote, where None cannot win
+    merit: by which a value wins, given its voters
     """
     for alike in indexed(links, scope).values():
         voters: dict[Value, list[Link]] = defaultdict(list)
         for link in alike:
-            for value in dict.fromkeys(values(link)):
+            if (value := value_of(link)) is not None:
                 voters[value].append(link)
         if voters and all(len(own) < len(alike) for own in voters.values()):
             usual = max(voters, key=lambda value: merit(value, voters[value]))
-            yield from ((link, voters[usual][0]) for link in alike if usual not in values(link))
+            yield from ((link, voters[usual][0]) for link in alike if value_of(link) != usual)
 
 
 def crossings(links: Iterable[Link], first: Grouping, second: Grouping) -> Iterator[Misfit]:
@@ -50,14 +50,17 @@ def crossings(links: Iterable[Link], first: Grouping, second: Grouping) -> Itera
     parts = indexed(links, lambda link: (first(link), second(link)))
     sizes = [Counter(groups) for groups in zip(*parts, strict=True)]
     tangled = {part for part in parts if sizes[0][part[0]] > 1 and sizes[1][part[1]] > 1}
-    for at in (1, 0) if tangled else ():
+    if not tangled:
+        return
+    for at in (1, 0):
         for own in indexed(parts, itemgetter(at)).values():
             if tangled.isdisjoint(own):
                 continue
             heaviest, runner_up, *_ = sorted(own, key=lambda x: _weight(parts[x]), reverse=True)
             for part in own:
                 ours, rivals = parts[part], parts[runner_up if part == heaviest else heaviest]
-                if (_weight(ours), part not in tangled) <= (_weight(rivals), False):
+                is_tied = _weight(ours) == _weight(rivals)
+                if _weight(ours) < _weight(rivals) or (is_tied and part in tangled):
                     yield from (Misfit.beside(link, rivals[0]) for link in ours)
 
 
