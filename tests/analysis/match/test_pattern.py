@@ -158,8 +158,19 @@ def test_a_list_may_start_later_only_for_what_comes_before_the_layers(naming, fi
     if first:
         model[f"{first}.weight"] = normal(6)
         names[first] = naming.format(0)
-    is_counted_first = (naming, first) == ("norm_{}", "other")  # as a stem of any name is
-    assert matched(renamed(model, names), model)[0].passed == (passes or is_counted_first)
+    assert matched(renamed(model, names), model)[0].passed == passes
+
+
+@pytest.mark.parametrize(
+    ("first", "passes"), [("conv1", True), ("bn_init", True), ("other", False)]
+)
+def test_a_shared_counter_may_start_with_a_stem_but_not_with_any_module(first, passes):
+    modules = [first, *(f"h.{n}.{x}" for n in range(4) for x in "ab")]
+    model = {f"{module}.weight": normal(6, seed=at) for at, module in enumerate(modules)}
+    model |= {f"h.{n}.m.weight": normal(6, seed=20 + n) for n in range(4)}
+    names = {module: f"norm_{at}" for at, module in enumerate(modules)}
+    names |= {f"h.{n}.m": f"dense_{n}" for n in range(4)}
+    assert matched(renamed(model, names), model)[0].passed == passes
 
 
 def test_every_layer_one_too_high_is_an_exception_if_the_names_are_otherwise_the_same():

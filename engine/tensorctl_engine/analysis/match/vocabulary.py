@@ -110,7 +110,8 @@ def _norm_respellings(norms: list[str]) -> dict[str, str]:
 
 def comes_first(meanings: frozenset[str]) -> bool:
     """Whether a tensor outside the layers, with these meanings, is used before them."""
-    return not meanings.isdisjoint({"embed", "stem", "patch", "first", "input", "in", "pre"})
+    early = {"embed", "stem", "patch", "first", "init", "input", "in", "pre"}
+    return not meanings.isdisjoint(early)
 
 
 def comes_last(meanings: frozenset[str]) -> bool:

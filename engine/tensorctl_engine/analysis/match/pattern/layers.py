@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise, product
 
-from tensorctl_engine.analysis.match.names import indexed
+from tensorctl_engine.analysis.match.names import indexed, words_of
 from tensorctl_engine.analysis.match.pattern.addresses import Layer
 from tensorctl_engine.analysis.match.pattern.links import Link, Misfit, extents
 from tensorctl_engine.analysis.match.pattern.votes import crossings, inversions, outvoted
@@ -52,7 +52,7 @@ def _spans(alike_of: Mapping[Link, list[Link]], side: Side, depth: int) -> dict[
     }
     spans = {}
     for name, in_list in indexed(numbers, lambda link: link[side].layer.list_name).items():
-        before = [x for x in in_list if x[side].counts_modules or _is_before_layers(x, side.other)]
+        before = [link for link in in_list if _makes_room(link, side)]
         room, whole = ({n for link in each for n in numbers[link]} for each in (before, in_list))
         for link in in_list:
             # A kind that skips numbers shares a counter with others, and starts where that does.
@@ -63,8 +63,14 @@ def _spans(alike_of: Mapping[Link, list[Link]], side: Side, depth: int) -> dict[
     return spans
 
 
-def _is_before_layers(link: Link, side: Side) -> bool:
-    return not link[side].layers and comes_first(link.ends[side].meanings)
+def _makes_room(link: Link, side: Side) -> bool:
+    """Whether the link's number may come before those of other kinds in its list on `side`."""
+    source = link.ends[side.other]
+    if not source.address.layers and comes_first(source.meanings):
+        return True
+    # The original's counter is right as it is. A port's may begin with a layer, or with `conv1`.
+    may_begin = side is EXPECTED or source.address.layers or "1" in words_of(source.address.module)
+    return link[side].counts_modules and bool(may_begin)
 
 
 def _as_run(numbers: set[int]) -> range | None:
