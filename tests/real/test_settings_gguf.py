@@ -140,6 +140,16 @@ def test_a_sentencepiece_tokenizer_that_was_converted_without_its_scores_fails(c
     assert llama_cpp_ids("m.gguf", texts) != llama_cpp_ids(llama_cpp.gguf_of("mistral"), texts)
 
 
+@pytest.mark.parametrize(("window", "code"), [(8, 2), (64, 0), (None, 0)])
+def test_a_sliding_window_that_llama_cpp_ignores_leaves_no_verdict(window, code, cli):
+    folder = llama_cpp.save_model(
+        "mistral", "hf", sliding_window=window, max_position_embeddings=64
+    )
+    outcome = cli("diff", llama_cpp.convert(folder, "m.gguf"), folder)
+    assert (outcome.code, "differs past 8 tokens" in outcome.err) == (code, code == 2)
+    assert cli("diff", "m.gguf", folder, "--skip", "sliding window").code == 0
+
+
 def llama_cpp_ids(gguf, texts):
     if not shutil.which("llama-tokenize"):
         pytest.skip("llama-tokenize is not on PATH")
@@ -214,3 +224,20 @@ def test_a_public_tokenizer_agrees_just_if_llama_cpp_makes_its_ids(name, fault, 
     assert not compare_settings(
         actual._replace(gguf_keys={"": keys}), expected, SettingsOptions()
     ).passed
+
+
+@pytest.mark.parametrize("are_listed", [False, True])
+def test_t5_has_no_verdict_just_if_its_sentinels_get_other_ids(are_listed, cli):
+    folder, texts = published("google-t5/t5-small"), ["The<extra_id_0>"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if are_listed:
+        ids = {name: at for name, at in tokenizer.get_vocab().items() if "<extra_id_" in name}
+        Path(folder, "added_tokens.json").write_text(json.dumps(ids))
+    gguf = llama_cpp.convert(folder, "v.gguf", "f16", "--vocab-only")
+    # llama-tokenize adds no special token for a model that wants no BOS.
+    needed = tokenizer(texts, add_special_tokens=False).input_ids
+    assert (llama_cpp_ids(gguf, texts) == needed) == are_listed
+    actual = open_checkpoint(str(gguf), ReadOptions(allow_empty=True))
+    found = compare_settings(actual, open_checkpoint(folder), SettingsOptions())
+    assert [row for row in found.rows if not row.agrees] == []
+    assert found.refusal is None if are_listed else "lacks 100 <extra_id_N>" in str(found.refusal)

@@ -39,6 +39,14 @@ def pooling(files: Files) -> str | None:
     return None
 
 
+def beyond_the_mean(files: Files) -> list[str]:
+    """The steps that sentence-transformers would not take for a folder that lists no modules."""
+    kinds = (kind.rpartition(".")[2] for kind in _module_types(files).values())
+    steps = [kind for kind in kinds if kind not in ("Transformer", "Pooling")]
+    mode = pooling(files)
+    return steps if mode in (None, "mean") else [f"{mode} pooling", *steps]
+
+
 def _module_types(files: Files) -> dict[str, str]:
     """By each module's folder."""
     modules = read_json(files[MODULES]) if MODULES in files else []

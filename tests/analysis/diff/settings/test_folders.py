@@ -350,8 +350,9 @@ def test_rules_may_still_name_what_needs_no_partner(cli):
     assert cli("match", "port.safetensors", "expected").code == 0
 
 
-def embedding_model(*lost, mode="mean_tokens"):
+def embedding_model(*lost, mode="mean_tokens", then=()):
     modules = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+    modules += [{"path": f"2_{kind}", "type": f"models.{kind}"} for kind in then]
     files = {
         "modules.json": modules,
         "1_Pooling/config.json": {f"pooling_mode_{mode}": True},
@@ -372,6 +373,7 @@ PIPELINE = {
         *((embedding_model(name), embedding_model(), name) for name in embedding_model()),
         *((without(PIPELINE, name), PIPELINE, name) for name in PIPELINE),
         ({}, embedding_model(mode="cls_token"), "modules.json"),
+        ({}, embedding_model(then=["Normalize"]), "modules.json"),
     ],
 )
 def test_a_model_that_lost_a_part_of_its_assembly_has_no_verdict(cli, ours, theirs, lost):

@@ -18,7 +18,7 @@ from tensorctl_engine.analysis.diff.settings.setting import (
 )
 from tensorctl_engine.core.wording import some
 from tensorctl_engine.formats.checkpoint import Checkpoint
-from tensorctl_engine.formats.settings.assembly import MODULES, part_configs, pooling
+from tensorctl_engine.formats.settings.assembly import MODULES, beyond_the_mean, part_configs
 from tensorctl_engine.formats.settings.config import (
     OF_SAMPLING,
     Config,
@@ -93,8 +93,9 @@ def _lost_parts(actual: Files, expected: Files) -> Iterator[Doubt]:
         for path in parts:
             if path not in actual:
                 yield Doubt(path, f"ACTUAL lacks {path}, though it has other parts of that model")
-    elif "config.json" in actual and (mode := pooling(expected)) not in (None, "mean"):
-        yield Doubt(MODULES, f"ACTUAL lacks the {MODULES} that tells a loader to pool by {mode}")
+    elif "config.json" in actual and (steps := beyond_the_mean(expected)):
+        text = f"ACTUAL lacks the {MODULES} by which sentence-transformers applies {some(steps, 3)}"
+        yield Doubt(MODULES, text)
 
 
 def _models(actual: Files, expected: Files, prefix: str) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from tensorctl_engine.analysis.diff.settings.gguf.architectures import (
 )
 from tensorctl_engine.analysis.diff.settings.gguf.runtime import Keys, model_defaults, under
 from tensorctl_engine.analysis.diff.settings.setting import (
+    Doubt,
     Finding,
     Note,
     Setting,
@@ -127,7 +128,7 @@ def _known(
     window = filled.get("use_sliding_window", True) and filled.get("sliding_window")
     if architecture.ignores_window and window and window < filled.get("max_position_embeddings", 0):
         text = f"llama.cpp runs {name} with no sliding window, so it differs past {window:,} tokens"
-        yield Note("sliding window", text)
+        yield Doubt("sliding window", text)
 
 
 def _strays(

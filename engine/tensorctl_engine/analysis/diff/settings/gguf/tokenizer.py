@@ -181,7 +181,8 @@ def _vocabulary(keys: Keys, tokenizer: Tokenizer, config: Config) -> Iterator[Fi
             differing.append((at, our, their))
     yield by_parts("vocabulary", differing, len(ours), f"{TOKENIZER}tokens", part="token")
     if sentinels:
-        yield Note("vocabulary", f"the converter leaves out T5's {sentinels} <extra_id_N> tokens")
+        text = f"the GGUF lacks {sentinels} <extra_id_N> tokens, so a text with one gets other ids"
+        yield Doubt("extra_ids", text)
 
 
 def _rows_for_tokens(rows: int, tokens: int) -> Iterator[Finding]:
