@@ -1,6 +1,7 @@
 """The settings of GGUFs from llama.cpp's converter, and of folders that transformers saved."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -241,3 +242,22 @@ def test_t5_has_no_verdict_just_if_its_sentinels_get_other_ids(are_listed, cli):
     found = compare_settings(actual, open_checkpoint(folder), SettingsOptions())
     assert [row for row in found.rows if not row.agrees] == []
     assert found.refusal is None if are_listed else "lacks 100 <extra_id_N>" in str(found.refusal)
+
+
+@pytest.mark.parametrize(("stop", "is_lost"), [("<|endoftext|>", False), ("<|im_start|>", True)])
+def test_a_stop_token_leaves_no_verdict_just_if_llama_cpp_runs_past_it(stop, is_lost, cli):
+    if not shutil.which("llama-tokenize"):
+        pytest.skip("llama-tokenize is not on PATH")
+    folder = published("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    stops = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(stop)]
+    Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    gguf = llama_cpp.convert(folder, "v.gguf", "f16", "--vocab-only")
+    words = ["llama-tokenize", "-m", gguf, "--prompt", "a"]
+    log = subprocess.check_output(words, stderr=subprocess.STDOUT, text=True, errors="replace")
+    ends = [int(at) for at in re.findall(r"EOG token\s+= (\d+)", log)]
+    assert stops[0] in ends
+    assert (stops[1] not in ends) == is_lost
+    actual = open_checkpoint(str(gguf), ReadOptions(allow_empty=True))
+    found = compare_settings(actual, open_checkpoint(folder), SettingsOptions())
+    assert stop in str(found.refusal) if is_lost else found.refusal is None

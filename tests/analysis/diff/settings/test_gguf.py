@@ -15,6 +15,7 @@ from tests.analysis.diff.settings.folders import (
 )
 
 TOKENIZER = "tokenizer.ggml."
+BARE = {"model_type": "llama", "rope_theta": 5e5, "rms_norm_eps": 1e-5, "eos_token_id": 1}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 512}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -46,7 +47,7 @@ def compared(cli, keys=(), files=(), tensors=(), *options):
             {"tokenizer.json": tokenizer(post_processor=adding("<s>", 0))},
         ),
         ({"llama.rope.freq_base": 1.0}, {"config.json": None}),
-        ({}, {"config.json": {"model_type": "llama", "rope_theta": 5e5, "rms_norm_eps": 1e-5}}),
+        ({}, {"config.json": BARE}),
         ({"llama.rope.freq_base": 283461213.0}, config(rope_theta=283461213)),
     ],
 )
@@ -105,6 +106,13 @@ def test_a_setting_that_differs_fails_and_is_named(keys, files, words, cli):
     outcome = compared(cli, keys, files)
     assert outcome.code == 1, outcome.err
     assert words in outcome.out
+
+
+@pytest.mark.parametrize(("stop", "code"), [(6, 2), (50256, 0)])
+def test_a_stop_token_that_the_gguf_can_run_past_leaves_no_verdict(stop, code, cli):
+    outcome = compared(cli, {}, {"generation_config.json": {"eos_token_id": [1, stop]}})
+    assert (outcome.code, "stop token 6 (cat)" in outcome.err) == (code, code == 2)
+    assert cli("diff", "m.gguf", "hf", "--skip", "stop tokens").code == 0
 
 
 def test_a_gguf_may_be_expected(cli):

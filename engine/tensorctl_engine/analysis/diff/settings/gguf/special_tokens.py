@@ -13,8 +13,8 @@ from tensorctl_engine.analysis.diff.settings.gguf.runtime import (
     stops_anyway,
 )
 from tensorctl_engine.analysis.diff.settings.setting import (
+    Doubt,
     Finding,
-    Note,
     Setting,
     Words,
     by_parts,
@@ -126,7 +126,7 @@ def special_tokens(
 
 
 def further_stops(keys: Keys, tokenizer: Tokenizer, files: Files) -> Iterator[Finding]:
-    """A GGUF may not stop where the folder goes on, nor ban a token that the folder allows."""
+    """A GGUF must stop just where the folder does, and may ban no token that the folder allows."""
     config, tokens = read_config(files) or {}, tokenizer.vocabulary.tokens
     generation = read_config(files, "generation_config.json") or {}
     stops = stop_tokens(files, config)
@@ -140,9 +140,10 @@ def further_stops(keys: Keys, tokenizer: Tokenizer, files: Files) -> Iterator[Fi
     if banned := keys.get(key := "suppress_tokens"):
         yield compared(key, banned, generation.get(key), TOKENIZER + key)
     stated = [keys.get(key) for key in STOP_KEYS]
-    if passed := [at for at in stops if at not in stated and not stops_anyway(at, keys)]:
-        text = f"llama.cpp may not stop at the folder's stop token {_shown(passed[0], tokens)}"
-        yield Note("stop tokens", text)
+    reachable = [at for at in stops if at in range(len(keys["tokens"]))]
+    if passed := [at for at in reachable if at not in stated and not stops_anyway(at, keys)]:
+        text = f"llama.cpp may run past the folder's stop token {_shown(passed[0], tokens)}"
+        yield Doubt("stop tokens", text)
 
 
 def _shown(at: Any, tokens: list[str | None]) -> Words | None:
