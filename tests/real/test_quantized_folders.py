@@ -38,7 +38,8 @@ def test_a_right_export_passes_and_one_of_a_fine_tune_fails(cli, tmp_path, model
         # The libraries decode in the model's own dtype.
         np.testing.assert_allclose(weights[weight].tensor.numpy(), truth, 0, 2**-6 * truth.max())
 
-    status, rows, causes = diff(cli, "right", original)
+    if_static = ["--skip", "calibration"] if name == "ct-fp8" else []
+    status, rows, causes = diff(cli, "right", original, *if_static)
     assert (causes, status) == ({}, 0)
     assert (rows[TUNED]["verdict"], rows[TUNED]["encoding"]) == ("quantized", EXPORTS[name][2])
 

@@ -102,7 +102,8 @@ QUANTIZERS = {
 def test_a_right_export_passes_and_one_of_a_fine_tune_fails(cli, tmp_path, name):
     original, export = save_model(tmp_path / "original.onnx"), tmp_path / "export.onnx"
     QUANTIZERS[name](original, export)
-    status, rows, causes = diff(cli, export, original)
+    if_static = ["--skip", "calibration"] if name.startswith(("qdq", "operators")) else []
+    status, rows, causes = diff(cli, export, original, *if_static)
     assert (causes, status) == ({}, 0)
     assert set(rows) == set(SHAPES)
     assert rows["square"]["verdict"] == "quantized"

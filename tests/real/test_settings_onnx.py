@@ -146,13 +146,27 @@ def changed(path, change):
 @pytest.mark.parametrize("kind", CONVERSIONS)
 def test_a_conversion_is_looked_past_and_a_fault_within_it_is_not(kind, made, cli):
     flag = CONVERSIONS[kind][1]
-    right = cli("diff", made(kind), made("float"), flag)
+    if_static = ["--skip", "calibration"] if kind in ("QDQ", "QOperator") else []
+    right = cli("diff", made(kind), made("float"), flag, *if_static)
     assert right.code == 0, right.out + right.err
     assert "settings agree" in right.out
     for fault, words in FAULTS.items():
         wrong = cli("diff", changed(made(kind), fault), made("float"), flag)
         assert wrong.code == 1, wrong.err
         assert words in wrong.out
+
+
+def test_a_calibration_that_ruins_the_model_does_not_pass(made, cli):
+    faint = Samples()
+    faint.left = [sample / 100 for sample in faint.left]
+    quantization.quantize_static(made("float"), "clipped.onnx", faint)
+    exact, healthy, clipped = (
+        onnxruntime.InferenceSession(path).run(None, Samples().get_next())[0]
+        for path in (made("float"), made("QDQ"), "clipped.onnx")
+    )
+    assert np.linalg.norm(clipped - exact) > 3 * np.linalg.norm(healthy - exact)
+    outcome = cli("diff", "clipped.onnx", made("float"))
+    assert (outcome.code, "--skip 'calibration'" in outcome.err) == (2, True)
 
 
 def test_a_quantised_graph_needs_no_option_and_a_float16_one_says_which_to_give(made, cli):

@@ -283,7 +283,9 @@ def test_an_activation_scale_is_never_extra_but_must_be_positive(input_scale, co
     parts = {"fc.weight": np.rint(weight / scale).astype(np.int8), "fc.weight_scale": scale}
     save_file({"fc.weight": weight}, "original.safetensors")
     save_file(parts | {"fc.input_scale": np.float32([input_scale])}, "int8.safetensors")
-    outcome = cli("diff", "int8.safetensors", "original.safetensors", "--dequantize")
+    words = "diff", "int8.safetensors", "original.safetensors", "--dequantize"
+    assert cli(*words).code == (code or 2)
+    outcome = cli(*words, "--skip", "calibration")
     assert outcome.code == code
     assert ("expected a positive number" in outcome.out) == bool(code)
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorctl_engine.analysis.diff.settings.setting import (
+    Doubt,
     Finding,
-    Note,
     Setting,
     SettingsOptions,
     TensorNames,
@@ -38,5 +38,5 @@ def _unverified(actual: Checkpoint, names: set[str]) -> Iterator[Finding]:
             if (unsound := scales[~((scales > 0) & (scales < np.inf))]).size:
                 yield Setting(saved.name, float(unsound[0]), Words("a positive number"), False)
     if names:
-        text = "the scales of ACTUAL's activations have no original; only runs show if they suit"
-        yield Note("activations", text)
+        text = "only a comparison of runs can show whether ACTUAL's activation scales suit"
+        yield Doubt("calibration", text)
