@@ -151,10 +151,14 @@ def test_a_sliding_window_that_llama_cpp_ignores_leaves_no_verdict(window, code,
     assert cli("diff", "m.gguf", folder, "--skip", "sliding window").code == 0
 
 
-def llama_cpp_ids(gguf, texts):
+def tokenize_command(gguf, *options):
     if not shutil.which("llama-tokenize"):
         pytest.skip("llama-tokenize is not on PATH")
-    words = ["llama-tokenize", "-m", gguf, "--ids", "--log-disable", "--stdin", "--no-escape"]
+    return ["llama-tokenize", "-m", gguf, *options]
+
+
+def llama_cpp_ids(gguf, texts):
+    words = tokenize_command(gguf, "--ids", "--log-disable", "--stdin", "--no-escape")
     return [json.loads(subprocess.check_output(words, input=text, text=True)) for text in texts]
 
 
@@ -172,6 +176,11 @@ def published(name):
             shutil.copy(path, copy)
     shutil.copy(llama_cpp.model("gpt2") / "model.safetensors", "published")
     return "published"
+
+
+def opened(gguf, folder):
+    """The GGUF may hold a vocabulary alone."""
+    return open_checkpoint(str(gguf), ReadOptions(allow_empty=True)), open_checkpoint(folder)
 
 
 TEXTS = ["The  1234 cats' café, isn't it?\n\n  x = 10 ", "Hello World"]
@@ -214,10 +223,7 @@ def test_a_public_tokenizer_agrees_just_if_llama_cpp_makes_its_ids(name, fault, 
     folder = published(name)
     gguf = llama_cpp.convert(folder, "v.gguf", "f16", "--vocab-only")
     assert llama_cpp_ids(gguf, TEXTS) == ids_of(folder)
-    actual, expected = (
-        open_checkpoint(str(gguf), ReadOptions(allow_empty=True)),
-        open_checkpoint(folder),
-    )
+    actual, expected = opened(gguf, folder)
     right = compare_settings(actual, expected, SettingsOptions())
     assert [row for row in right.rows if not row.agrees] == []
     assert not right.refusal
@@ -238,26 +244,22 @@ def test_t5_has_no_verdict_just_if_its_sentinels_get_other_ids(are_listed, cli):
     # llama-tokenize adds no special token for a model that wants no BOS.
     needed = tokenizer(texts, add_special_tokens=False).input_ids
     assert (llama_cpp_ids(gguf, texts) == needed) == are_listed
-    actual = open_checkpoint(str(gguf), ReadOptions(allow_empty=True))
-    found = compare_settings(actual, open_checkpoint(folder), SettingsOptions())
+    found = compare_settings(*opened(gguf, folder), SettingsOptions())
     assert [row for row in found.rows if not row.agrees] == []
     assert found.refusal is None if are_listed else "lacks 100 <extra_id_N>" in str(found.refusal)
 
 
 @pytest.mark.parametrize(("stop", "is_lost"), [("<|endoftext|>", False), ("<|im_start|>", True)])
 def test_a_stop_token_leaves_no_verdict_just_if_llama_cpp_runs_past_it(stop, is_lost, cli):
-    if not shutil.which("llama-tokenize"):
-        pytest.skip("llama-tokenize is not on PATH")
     folder = published("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     stops = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(stop)]
     Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
     gguf = llama_cpp.convert(folder, "v.gguf", "f16", "--vocab-only")
-    words = ["llama-tokenize", "-m", gguf, "--prompt", "a"]
+    words = tokenize_command(gguf, "--prompt", "a")
     log = subprocess.check_output(words, stderr=subprocess.STDOUT, text=True, errors="replace")
     ends = [int(at) for at in re.findall(r"EOG token\s+= (\d+)", log)]
     assert stops[0] in ends
     assert (stops[1] not in ends) == is_lost
-    actual = open_checkpoint(str(gguf), ReadOptions(allow_empty=True))
-    found = compare_settings(actual, open_checkpoint(folder), SettingsOptions())
+    found = compare_settings(*opened(gguf, folder), SettingsOptions())
     assert stop in str(found.refusal) if is_lost else found.refusal is None
